@@ -1,0 +1,48 @@
+//! What the cache does when the image below has news.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use super::Cache;
+use super::policy::Policy;
+use crate::disk::{Event, Events};
+use crate::error::{Error, Kind, Result};
+
+const EVERYTHING: Range<u64> = 0..u64::MAX;
+
+impl Cache {
+    pub(super) async fn follow(self: Rc<Self>, mut events: Events) {
+        while let Some((event, answer)) = events.recv().await {
+            let _ = answer.send(self.apply(event).await);
+            self.progress.notify_waiters();
+            self.work.notify_one();
+        }
+    }
+
+    async fn apply(&self, event: Event) -> Result<()> {
+        match event {
+            Event::Pause => self.state().open = false,
+            Event::Drain => self.drain().await?,
+            Event::Resume => self.state().open = true,
+            Event::Invalidate => self.state().forget(&EVERYTHING),
+            Event::Sharing(sharing) => {
+                let mut state = self.state();
+                state.policy = Policy::new(self.mode, sharing);
+                state.forget(&EVERYTHING);
+            }
+            Event::Resized => {
+                let (mut state, size) = (self.state(), self.disk.geometry().size);
+                state.dirty.supersede(&(size..u64::MAX), None);
+                state.forget(&EVERYTHING);
+                self.size.send_replace(size);
+            }
+            Event::Revoked if self.state().admitted == 0 && self.state().dirty.is_empty() => {}
+            Event::Revoked => {
+                let error = Error::new(Kind::Fenced, "the image's lock was broken while we had writes for it");
+                return self.vet(Err(error));
+            }
+            Event::Fenced(error) => self.fence(&error),
+        }
+        Ok(())
+    }
+}

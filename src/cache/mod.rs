@@ -1,0 +1,237 @@
+//! The write-back cache: a [`Disk`] over a [`Disk`].
+//!
+//! One thread owns all of it. The structures (`dirty`, `clean`, `ahead`, `pace`) are plain code that never waits.
+//! The paths (`read`, `write`, `writeback`, `events`) wait, and never hold the state across an `await`.
+
+mod ahead;
+mod batch;
+mod clean;
+mod dirty;
+mod events;
+mod pace;
+mod page;
+mod policy;
+mod read;
+mod slots;
+#[cfg(test)]
+mod tests;
+mod write;
+mod writeback;
+
+use std::cell::{RefCell, RefMut};
+use std::ops::Range;
+use std::rc::Rc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use tokio::sync::{Mutex, Notify, watch};
+use tokio::task::spawn_local;
+
+pub use policy::Mode;
+pub use slots::Slots;
+
+use self::ahead::Ahead;
+use self::clean::Clean;
+use self::dirty::Dirty;
+use self::pace::Pace;
+use self::page::PAGE_BYTES;
+use self::policy::Policy;
+use self::writeback::Traffic;
+use crate::disk::{Clear, Disk, Durability, Events, Extent, Geometry, Run, Sharing, overlap};
+use crate::error::{Context, Error, Kind, Result};
+use crate::limits::MIB;
+use crate::spec::human_size;
+
+/// The most that one batch holds.
+const SPAN_BYTES_MAX: u64 = 4 * MIB;
+
+/// The cache of one image, shared by all its connections.
+pub struct Cache {
+    disk: Rc<dyn Disk>,
+    mode: Mode,
+    state: RefCell<State>,
+    /// Changes pass this one at a time, in the order of their arrival.
+    admission: Mutex<()>,
+    /// Fires when something that a request may wait for has happened.
+    progress: Notify,
+    /// Fires when there may be something to write back.
+    work: Notify,
+    size: watch::Sender<u64>,
+}
+
+struct State {
+    dirty: Dirty,
+    clean: Clean,
+    ahead: Ahead,
+    pace: Pace,
+    traffic: Traffic,
+    policy: Policy,
+    /// Pages that dirty and clean data share.
+    pages: u64,
+    /// Whether changes are admitted.
+    open: bool,
+    /// Changes that were admitted, and are neither wholly staged nor committed yet.
+    admitted: usize,
+    /// Flushes have asked for all batches numbered below this.
+    flushed_before: u64,
+    /// How many write-backs have failed, and the latest cause.
+    failures: Option<(u64, Error)>,
+    fenced: Option<Error>,
+    closed: bool,
+}
+
+impl State {
+    /// How many slots may be in use.
+    fn dirty_limit(&self) -> u64 {
+        self.pace.limit().min(self.dirty.slots.ceiling())
+    }
+
+    /// Gives clean data the memory that dirty data has not taken.
+    fn rebalance(&mut self) {
+        self.clean.set_capacity(self.pages.saturating_sub(self.dirty.slots.reserved()));
+    }
+
+    /// Drops all copies of what the store held in `range`, also those that are still on their way here.
+    fn forget(&mut self, range: &Range<u64>) {
+        self.clean.forget(range);
+        self.ahead.forget(|chunk| overlap(chunk, range).is_some());
+    }
+
+    fn failure_count(&self) -> u64 {
+        self.failures.as_ref().map_or(0, |(count, _)| *count)
+    }
+
+    fn check(&self) -> Result<()> {
+        self.fenced.clone().map_or(Ok(()), Err)
+    }
+}
+
+impl Cache {
+    /// Puts a cache of `bytes` over `disk`. It admits writes once `events` tells it to resume.
+    pub fn start(disk: Rc<dyn Disk>, events: Events, mode: Mode, bytes: u64, slots: Slots) -> Rc<Self> {
+        let geometry = disk.geometry();
+        let ahead = Ahead::new(bytes);
+        let mut state = State {
+            pace: Pace::new(slots.ceiling()),
+            dirty: Dirty::new(slots, geometry.batch_bytes.clamp(PAGE_BYTES, SPAN_BYTES_MAX)),
+            clean: Clean::new(),
+            traffic: Traffic::default(),
+            policy: Policy::new(mode, Sharing::Yielded),
+            pages: (bytes - ahead.capacity_bytes()) / PAGE_BYTES,
+            ahead,
+            open: false,
+            admitted: 0,
+            flushed_before: 0,
+            failures: None,
+            fenced: None,
+            closed: false,
+        };
+        state.rebalance();
+        let cache = Rc::new(Self {
+            disk,
+            mode,
+            state: RefCell::new(state),
+            admission: Mutex::new(()),
+            progress: Notify::new(),
+            work: Notify::new(),
+            size: watch::Sender::new(geometry.size),
+        });
+        spawn_local(cache.clone().write_back());
+        spawn_local(cache.clone().follow(events));
+        cache
+    }
+
+    /// Follows the disk's size.
+    pub fn sizes(&self) -> watch::Receiver<u64> {
+        self.size.subscribe()
+    }
+
+    /// Writes everything back and stops. No request may be running. An error means that answered writes are lost.
+    pub async fn close(&self) -> Result<()> {
+        let drained = self.drain().await;
+        let mut state = self.state();
+        state.closed = true;
+        self.work.notify_one();
+        match drained {
+            Err(error) if error.kind() == Kind::Fenced && state.dirty.is_empty() => Ok(()),
+            result if state.dirty.is_empty() => result,
+            result => result.context(|| {
+                let bytes: usize = state.dirty.runs(&(0..u64::MAX)).map(|(_, data)| data.len()).sum();
+                format!("{} of writes did not reach the store", human_size(bytes as u64))
+            }),
+        }
+    }
+
+    fn state(&self) -> RefMut<'_, State> {
+        self.state.borrow_mut()
+    }
+
+    /// Waits until `done`. It gives up if a write-back fails meanwhile, since `done` may then never come.
+    async fn wait(&self, done: impl Fn(&State) -> bool) -> Result<()> {
+        let failures = self.state().failure_count();
+        loop {
+            {
+                let state = self.state();
+                state.check()?;
+                match &state.failures {
+                    _ if done(&state) => return Ok(()),
+                    Some((count, error)) if *count != failures => return Err(error.clone()),
+                    _ => {}
+                }
+            }
+            self.progress.notified().await;
+        }
+    }
+
+    /// Passes on a result from the disk below, and makes a fence last.
+    fn vet<T>(&self, result: Result<T>) -> Result<T> {
+        result.inspect_err(|error| match error.kind() {
+            Kind::Fenced => self.fence(error),
+            _ => tracing::warn!("{error}"),
+        })
+    }
+
+    fn fence(&self, error: &Error) {
+        let mut state = self.state();
+        if state.fenced.is_none() {
+            tracing::error!("all I/O fails from now on: {error}");
+            state.fenced = Some(error.clone());
+            state.dirty.fail_waiters(0..u64::MAX, error);
+            self.progress.notify_waiters();
+        }
+    }
+}
+
+#[async_trait(?Send)]
+impl Disk for Cache {
+    fn geometry(&self) -> Geometry {
+        self.disk.geometry()
+    }
+
+    async fn read(&self, range: Range<u64>) -> Result<Bytes> {
+        self.read_range(range).await
+    }
+
+    async fn write(&self, extents: Vec<Extent>, durability: Durability) -> Result<()> {
+        for extent in extents {
+            self.write_extent(extent, durability).await?;
+        }
+        Ok(())
+    }
+
+    async fn clear(&self, range: Range<u64>, how: Clear, durability: Durability) -> Result<()> {
+        self.bypass(&range, None, self.disk.clear(range.clone(), how, durability)).await
+    }
+
+    async fn flush(&self) -> Result<()> {
+        self.flush_answered().await
+    }
+
+    async fn allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {
+        self.allocation_with_dirty(range).await
+    }
+
+    async fn prefetch(&self, range: Range<u64>) -> Result<()> {
+        self.load(range).await
+    }
+}

@@ -1,0 +1,48 @@
+//! How far the cache may go, given what the user asked for and who else uses the image.
+
+use serde::{Deserialize, Serialize};
+
+use crate::disk::Sharing;
+
+/// The user's choice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+pub enum Mode {
+    /// Write back while nobody else can be writing
+    Auto,
+    /// Also write back on an image without a lock: you vouch that nobody else uses it
+    Writeback,
+    /// Answer a write only once it is in the store
+    Writethrough,
+    /// Write through, and keep no data for reads
+    None,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Writes {
+    /// Answered at once, and left to gather neighbours for a while.
+    Back,
+    /// Answered at once, and sent at once.
+    Around,
+    /// Answered when they are in the store.
+    Through,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Policy {
+    pub writes: Writes,
+    /// Whether clean data is kept and read ahead.
+    pub keeps_clean: bool,
+}
+
+impl Policy {
+    pub fn new(mode: Mode, sharing: Sharing) -> Self {
+        let (writes, keeps_clean) = match (mode, sharing) {
+            (Mode::None, _) | (_, Sharing::Yielded) => (Writes::Through, false),
+            (Mode::Writethrough, _) => (Writes::Through, sharing == Sharing::Exclusive),
+            (Mode::Writeback, _) | (Mode::Auto, Sharing::Exclusive) => (Writes::Back, true),
+            (Mode::Auto, Sharing::Unwatched) => (Writes::Around, false),
+            (Mode::Auto, Sharing::Watched) => (Writes::Through, false),
+        };
+        Self { writes, keeps_clean }
+    }
+}

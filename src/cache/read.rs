@@ -1,0 +1,128 @@
+//! The read path.
+//!
+//! A read copies the dirty data of its range before it waits for anything. Every write answered by then is either in
+//! that copy or already in the store, so the store's answer with the copy laid over it is right.
+
+use std::ops::Range;
+
+use bytes::{Bytes, BytesMut};
+
+use super::clean::Priority;
+use super::page::PAGE_BYTES;
+use super::{Cache, State};
+use crate::disk::{Run, blocks, overlap, relative, split};
+use crate::error::Result;
+use crate::limits::{KIB, MIB};
+
+/// A read this long counts as a scan even if it stands alone.
+const SCAN_BYTES: u64 = 256 * KIB;
+
+impl State {
+    fn holds(&self, range: &Range<u64>) -> bool {
+        split(range, PAGE_BYTES).all(|(page, part)| self.clean.contains(page) || self.dirty.covers(page, &part))
+    }
+
+    fn hit(&mut self, range: &Range<u64>) -> Bytes {
+        let mut data = Vec::with_capacity((range.end - range.start) as usize);
+        for (page, part) in split(range, PAGE_BYTES) {
+            match self.clean.get(page) {
+                Some(clean) => data.extend_from_slice(&clean[relative(&part, page * PAGE_BYTES)]),
+                None => data.resize((part.end - range.start) as usize, 0),
+            }
+        }
+        lay_over(&mut data, range.start, self.dirty.runs(range));
+        data.into()
+    }
+}
+
+fn lay_over(data: &mut [u8], base: u64, runs: impl IntoIterator<Item = (u64, impl AsRef<[u8]>)>) {
+    for (offset, run) in runs {
+        data[(offset - base) as usize..][..run.as_ref().len()].copy_from_slice(run.as_ref());
+    }
+}
+
+impl Cache {
+    pub(super) async fn read_range(&self, range: Range<u64>) -> Result<Bytes> {
+        let (window, dirty) = {
+            let mut state = self.state();
+            state.check()?;
+            let window = state.ahead.observe(&range);
+            if state.holds(&range) {
+                return Ok(state.hit(&range));
+            }
+            (window, state.dirty.runs(&range).map(|(offset, data)| (offset, data.to_vec())).collect::<Vec<_>>())
+        };
+        let scan = window.is_some() || range.end - range.start >= SCAN_BYTES;
+        let stored = self.fetch(&range, window, if scan { Priority::Spare } else { Priority::Normal }).await?;
+        if dirty.is_empty() {
+            return Ok(stored);
+        }
+        let mut data = BytesMut::from(stored);
+        lay_over(&mut data, range.start, dirty);
+        Ok(data.freeze())
+    }
+
+    /// What the store holds in `range`. It is kept if that is allowed, and `window` more bytes are read ahead.
+    async fn fetch(&self, range: &Range<u64>, window: Option<u64>, priority: Priority) -> Result<Bytes> {
+        if !self.state().policy.keeps_clean {
+            return self.vet(self.disk.read(range.clone()).await);
+        }
+        let end = range.end.next_multiple_of(PAGE_BYTES).min(self.disk.geometry().size).max(range.end);
+        let pages = range.start / PAGE_BYTES * PAGE_BYTES..end;
+        let (fill, arrival) = {
+            let State { ahead, clean, .. } = &mut *self.state();
+            let is_cached = |chunk: &Range<u64>| blocks(chunk, PAGE_BYTES).all(|page| clean.contains(page));
+            if let Some(window) = window {
+                ahead.start(&(range.start..range.end + window), &self.disk, is_cached);
+            }
+            (clean.begin_fill(&pages), ahead.take(&pages, range.end))
+        };
+        let read_ahead = match arrival {
+            Some(arrival) => arrival.await,
+            None => None,
+        };
+        let result = match read_ahead {
+            Some(data) => Ok(data),
+            None => self.vet(self.disk.read(pages.clone()).await),
+        };
+        self.state().clean.end_fill(fill, result.as_deref().unwrap_or_default(), priority);
+        Ok(result?.slice(relative(range, pages.start)))
+    }
+
+    /// Brings the start of `range` into the cache, up to half of it.
+    pub(super) async fn load(&self, range: Range<u64>) -> Result<()> {
+        let end = range.end.min(range.start + self.state().pages * PAGE_BYTES / 2);
+        for (_, part) in split(&(range.start..end), MIB) {
+            self.state().check()?;
+            if self.state().policy.keeps_clean && !self.state().holds(&part) {
+                self.fetch(&part, None, Priority::Normal).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn allocation_with_dirty(&self, range: Range<u64>) -> Result<Vec<Run>> {
+        self.state().check()?;
+        let mut dirty: Vec<Range<u64>> =
+            self.state().dirty.runs(&range).map(|(offset, data)| offset..offset + data.len() as u64).collect();
+        dirty.sort_by_key(|run| run.start);
+        let (mut runs, mut offset, mut dirty) = (Vec::new(), range.start, &dirty[..]);
+        for stored in self.vet(self.disk.allocation(range).await)? {
+            let end = offset + stored.length;
+            while let Some((first, rest)) = dirty.split_first().filter(|(first, _)| first.start < end) {
+                if let Some(part) = overlap(first, &(offset..end)) {
+                    Run { length: part.start - offset, ..stored }.append_to(&mut runs);
+                    Run { length: part.end - part.start, hole: false }.append_to(&mut runs);
+                    offset = part.end;
+                }
+                if first.end > end {
+                    break;
+                }
+                dirty = rest;
+            }
+            Run { length: end - offset, ..stored }.append_to(&mut runs);
+            offset = end;
+        }
+        Ok(runs)
+    }
+}

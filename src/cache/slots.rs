@@ -1,0 +1,193 @@
+//! Where dirty pages live: a mapped file, laid out so that it can be read after this process is gone.
+//!
+//! `docs/formats.md` gives the layout. A slot is filled first and published last, by one store of its sequence
+//! number, so a process killed at any point leaves each slot either whole or free.
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU64, Ordering, compiler_fence};
+
+use bytes::{Buf, BufMut};
+use memmap2::MmapMut;
+use nix::fcntl::{FallocateFlags, fallocate};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+use super::page::{PAGE_BYTES, SECTOR_BYTES, Sectors};
+use crate::error::{Result, bail};
+use crate::limits::CACHE_BYTES_MAX;
+
+const MAGIC: &[u8; 8] = b"NBDDIRTY";
+const VERSION: u64 = 1;
+const HEADER_BYTES: u64 = PAGE_BYTES;
+/// An entry of the index: sequence number (0 when free), page number, sectors, and a word that is zero.
+const ENTRY_BYTES: u64 = 32;
+const SEQUENCE: u64 = 0;
+const PAGE: u64 = 8;
+const SECTORS: u64 = 16;
+/// Memory is reserved this many slots at a time: 1 MiB.
+const STEP: u64 = 256;
+
+/// The right to one slot.
+#[derive(Debug)]
+pub(super) struct Slot(u64);
+
+/// The file, and which of its slots are free.
+pub struct Slots {
+    file: File,
+    map: MmapMut,
+    count: u64,
+    /// Slots below this number have memory behind them. Touching another could raise SIGBUS on a full tmpfs.
+    reserved: u64,
+    /// `count`, or less once the file system has refused to give more.
+    ceiling: u64,
+    free: Vec<Slot>,
+    sequence: u64,
+}
+
+impl Slots {
+    /// Lays out `file`, which is empty and ours alone, for three quarters of a cache of `cache_bytes`.
+    pub fn in_file(file: File, cache_bytes: u64) -> Result<Self> {
+        let count = cache_bytes / PAGE_BYTES * 3 / 4;
+        file.set_len(data_start(count) + count * PAGE_BYTES)?;
+        let mut header = MAGIC.to_vec();
+        header.put_u64_le(VERSION);
+        header.put_u64_le(count);
+        file.write_all_at(&header, 0)?;
+        // SAFETY: mapping is what lets the pages outlive us. Nobody else writes to or truncates the file.
+        let map = unsafe { MmapMut::map_mut(&file)? };
+        let mut slots = Self { file, map, count, reserved: 0, ceiling: count, free: Vec::new(), sequence: 0 };
+        slots.grow()?;
+        Ok(slots)
+    }
+
+    /// The same, in memory that ends with the process.
+    pub fn anonymous(cache_bytes: u64) -> Result<Self> {
+        Self::in_file(memfd_create("nbd-dirty", MFdFlags::MFD_CLOEXEC)?.into(), cache_bytes)
+    }
+
+    /// Bytes of the image that `file` holds and the store may lack. The process that wrote it need not be alive.
+    pub fn dirty_bytes(file: &File) -> Result<u64> {
+        let mut header = [0; 24];
+        file.read_exact_at(&mut header, 0)?;
+        let Some(mut fields) = header.strip_prefix(MAGIC) else { bail!(Invalid, "not a file of dirty pages") };
+        let (version, count) = (fields.get_u64_le(), fields.get_u64_le());
+        if version != VERSION || count > CACHE_BYTES_MAX / PAGE_BYTES {
+            bail!(Unsupported, "dirty pages of version {version} with {count} slots");
+        }
+        let mut index = vec![0; (count * ENTRY_BYTES) as usize];
+        file.read_exact_at(&mut index, HEADER_BYTES)?;
+        let mut pages = std::collections::HashMap::<u64, u8>::new();
+        for mut entry in index.chunks(ENTRY_BYTES as usize) {
+            if entry.get_u64_le() != 0 {
+                let page = entry.get_u64_le();
+                *pages.entry(page).or_default() |= entry.get_u8();
+            }
+        }
+        Ok(pages.values().map(|sectors| u64::from(sectors.count_ones()) * SECTOR_BYTES).sum())
+    }
+
+    pub(super) fn used(&self) -> u64 {
+        self.reserved - self.free.len() as u64
+    }
+
+    pub(super) fn reserved(&self) -> u64 {
+        self.reserved
+    }
+
+    pub(super) fn ceiling(&self) -> u64 {
+        self.ceiling
+    }
+
+    /// A free slot. There is none if `used` has reached `ceiling`, which this call may lower.
+    pub(super) fn take(&mut self) -> Option<Slot> {
+        if self.free.is_empty()
+            && self.reserved < self.ceiling
+            && let Err(error) = self.grow()
+        {
+            tracing::warn!("no room for more dirty pages, so writes wait sooner: {error}");
+            self.ceiling = self.reserved;
+        }
+        self.free.pop()
+    }
+
+    fn grow(&mut self) -> Result<()> {
+        let (first, added) = (self.reserved, STEP.min(self.count - self.reserved));
+        for (start, unit) in [(HEADER_BYTES, ENTRY_BYTES), (data_start(self.count), PAGE_BYTES)] {
+            fallocate(&self.file, FallocateFlags::empty(), (start + first * unit) as i64, (added * unit) as i64)?;
+        }
+        self.reserved += added;
+        self.free.extend((first..self.reserved).rev().map(Slot));
+        Ok(())
+    }
+
+    /// Whether `shrink` would give anything back.
+    pub(super) fn can_shrink(&self) -> bool {
+        self.used() == 0 && (self.reserved > STEP || self.ceiling < self.count)
+    }
+
+    /// Gives back the memory of all but the first slots. None may be in use.
+    pub(super) fn shrink(&mut self) {
+        assert_eq!(self.used(), 0);
+        let kept = STEP.min(self.count);
+        let (start, length) = (data_start(self.count) + kept * PAGE_BYTES, self.count * PAGE_BYTES);
+        let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        // A file system that cannot punch holes merely keeps the space.
+        let _ = fallocate(&self.file, punch, start as i64, length as i64);
+        (self.reserved, self.ceiling) = (kept, self.count);
+        self.free = (0..kept).rev().map(Slot).collect();
+    }
+
+    fn data_offset(&self, slot: &Slot) -> usize {
+        (data_start(self.count) + slot.0 * PAGE_BYTES) as usize
+    }
+
+    pub(super) fn data(&self, slot: &Slot) -> &[u8] {
+        &self.map[self.data_offset(slot)..][..PAGE_BYTES as usize]
+    }
+
+    pub(super) fn data_mut(&mut self, slot: &Slot) -> &mut [u8] {
+        let start = self.data_offset(slot);
+        &mut self.map[start..][..PAGE_BYTES as usize]
+    }
+
+    pub(super) fn copy(&mut self, from: &Slot, to: &Slot, sectors: Sectors) {
+        let (from, to) = (self.data_offset(from), self.data_offset(to));
+        for run in sectors.runs() {
+            self.map.copy_within(from + run.start..from + run.end, to + run.start);
+        }
+    }
+
+    /// Declares a filled slot the newest content of these sectors of `page`.
+    pub(super) fn publish(&mut self, slot: &Slot, page: u64, sectors: Sectors) {
+        self.sequence += 1;
+        self.set(slot, PAGE, page);
+        self.set(slot, SECTORS, sectors.0.into());
+        self.set(slot, SEQUENCE, self.sequence);
+    }
+
+    /// Narrows a published slot to fewer sectors.
+    pub(super) fn narrow(&mut self, slot: &Slot, sectors: Sectors) {
+        self.set(slot, SECTORS, sectors.0.into());
+    }
+
+    pub(super) fn release(&mut self, slot: Slot) {
+        self.set(&slot, SEQUENCE, 0);
+        self.free.push(slot);
+    }
+
+    /// Stores one word of a slot's entry: after all earlier stores, before all later ones, and never in halves.
+    fn set(&mut self, slot: &Slot, field: u64, value: u64) {
+        let word = &mut self.map[(HEADER_BYTES + slot.0 * ENTRY_BYTES + field) as usize..][..8];
+        // SAFETY: only an atomic rules out a torn store. The eight bytes are borrowed exclusively, and they are
+        // aligned because the mapping starts on a page and every term of the offset is a multiple of eight.
+        let word = unsafe { AtomicU64::from_ptr(word.as_mut_ptr().cast()) };
+        word.store(value.to_le(), Ordering::Release);
+        compiler_fence(Ordering::SeqCst);
+    }
+}
+
+fn data_start(count: u64) -> u64 {
+    HEADER_BYTES + (count * ENTRY_BYTES).next_multiple_of(PAGE_BYTES)
+}

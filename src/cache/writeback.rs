@@ -1,0 +1,150 @@
+//! The task that sends batches to the store.
+
+use std::collections::VecDeque;
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::task::spawn_local;
+use tokio::time::{Instant, sleep_until};
+
+use super::batch::BatchId;
+use super::dirty::Due;
+use super::policy::Writes;
+use super::{Cache, State};
+use crate::disk::{Durability, Extent};
+use crate::error::Result;
+
+/// How long a write may wait for neighbours.
+const AGE_MAX: Duration = Duration::from_secs(1);
+const RETRY_AFTER: Duration = Duration::from_millis(500);
+/// How long nothing must be dirty for its memory to go back to the system.
+const SHRINK_AFTER: Duration = Duration::from_secs(5);
+
+/// No batch starts while this much is in flight. More would only lengthen the queue that reads wait in, and leave
+/// less time for batches to fill.
+const IN_FLIGHT_MAX: Load = Load { batches: 128, extents: 1024, pages: 4096 };
+
+/// Written pages stay cached unless they came in extents longer than this on average, like a copied file's.
+const SCATTERED_PAGES_MAX: usize = 16;
+
+#[derive(Clone, Copy, Default)]
+struct Load {
+    batches: usize,
+    extents: usize,
+    pages: usize,
+}
+
+/// The sealed batches.
+#[derive(Default)]
+pub(super) struct Traffic {
+    in_flight: Load,
+    /// Those that failed, and when to try each again.
+    retries: VecDeque<(Instant, BatchId)>,
+    last_landing: Option<Instant>,
+}
+
+impl Traffic {
+    fn has_room(&self) -> bool {
+        let Load { batches, extents, pages } = self.in_flight;
+        batches < IN_FLIGHT_MAX.batches && extents < IN_FLIGHT_MAX.extents && pages < IN_FLIGHT_MAX.pages
+    }
+
+    fn account(&mut self, load: Load, operation: fn(usize, usize) -> usize) {
+        let Load { batches, extents, pages } = self.in_flight;
+        self.in_flight = Load {
+            batches: operation(batches, load.batches),
+            extents: operation(extents, load.extents),
+            pages: operation(pages, load.pages),
+        };
+    }
+}
+
+impl State {
+    fn is_crowded(&self) -> bool {
+        self.dirty.slots.used() * 2 >= self.dirty_limit()
+    }
+
+    fn age_max(&self) -> Duration {
+        if self.policy.writes == Writes::Back { AGE_MAX } else { Duration::ZERO }
+    }
+
+    /// Picks the next batch to send, and counts it as in flight.
+    fn launch(&mut self, now: Instant) -> Option<(BatchId, Vec<Extent>, Load)> {
+        if self.fenced.is_some() || !self.traffic.has_room() {
+            return None;
+        }
+        let opened_by = now.checked_sub(self.age_max());
+        let due = Due { flushed_before: self.flushed_before, opened_by, crowded: self.is_crowded() };
+        let id = match self.traffic.retries.front() {
+            Some((time, _)) if *time <= now => self.traffic.retries.pop_front()?.1,
+            _ => self.dirty.pick(&due).inspect(|id| self.dirty.seal(*id))?,
+        };
+        let extents = self.dirty.extents(id);
+        let load = Load { batches: 1, extents: extents.len(), pages: self.dirty.sealed(id).pages.len() };
+        self.traffic.account(load, |sum, more| sum + more);
+        Some((id, extents, load))
+    }
+
+    fn finish(&mut self, id: BatchId, load: Load, result: Result<()>) {
+        self.traffic.account(load, |sum, less| sum - less);
+        if let Err(error) = result {
+            self.dirty.fail_waiters(id.span..id.span + 1, &error);
+            self.failures = Some((self.failure_count() + 1, error));
+            self.traffic.retries.push_back((Instant::now() + RETRY_AFTER, id));
+            return;
+        }
+        let batch = self.dirty.sealed(id);
+        let adopt = self.policy.keeps_clean && load.pages <= load.extents * SCATTERED_PAGES_MAX;
+        self.clean.absorb(batch, &self.dirty.slots, adopt);
+        self.ahead.forget(|chunk| batch.touches(chunk));
+        self.pace.landed(load.pages as u64, self.is_crowded());
+        self.dirty.land(id);
+        self.traffic.last_landing = Some(Instant::now());
+    }
+
+    /// When time alone makes something due. Batches that are due but have to wait are woken by a landing instead.
+    fn next_deadline(&mut self, now: Instant) -> Option<Instant> {
+        if self.dirty.slots.can_shrink() {
+            match self.traffic.last_landing.map(|time| time + SHRINK_AFTER) {
+                Some(time) if time > now => return Some(time),
+                _ => self.dirty.slots.shrink(),
+            }
+            self.rebalance();
+        }
+        if self.fenced.is_some() || !self.traffic.has_room() {
+            return None;
+        }
+        let aged = self.dirty.next_opened_after(now.checked_sub(self.age_max())).map(|opened| opened + self.age_max());
+        aged.into_iter().chain(self.traffic.retries.front().map(|(time, _)| *time)).min()
+    }
+}
+
+impl Cache {
+    pub(super) async fn write_back(self: Rc<Self>) {
+        let mut timer = pin!(sleep_until(Instant::now()));
+        while !self.state().closed {
+            let now = Instant::now();
+            while let Some((id, extents, load)) = self.state().launch(now) {
+                spawn_local(self.clone().send(id, extents, load));
+            }
+            let deadline = self.state().next_deadline(now);
+            // A timer that is set too early costs one idle round, which is cheaper than moving it for every write.
+            if let Some(time) = deadline.filter(|time| timer.is_elapsed() || *time < timer.deadline()) {
+                timer.as_mut().reset(time);
+            }
+            tokio::select! {
+                biased;
+                () = self.work.notified() => {}
+                () = &mut timer, if deadline.is_some() => {}
+            }
+        }
+    }
+
+    async fn send(self: Rc<Self>, id: BatchId, extents: Vec<Extent>, load: Load) {
+        let result = self.vet(self.disk.write(extents, Durability::OnFlush).await);
+        self.state().finish(id, load, result);
+        self.progress.notify_waiters();
+        self.work.notify_one();
+    }
+}

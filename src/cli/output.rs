@@ -1,0 +1,94 @@
+//! What commands print.
+
+use serde::Serialize;
+use serde_json::ser::{PrettyFormatter, Serializer};
+
+use super::args::{InfoFormat, ListFormat};
+use crate::error::{Error, Kind, Result};
+use crate::image::Info;
+use crate::mapping::Record;
+use crate::spec::human_size;
+
+/// A line of `list-mapped`. Callers of rbd-nbd rely on these names, types and positions.
+#[derive(Serialize)]
+struct Row {
+    id: u32,
+    pool: String,
+    namespace: String,
+    image: String,
+    snap: String,
+    device: String,
+    cookie: String,
+}
+
+pub fn mappings(records: Vec<Record>, format: ListFormat, pretty: bool) -> Result<String> {
+    let rows = records.into_iter().map(|Record { spec, device, pid, .. }| Row {
+        id: pid,
+        pool: spec.pool,
+        namespace: spec.namespace,
+        image: spec.image,
+        snap: spec.snap,
+        device: device.to_string(),
+        cookie: device.cookie().unwrap_or_default(),
+    });
+    let rows: Vec<Row> = rows.collect();
+    match format {
+        ListFormat::Plain => Ok(table(rows)),
+        ListFormat::Json if pretty => pretty_json(&rows),
+        ListFormat::Json => Ok(serde_json::to_string(&rows)?),
+        ListFormat::Xml => xml(rows, pretty),
+    }
+}
+
+fn table(rows: Vec<Row>) -> String {
+    if rows.is_empty() {
+        return String::new();
+    }
+    let mut lines = vec![["id", "pool", "namespace", "image", "snap", "device", "cookie"].map(String::from)];
+    lines.extend(rows.into_iter().map(|Row { id, pool, namespace, image, snap, device, cookie }| {
+        [id.to_string(), pool, namespace, image, if snap.is_empty() { "-".into() } else { snap }, device, cookie]
+    }));
+    let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max().unwrap_or_default();
+    let padded =
+        |line: &[String; 7]| (0..7).map(|column| format!("{:1$}", line[column], width(column))).collect::<Vec<_>>();
+    lines.iter().map(|line| padded(line).join("  ") + "\n").collect()
+}
+
+fn pretty_json(value: &impl Serialize) -> Result<String> {
+    let mut text = Vec::new();
+    value.serialize(&mut Serializer::with_formatter(&mut text, PrettyFormatter::with_indent(b"    ")))?;
+    Ok(format!("{}\n", String::from_utf8_lossy(&text)))
+}
+
+fn xml(rows: Vec<Row>, pretty: bool) -> Result<String> {
+    #[derive(Serialize)]
+    #[serde(rename = "devices")]
+    struct Devices {
+        device: Vec<Row>,
+    }
+    let mut text = String::new();
+    let mut serializer = quick_xml::se::Serializer::new(&mut text);
+    serializer.expand_empty_elements(true);
+    if pretty {
+        serializer.indent(' ', 1);
+    }
+    Devices { device: rows }.serialize(serializer).map_err(|error| Error::new(Kind::Invalid, error))?;
+    Ok(text + if pretty { "\n" } else { "" })
+}
+
+pub fn info(info: &Info, format: InfoFormat) -> Result<String> {
+    if let InfoFormat::Json = format {
+        return pretty_json(info);
+    }
+    let features = if info.features.is_empty() { "none".into() } else { info.features.join(", ") };
+    let lines = [
+        ("name", info.name.clone()),
+        ("id", info.id.clone()),
+        ("size", format!("{} ({} bytes)", human_size(info.size), info.size)),
+        ("objects", format!("{} of {}", info.objects, human_size(info.object_size))),
+        ("prefix", info.block_name_prefix.clone()),
+        ("features", features),
+        ("snapshots", info.snapshot_count.to_string()),
+    ];
+    Ok(lines.map(|(label, value)| format!("{label:11}{value}\n")).concat())
+}

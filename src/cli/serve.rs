@@ -1,0 +1,49 @@
+//! `nbd serve`.
+
+use std::net::ToSocketAddrs;
+
+use super::args::ServeArgs;
+use crate::cache::Slots;
+use crate::error::{Context, Result, bail};
+use crate::log;
+use crate::server::{Address, Listener, Stop};
+use crate::stack::{Config, Stack, event_loop};
+use crate::store::Store;
+
+pub fn serve(store: Store, args: ServeArgs) -> Result<()> {
+    let address = match args.socket {
+        Some(path) => Address::Unix(path),
+        None => tcp_address(&args.listen.unwrap_or_default(), args.allow_remote)?,
+    };
+    let (mut config, log) = super::export(store, args.export, log::Target::Stderr);
+    config.spec = config.spec.in_pool(|| config.store.default_pool())?;
+    let _log = log::start(&log, &config.spec)?;
+    event_loop(run(&config, &address))
+}
+
+async fn run(config: &Config, address: &Address) -> Result<()> {
+    let stack = Stack::open(config, Slots::anonymous(config.cache_bytes)?).await?;
+    let served = async {
+        let stop = Stop::on_signal()?;
+        let listener = Listener::bind(address).await?;
+        tracing::info!("listening on {}", listener.address()?);
+        listener.serve(config.spec.to_string().into(), stack.cache.clone(), stop).await;
+        Ok(())
+    };
+    let served = served.await;
+    stack.close().await.and(served)
+}
+
+fn tcp_address(text: &str, allow_remote: bool) -> Result<Address> {
+    let mut found =
+        text.to_socket_addrs().context(|| format!("{text:?} is not a HOST:PORT such as 127.0.0.1:10809"))?;
+    let Some(address) = found.next() else { bail!(NotFound, "{text:?} has no address") };
+    if !allow_remote && !address.ip().to_canonical().is_loopback() {
+        bail!(
+            Denied,
+            "{address} is not a loopback address, and NBD has no login: whoever reaches it could read and write \
+             the image; give --allow-remote if you mean that"
+        );
+    }
+    Ok(Address::Tcp(address))
+}

@@ -1,0 +1,103 @@
+//! The flags that choose a store, among them Ceph's own for finding a cluster and logging in.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::Args;
+
+use super::args::seconds;
+use crate::error::{Context, Result, bail};
+use crate::kernel::process::blank_command_line;
+use crate::store::Store;
+use crate::store::rados::Options;
+
+const KEY_FILE_BYTES_MAX: u64 = 4096;
+
+#[derive(Args)]
+#[command(next_help_heading = "Store")]
+pub struct StoreArgs {
+    /// Keep images in this directory, not in Ceph
+    #[arg(long, global = true, env = "NBD_STORE", value_name = "DIR")]
+    store: Option<PathBuf>,
+    /// Ceph's configuration file [default: $CEPH_CONF, or /etc/ceph/ceph.conf]
+    #[arg(short, long, global = true, value_name = "FILE")]
+    conf: Option<PathBuf>,
+    /// The cluster's name, which picks the default files [default: ceph]
+    #[arg(long, global = true, value_name = "NAME")]
+    cluster: Option<String>,
+    /// The monitors' addresses, separated by commas
+    #[arg(short, long, global = true, alias = "mon_host", value_name = "ADDRESSES")]
+    mon_host: Option<String>,
+    /// The Ceph user, without `client.` [default: admin]
+    #[arg(long, global = true, visible_alias = "user")]
+    id: Option<String>,
+    /// The Ceph user's full name, such as client.admin
+    #[arg(short, long, global = true, conflicts_with = "id")]
+    name: Option<String>,
+    /// A keyring that has the user's key
+    #[arg(short, long, global = true, value_name = "FILE")]
+    keyring: Option<String>,
+    /// A file that holds only the key; `-` is standard input
+    #[arg(short = 'K', long, global = true, value_name = "FILE")]
+    keyfile: Option<PathBuf>,
+    /// The key itself. Other users can see it for the moment before nbd blanks it
+    #[arg(long, global = true, conflicts_with = "keyfile")]
+    key: Option<String>,
+    /// How long the cluster may take to answer for the first time
+    #[arg(long, global = true, env = "NBD_CONNECT_TIMEOUT", value_name = "SECONDS", default_value = "10", value_parser = seconds)]
+    connect_timeout: Duration,
+}
+
+impl StoreArgs {
+    /// Reads the key file now, since a caller may delete it as soon as we return.
+    pub fn resolve(self) -> Result<Store> {
+        if let Some(root) = self.store {
+            return Ok(Store::Directory(std::path::absolute(root)?));
+        }
+        if let Some(id) = self.id.as_ref().and_then(|id| id.strip_prefix("client.")) {
+            bail!(Invalid, "--id takes the user without `client.`; give --id {id}, or --name client.{id}");
+        }
+        if let Some(keyring) = self.keyring.as_ref().filter(|path| !path.contains([',', '$'])) {
+            File::open(keyring).context(|| format!("cannot read the keyring {keyring}"))?;
+        }
+        let key = self.keyfile.as_deref().map(read_key).transpose()?.or(self.key).map(|key| key.trim().to_owned());
+        let settings = [("mon_host", self.mon_host), ("keyring", self.keyring), ("key", key)];
+        Ok(Store::Ceph(Options {
+            name: self.name.or(self.id.map(|id| format!("client.{id}"))),
+            cluster: self.cluster,
+            conf: self.conf,
+            settings: settings.into_iter().filter_map(|(option, value)| Some((option.into(), value?))).collect(),
+            connect_timeout: self.connect_timeout,
+        }))
+    }
+}
+
+fn read_key(path: &Path) -> Result<String> {
+    let read = || -> Result<String> {
+        let source: Box<dyn Read> =
+            if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+        let text = io::read_to_string(source.take(KEY_FILE_BYTES_MAX))?;
+        let key = text.trim_start_matches('\u{feff}').trim();
+        if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte)) {
+            bail!(Invalid, "it must hold one key and nothing else; give a keyring with --keyring");
+        }
+        Ok(key.into())
+    };
+    read().context(|| format!("cannot read the key file {}", path.display()))
+}
+
+/// Takes the value of `--key` out of the command line that the kernel shows.
+pub fn hide_key(arguments: &[OsString]) -> Result<()> {
+    let (mut start, mut previous) = (0, &[][..]);
+    for argument in arguments.iter().map(|argument| argument.as_encoded_bytes()) {
+        let end = start + argument.len();
+        if let Some(key) = if previous == b"--key" { Some(argument) } else { argument.strip_prefix(b"--key=") } {
+            blank_command_line(end - key.len()..end)?;
+        }
+        (start, previous) = (end + 1, argument);
+    }
+    Ok(())
+}

@@ -1,0 +1,100 @@
+//! The object map in use: a copy to consult, and updates that are gathered into ranges.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+use futures_util::{StreamExt, stream};
+use tokio::sync::oneshot;
+
+use crate::error::Result;
+use crate::store::rbd::{MapObject, ObjectState, States};
+
+const UPDATES_IN_FLIGHT_MAX: usize = 64;
+/// How many objects that need no update one range may span to join two that do.
+const BRIDGE_OBJECTS_MAX: u64 = 256;
+
+type Waiters = Vec<oneshot::Sender<Result<()>>>;
+
+/// One call's worth of updates.
+struct Update {
+    objects: Range<u64>,
+    state: ObjectState,
+    waiters: Waiters,
+}
+
+pub struct ObjectMap {
+    stored: MapObject,
+    /// Says `Absent` or `Written` only when the stored map does too, with no update to the contrary under way.
+    states: RefCell<States>,
+    /// False for a map that is flagged as invalid. It is kept up to date, but not believed.
+    trusted: bool,
+    queue: RefCell<BTreeMap<u64, (ObjectState, Waiters)>>,
+    sending: Cell<bool>,
+}
+
+impl ObjectMap {
+    pub fn new(stored: MapObject, states: States, trusted: bool) -> Rc<Self> {
+        Rc::new(Self { stored, states: states.into(), trusted, queue: RefCell::default(), sending: false.into() })
+    }
+
+    /// Whether the object exists, or `None` if the map cannot tell. `true` means that it may.
+    pub fn exists(&self, object: u64) -> Option<bool> {
+        self.states.borrow().get(object).filter(|_| self.trusted).map(|state| state != ObjectState::Absent)
+    }
+
+    /// Stores a new state. Callers never ask for two different states of one object at the same time.
+    pub async fn set(self: &Rc<Self>, object: u64, state: ObjectState) -> Result<()> {
+        if state == ObjectState::Written && self.states.borrow().get(object) == Some(state) {
+            return Ok(());
+        }
+        if state == ObjectState::Removing {
+            self.states.borrow_mut().set(object..object + 1, state);
+        }
+        let (waiter, stored) = oneshot::channel();
+        self.queue.borrow_mut().entry(object).or_insert((state, Vec::new())).1.push(waiter);
+        if !self.sending.replace(true) {
+            tokio::task::spawn_local(self.clone().send());
+        }
+        stored.await.expect("every update is answered")?;
+        self.states.borrow_mut().set(object..object + 1, state);
+        Ok(())
+    }
+
+    /// Sends the queue in rounds, so that what arrives during one is gathered for the next.
+    async fn send(self: Rc<Self>) {
+        while !self.queue.borrow().is_empty() {
+            let round =
+                stream::iter(self.gather()).for_each_concurrent(UPDATES_IN_FLIGHT_MAX, async |update: Update| {
+                    let only_if = (update.state == ObjectState::Absent).then_some(ObjectState::Removing);
+                    let result = self.stored.update(update.objects, update.state, only_if).await;
+                    update.waiters.into_iter().for_each(|waiter| drop(waiter.send(result.clone())));
+                });
+            round.await;
+        }
+        self.sending.set(false);
+    }
+
+    fn gather(&self) -> Vec<Update> {
+        let states = self.states.borrow();
+        let mut updates: Vec<Update> = Vec::new();
+        for (object, (state, waiters)) in self.queue.take() {
+            // Nothing is marked ahead of its write: only objects that are marked already may lie in between.
+            let can_bridge = |mut gap: Range<u64>| {
+                gap.is_empty()
+                    || (state == ObjectState::Written
+                        && gap.end - gap.start <= BRIDGE_OBJECTS_MAX
+                        && gap.all(|between| states.get(between) == Some(state)))
+            };
+            match updates.last_mut() {
+                Some(last) if last.state == state && can_bridge(last.objects.end..object) => {
+                    last.objects.end = object + 1;
+                    last.waiters.extend(waiters);
+                }
+                _ => updates.push(Update { objects: object..object + 1, state, waiters }),
+            }
+        }
+        updates
+    }
+}

@@ -1,0 +1,31 @@
+//! Maps Ceph RBD images to `/dev/nbdN`, or serves them over NBD, through a write-back cache.
+//!
+//! The product is the `nbd` command, which is [`main`]. `docs/architecture.md` explains the modules.
+
+mod cache;
+mod cli;
+mod disk;
+mod error;
+mod image;
+mod kernel;
+mod limits;
+mod log;
+mod mapping;
+mod protocol;
+mod server;
+mod spec;
+mod stack;
+mod store;
+
+pub use cli::main;
+
+/// What this project's benchmarks and fuzz targets reach into. It may change in any release.
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals {
+    pub use crate::cache::{Cache, Mode, Slots};
+    pub use crate::disk::{Clear, Disk, Durability, Event, Extent, Geometry, Run, Sharing, Upstream};
+    pub use crate::error::Result;
+    pub use crate::image::Layout;
+    pub use crate::protocol::{Command, Decoder, Export, Frame, Handshake, Outcome, Session};
+}

@@ -1,0 +1,33 @@
+//! The limits that users can meet. `docs/usage.md` lists them.
+
+use std::time::Duration;
+
+/// One kibibyte.
+pub const KIB: u64 = 1 << 10;
+/// One mebibyte.
+pub const MIB: u64 = 1 << 20;
+
+/// The largest READ or WRITE: the most that the kernel sends, and the protocol's default.
+pub const PAYLOAD_BYTES_MAX: u32 = 32 * MIB as u32;
+/// The largest handshake option: room for a few of the protocol's 4 KiB strings.
+pub const OPTION_BYTES_MAX: u32 = 64 * KIB as u32;
+/// Options in one handshake. Real clients send fewer than ten.
+pub const OPTIONS_MAX: u32 = 64;
+/// How long a client may take over the handshake.
+pub const HANDSHAKE_TIME_MAX: Duration = Duration::from_secs(10);
+/// Clients of one `serve`.
+pub const CONNECTIONS_MAX: usize = 64;
+/// Unanswered requests of one connection: twice the kernel's queue depth.
+pub const CONNECTION_REQUESTS_MAX: usize = 256;
+/// A connection is not read while this much payload, in either direction, is held for it.
+pub const CONNECTION_BYTES_MAX: u64 = 32 * MIB;
+
+/// The smallest `--cache-size`.
+pub const CACHE_BYTES_MIN: u64 = MIB;
+/// The largest `--cache-size`.
+pub const CACHE_BYTES_MAX: u64 = 64 << 30;
+
+/// The largest image: the kernel and NBD clients count bytes in a signed 64-bit number.
+pub const IMAGE_BYTES_MAX: u64 = i64::MAX as u64;
+/// The most objects that Ceph's object map can describe.
+pub const MAPPED_OBJECTS_MAX: u64 = 256_000_000;

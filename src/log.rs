@@ -1,0 +1,65 @@
+//! Where log lines go. They are written by a thread of their own, and dropped if it falls behind, so that a slow log
+//! never holds up I/O.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::net::UnixDatagram;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use tracing::Level;
+use tracing::span::EnteredSpan;
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+
+use crate::error::{Context, Result};
+use crate::spec::Spec;
+
+const QUEUED_LINES_MAX: usize = 1024;
+
+/// A place for the log.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Target {
+    /// For a command in the foreground.
+    Stderr,
+    /// The system log.
+    System,
+    /// A file to append to.
+    File(PathBuf),
+}
+
+/// Names the image in this thread's lines, and writes out the last ones when dropped.
+pub struct Log {
+    _span: EnteredSpan,
+    _writer: WorkerGuard,
+}
+
+/// Starts this process's log.
+pub fn start(target: &Target, spec: &Spec) -> Result<Log> {
+    let sink: Box<dyn Write + Send> = match target {
+        Target::Stderr => Box::new(io::stderr()),
+        Target::System => Box::new(SystemLog(UnixDatagram::unbound()?)),
+        Target::File(path) => {
+            let file = File::options().create(true).append(true).open(path);
+            Box::new(file.context(|| format!("cannot open the log file {}", path.display()))?)
+        }
+    };
+    let (writer, _writer) = NonBlockingBuilder::default().buffered_lines_limit(QUEUED_LINES_MAX).finish(sink);
+    let level = if std::env::var_os("NBD_DEBUG").is_some() { Level::DEBUG } else { Level::INFO };
+    tracing_subscriber::fmt().with_writer(writer).with_target(false).with_max_level(level).init();
+    Ok(Log { _span: tracing::error_span!("nbd", image = %spec).entered(), _writer })
+}
+
+struct SystemLog(UnixDatagram);
+
+impl Write for SystemLog {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        // Facility `daemon`, severity `notice`. A machine may have no system log.
+        let prefix = format!("<29>nbd[{}]: ", std::process::id());
+        let _ = self.0.send_to(&[prefix.as_bytes(), line].concat(), "/dev/log");
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,5 @@
+//! The `nbd` command.
+
+fn main() {
+    rados_nbd::main()
+}

@@ -1,0 +1,188 @@
+//! The state folder, with one folder inside for each mapping. `docs/formats.md` describes the files.
+//!
+//! The holder keeps a `flock` on the mapping's folder, and the worker one on the dirty pages. That shows who is alive,
+//! from any pid namespace and with no pid to go stale.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::cache::Slots;
+use crate::error::{Context, Error, Kind, Result, bail};
+use crate::kernel::{Device, Interface};
+use crate::spec::Spec;
+
+const FORMAT: u32 = 1;
+const FOLDER_PREFIX: &str = "mapping-";
+const RECORD_FILE: &str = "mapping.json";
+const DIRTY_FILE: &str = "dirty";
+const FAILED_FILE: &str = "failed";
+
+/// What a mapping is. It is written once, when the device is ready.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Record {
+    /// With its pool filled in.
+    #[serde(flatten)]
+    pub spec: Spec,
+    /// The directory store that has the image, or `None` for Ceph.
+    pub store: Option<PathBuf>,
+    /// The device.
+    pub device: Device,
+    /// How it was set up.
+    pub interface: Interface,
+    /// What the kernel was given as its backend identifier.
+    pub cookie: String,
+    /// The holder, as the device's `pid` in sysfs gives it.
+    pub pid: u32,
+    /// The worker, as its holder numbers it.
+    pub worker_pid: u32,
+}
+
+impl Record {
+    /// Whether the device is still this mapping's.
+    pub fn is_connected(&self) -> bool {
+        self.device.pid() == Some(self.pid) && self.device.cookie().is_none_or(|cookie| cookie == self.cookie)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    #[serde(flatten)]
+    content: T,
+}
+
+/// Where mappings keep their state.
+pub struct StateDir(pub PathBuf);
+
+impl StateDir {
+    fn folders(&self) -> Result<Vec<Folder>> {
+        let entries = fs::read_dir(&self.0).context(|| format!("cannot read {}", self.0.display()));
+        let mut folders = Vec::new();
+        for entry in entries.unless(Kind::NotFound)?.into_iter().flatten() {
+            let entry = entry?;
+            if entry.file_name().as_encoded_bytes().starts_with(FOLDER_PREFIX.as_bytes()) {
+                folders.push(Folder(entry.path()));
+            }
+        }
+        Ok(folders)
+    }
+
+    /// The mappings that still have their device or a process, by device.
+    pub(super) fn mappings(&self) -> Result<Vec<(Folder, Record)>> {
+        let mut mappings = Vec::new();
+        for folder in self.folders()? {
+            if let Some(record) = folder.record()?.filter(|record| record.is_connected() || folder.has_process()) {
+                mappings.push((folder, record));
+            }
+        }
+        mappings.sort_by_key(|(_, record)| record.device);
+        Ok(mappings)
+    }
+
+    /// The mappings that are serving I/O, by device.
+    pub fn served(&self) -> Result<Vec<Record>> {
+        let mappings = self.mappings()?.into_iter();
+        Ok(mappings
+            .filter(|(folder, record)| record.is_connected() && folder.has_worker())
+            .map(|(_, record)| record)
+            .collect())
+    }
+
+    /// Makes a mapping's folder, and gives the holder's lock on it. Folders of mappings that are over are removed.
+    pub(super) fn create(&self, id: &str) -> Result<(Folder, File)> {
+        let create = || -> Result<(Folder, File)> {
+            DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
+            // Without this lock, another `map` could take a folder that is not locked yet for one that is over.
+            let root = File::open(&self.0)?;
+            root.lock()?;
+            for folder in self.folders()?.into_iter().filter(|folder| !folder.has_process()) {
+                if folder.record().is_ok_and(|record| record.is_none_or(|record| !record.is_connected())) {
+                    folder.remove()?;
+                }
+            }
+            let folder = Folder(std::path::absolute(self.0.join(format!("{FOLDER_PREFIX}{id}")))?);
+            DirBuilder::new().mode(0o700).create(&folder.0)?;
+            let lock = File::open(&folder.0)?;
+            lock.lock()?;
+            Ok((folder, lock))
+        };
+        create().context(|| format!("cannot use the state folder {} (NBD_STATE_DIR)", self.0.display()))
+    }
+}
+
+/// One mapping's folder.
+pub(super) struct Folder(pub PathBuf);
+
+fn is_locked(path: &Path) -> bool {
+    File::open(path).is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+}
+
+impl Folder {
+    pub fn has_worker(&self) -> bool {
+        is_locked(&self.0.join(DIRTY_FILE))
+    }
+
+    pub fn has_process(&self) -> bool {
+        is_locked(&self.0) || self.has_worker()
+    }
+
+    /// `None` until the device is ready.
+    fn record(&self) -> Result<Option<Record>> {
+        #[derive(Deserialize)]
+        struct Anything {}
+        let path = self.0.join(RECORD_FILE);
+        let read = || -> Result<Record> {
+            let text = fs::read(&path)?;
+            match serde_json::from_slice::<Versioned<Anything>>(&text)?.format {
+                FORMAT => Ok(serde_json::from_slice::<Versioned<Record>>(&text)?.content),
+                format => bail!(Unsupported, "a newer nbd wrote it, in format {format}"),
+            }
+        };
+        read().unless(Kind::NotFound).context(|| format!("cannot read {}", path.display()))
+    }
+
+    pub fn write_record(&self, record: &Record) -> Result<()> {
+        let (path, draft) = (self.0.join(RECORD_FILE), self.0.join("mapping.new"));
+        let text = serde_json::to_string_pretty(&Versioned { format: FORMAT, content: record })?;
+        fs::write(&draft, text + "\n")
+            .and_then(|()| fs::rename(draft, &path))
+            .context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// Makes the file for dirty pages. It is locked while it or a clone of it is open.
+    pub fn create_dirty_file(&self) -> Result<File> {
+        let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(self.0.join(DIRTY_FILE))?;
+        file.lock()?;
+        Ok(file)
+    }
+
+    /// How many bytes of answered writes the store may not have.
+    pub fn dirty_bytes(&self) -> Result<u64> {
+        let path = self.0.join(DIRTY_FILE);
+        let count = || -> Result<u64> {
+            let file = File::open(&path)?;
+            // A worker that found no room here leaves the file empty, and writes through.
+            if file.metadata()?.len() == 0 { Ok(0) } else { Slots::dirty_bytes(&file) }
+        };
+        Ok(count().unless(Kind::NotFound).context(|| format!("cannot read {}", path.display()))?.unwrap_or(0))
+    }
+
+    /// Leaves word for `unmap` that the worker could not store everything.
+    pub fn mark_failed(&self, error: &Error) -> Result<()> {
+        Ok(fs::write(self.0.join(FAILED_FILE), format!("{error}\n"))?)
+    }
+
+    pub fn failure(&self) -> Option<String> {
+        fs::read_to_string(self.0.join(FAILED_FILE)).ok().map(|text| text.trim_end().into())
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        fs::remove_dir_all(&self.0)
+            .unless(Kind::NotFound)
+            .map(drop)
+            .context(|| format!("cannot remove {}", self.0.display()))
+    }
+}

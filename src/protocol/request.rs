@@ -1,0 +1,186 @@
+//! Turns the transmission phase's input into requests that are safe to hand to a disk.
+
+use std::ops::Range;
+
+use bytes::{Buf, Bytes, BytesMut};
+
+use super::{Code, Export, Refusal, Session, Violation};
+use crate::disk::{Clear, Durability, Extent};
+use crate::limits::PAYLOAD_BYTES_MAX;
+
+const MAGIC: u32 = 0x2560_9513;
+const HEADER_BYTES: usize = 28;
+
+const READ: u16 = 0;
+const WRITE: u16 = 1;
+const DISC: u16 = 2;
+const FLUSH: u16 = 3;
+const TRIM: u16 = 4;
+const CACHE: u16 = 5;
+const WRITE_ZEROES: u16 = 6;
+const BLOCK_STATUS: u16 = 7;
+
+const FUA: u16 = 1 << 0;
+const NO_HOLE: u16 = 1 << 1;
+const DF: u16 = 1 << 2;
+const REQ_ONE: u16 = 1 << 3;
+const FAST_ZERO: u16 = 1 << 4;
+
+/// What to do. Every range is non-empty and inside the export.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Command {
+    /// READ.
+    Read(Range<u64>),
+    /// WRITE.
+    Write(Extent, Durability),
+    /// TRIM or WRITE_ZEROES.
+    Clear(Range<u64>, Clear, Durability),
+    /// FLUSH.
+    Flush,
+    /// CACHE.
+    Prefetch(Range<u64>),
+    /// BLOCK_STATUS.
+    Status {
+        /// The bytes asked about.
+        range: Range<u64>,
+        /// Whether only the first run is wanted.
+        one: bool,
+    },
+}
+
+/// A message that is owed a reply.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Request {
+    /// The client's name for it.
+    pub cookie: u64,
+    /// What to do, or why not.
+    pub command: Result<Command, Refusal>,
+}
+
+/// A message from the client.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Frame {
+    /// A request.
+    Request(Request),
+    /// DISC: answer what is outstanding, then close.
+    Disconnect,
+}
+
+struct Header {
+    flags: u16,
+    kind: u16,
+    cookie: u64,
+    offset: u64,
+    length: u32,
+}
+
+/// Frames one connection's input.
+pub struct Decoder {
+    session: Session,
+    /// A WRITE whose payload has not all arrived, and how much of it is still to be taken from the input.
+    partial: Option<(Request, usize)>,
+}
+
+impl Decoder {
+    /// A decoder for a connection that agreed on `session`.
+    pub fn new(session: Session) -> Self {
+        Self { session, partial: None }
+    }
+
+    /// How long the input must grow for the next frame to be complete, as far as is known.
+    pub fn bytes_needed(&self) -> usize {
+        match &self.partial {
+            Some((Request { command: Ok(_), .. }, length)) => *length,
+            _ => HEADER_BYTES,
+        }
+    }
+
+    /// Takes the next frame from `input`. `None` asks for more input.
+    pub fn decode(&mut self, input: &mut BytesMut, export: Export) -> Result<Option<Frame>, Violation> {
+        let (mut request, mut payload) = match self.partial.take() {
+            Some(partial) => partial,
+            None if input.len() < HEADER_BYTES => return Ok(None),
+            None => {
+                if input.get_u32() != MAGIC {
+                    return Err(Violation("bad request magic"));
+                }
+                let header = Header {
+                    flags: input.get_u16(),
+                    kind: input.get_u16(),
+                    cookie: input.get_u64(),
+                    offset: input.get_u64(),
+                    length: input.get_u32(),
+                };
+                if header.kind == DISC {
+                    return Ok(Some(Frame::Disconnect));
+                }
+                let payload = if header.kind == WRITE { header.length as usize } else { 0 };
+                (Request { cookie: header.cookie, command: self.vet(&header, export) }, payload)
+            }
+        };
+        match &mut request.command {
+            Ok(Command::Write(extent, _)) if input.len() >= payload => {
+                extent.data = input.split_to(payload).freeze();
+                payload = 0;
+            }
+            Ok(_) => {}
+            // A refused write's payload is dropped as it comes, so its length costs no memory.
+            Err(_) => {
+                let dropped = payload.min(input.len());
+                input.advance(dropped);
+                payload -= dropped;
+            }
+        }
+        if payload > 0 {
+            self.partial = Some((request, payload));
+            return Ok(None);
+        }
+        Ok(Some(Frame::Request(request)))
+    }
+
+    fn vet(&self, header: &Header, export: Export) -> Result<Command, Refusal> {
+        let &Header { flags, kind, offset, length, .. } = header;
+        let refuse = |code: Code, text: &'static str| Err(Refusal { code, text });
+        let known_flags = match kind {
+            READ if self.session.structured => DF,
+            READ | WRITE | FLUSH | TRIM | CACHE => 0,
+            WRITE_ZEROES => NO_HOLE | FAST_ZERO,
+            BLOCK_STATUS if self.session.allocation => REQ_ONE,
+            BLOCK_STATUS => return refuse(Code::Invalid, "no metadata context was selected"),
+            _ => return refuse(Code::Invalid, "unknown command"),
+        };
+        if flags & !(known_flags | FUA) != 0 {
+            return refuse(Code::Invalid, "a flag does not apply to this command");
+        }
+        if kind == FLUSH {
+            let reserved_clear = offset == 0 && length == 0;
+            return if reserved_clear { Ok(Command::Flush) } else { refuse(Code::Invalid, "a flush has no range") };
+        }
+        if export.read_only && matches!(kind, WRITE | TRIM | WRITE_ZEROES) {
+            return refuse(Code::NotPermitted, "the export is read-only");
+        }
+        let Some(end) = offset.checked_add(length.into()).filter(|end| *end <= export.size) else {
+            let code = if matches!(kind, WRITE | WRITE_ZEROES) { Code::NoSpace } else { Code::Invalid };
+            return refuse(code, "past the end of the export");
+        };
+        if length == 0 {
+            return refuse(Code::Invalid, "the length is zero");
+        }
+        let range = offset..end;
+        let durability = if flags & FUA != 0 { Durability::Now } else { Durability::OnFlush };
+        Ok(match kind {
+            READ | WRITE if length > PAYLOAD_BYTES_MAX => {
+                let code = if kind == READ && self.session.structured { Code::Overflow } else { Code::Invalid };
+                return refuse(code, "longer than 32 MiB");
+            }
+            READ => Command::Read(range),
+            WRITE => Command::Write(Extent { offset, data: Bytes::new() }, durability),
+            TRIM => Command::Clear(range, Clear::Discard, durability),
+            WRITE_ZEROES if flags & NO_HOLE == 0 => Command::Clear(range, Clear::Zero, durability),
+            WRITE_ZEROES if flags & FAST_ZERO == 0 => Command::Clear(range, Clear::Provision, durability),
+            WRITE_ZEROES => return refuse(Code::NotSupported, "allocated zeros are no faster than a write"),
+            CACHE => Command::Prefetch(range),
+            _ => Command::Status { range, one: flags & REQ_ONE != 0 },
+        })
+    }
+}

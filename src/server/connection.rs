@@ -1,0 +1,190 @@
+//! One client: its handshake, then its requests, served out of order.
+
+use std::future::poll_fn;
+use std::os::fd::AsFd;
+use std::pin::pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::BytesMut;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use nix::sys::socket::{setsockopt, sockopt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tracing::{debug, warn};
+
+use super::outbox::Outbox;
+use crate::disk::Disk;
+use crate::error::{Error, Kind, Result};
+use crate::limits::{CONNECTION_BYTES_MAX, CONNECTION_REQUESTS_MAX};
+use crate::protocol::{Command, Decoder, Export, Frame, Handshake, Outcome, Reply, Request, Session};
+
+/// The input buffer's usual size: a full queue of small writes arrives in one system call.
+const INPUT_BYTES: usize = 256 << 10;
+/// How long a client that has stopped reading can hold up our exit, once its requests are done.
+const LAST_REPLIES_TIME_MAX: Duration = Duration::from_secs(5);
+
+/// Lets a Unix socket hold a large reply whole, which spares both sides many wake-ups.
+pub fn widen_socket(socket: &impl AsFd) {
+    const BYTES: usize = 4 << 20;
+    // Only root may exceed `net.core.wmem_max`. Any size works, so failure is no error.
+    let _ = setsockopt(socket, sockopt::SndBufForce, &BYTES).or_else(|_| setsockopt(socket, sockopt::SndBuf, &BYTES));
+}
+
+fn export(disk: &dyn Disk) -> Export {
+    let geometry = disk.geometry();
+    Export { size: geometry.size, read_only: geometry.read_only }
+}
+
+/// Shakes hands. `None` means that the client left. What it sent after the handshake stays in `input`.
+pub(super) async fn negotiate(
+    socket: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    input: &mut BytesMut,
+    name: &str,
+    disk: &dyn Disk,
+) -> Result<Option<Session>> {
+    let mut output = BytesMut::new();
+    let mut handshake = Handshake::new(name, export(disk), &mut output);
+    loop {
+        let outcome = handshake.advance(input, &mut output);
+        let sent = socket.write_all_buf(&mut output).await;
+        match outcome.map_err(|violation| Error::new(Kind::Invalid, violation))? {
+            Some(Outcome::Transmit(session)) => return Ok(sent.is_ok().then_some(session)),
+            None if matches!(socket.read_buf(input).await, Ok(1..)) => {}
+            _ => return Ok(None),
+        }
+    }
+}
+
+/// Serves requests until the client leaves or `stop` ends. Requests that have been started always run to their end.
+pub async fn transmit(
+    socket: impl AsyncRead + AsyncWrite + Unpin,
+    input: BytesMut,
+    session: Session,
+    disk: &dyn Disk,
+    stop: impl Future<Output = ()>,
+) {
+    let mut connection = Connection {
+        socket,
+        disk,
+        session,
+        decoder: Decoder::new(session),
+        input,
+        running: FuturesUnordered::new(),
+        running_bytes: 0,
+        outbox: Outbox::default(),
+        reading: true,
+    };
+    let mut stop = pin!(stop.fuse());
+    poll_fn(|cx| {
+        if stop.as_mut().poll(cx).is_ready() {
+            connection.reading = false;
+        }
+        connection.poll(cx, |request| execute(disk, request))
+    })
+    .await;
+    let Connection { mut socket, mut outbox, .. } = connection;
+    let _ = tokio::time::timeout(LAST_REPLIES_TIME_MAX, poll_fn(|cx| outbox.poll_send(&mut socket, cx))).await;
+}
+
+/// A finished request: its cookie, the bytes that were set aside for it, and its reply.
+type Finished = (u64, u64, Reply);
+
+struct Connection<'a, S, F> {
+    socket: S,
+    disk: &'a dyn Disk,
+    session: Session,
+    decoder: Decoder,
+    input: BytesMut,
+    running: FuturesUnordered<F>,
+    running_bytes: u64,
+    outbox: Outbox,
+    reading: bool,
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection<'_, S, F> {
+    /// Moves requests along as far as they go. It is ready when none is left and no more will come.
+    fn poll(&mut self, cx: &mut Context<'_>, start: impl Fn(Request) -> F) -> Poll<()> {
+        loop {
+            let wants_input = self.admit(&start);
+            while let Poll::Ready(Some((cookie, bytes, reply))) = self.running.poll_next_unpin(cx) {
+                self.running_bytes -= bytes;
+                self.outbox.push(cookie, reply, self.session);
+            }
+            if let Poll::Ready(Err(error)) = self.outbox.poll_send(&mut self.socket, cx) {
+                debug!("cannot answer a client: {error}");
+                self.outbox = Outbox::default();
+                self.reading = false;
+            }
+            if !self.reading {
+                return if self.running.is_empty() { Poll::Ready(()) } else { Poll::Pending };
+            }
+            if !self.has_room() || (wants_input && self.poll_input(cx).is_pending()) {
+                return Poll::Pending;
+            }
+        }
+    }
+
+    fn has_room(&self) -> bool {
+        self.running.len() + self.outbox.payloads() < CONNECTION_REQUESTS_MAX
+            && self.running_bytes + self.outbox.bytes() < CONNECTION_BYTES_MAX
+    }
+
+    /// Starts the requests that have arrived, while there is room. True if it ran out of input.
+    fn admit(&mut self, start: impl Fn(Request) -> F) -> bool {
+        let export = export(self.disk);
+        while self.reading && self.has_room() {
+            match self.decoder.decode(&mut self.input, export) {
+                Ok(None) => return true,
+                Ok(Some(Frame::Request(request))) => {
+                    self.running_bytes += weight(&request);
+                    self.running.push(start(request));
+                }
+                Ok(Some(Frame::Disconnect)) => self.reading = false,
+                Err(violation) => {
+                    warn!("dropping a client: {violation}");
+                    self.reading = false;
+                }
+            }
+        }
+        false
+    }
+
+    fn poll_input(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let missing = self.decoder.bytes_needed().saturating_sub(self.input.len());
+        let spare = self.input.capacity() - self.input.len();
+        // Starting over at the buffer's front keeps it in the processor's cache, and is free when nothing uses it.
+        if !(self.input.is_empty() && self.input.try_reclaim(INPUT_BYTES)) && spare < missing {
+            self.input.reserve(INPUT_BYTES.max(missing + 4096));
+        }
+        pin!(self.socket.read_buf(&mut self.input)).poll(cx).map(|read| self.reading = matches!(read, Ok(1..)))
+    }
+}
+
+/// The memory that a request needs while it runs.
+fn weight(request: &Request) -> u64 {
+    match &request.command {
+        Ok(Command::Read(range)) => range.end - range.start,
+        Ok(Command::Write(extent, _)) => extent.data.len() as u64,
+        // These have no payload, but may keep many operations in flight below.
+        Ok(Command::Clear(..) | Command::Prefetch(_) | Command::Status { .. }) => CONNECTION_BYTES_MAX / 64,
+        Ok(Command::Flush) | Err(_) => 0,
+    }
+}
+
+async fn execute(disk: &dyn Disk, request: Request) -> Finished {
+    let (cookie, bytes) = (request.cookie, weight(&request));
+    let result = match request.command {
+        Err(refusal) => Ok(Reply::Refused(refusal)),
+        Ok(Command::Read(range)) => disk.read(range.clone()).await.map(|data| Reply::Data(range.start, data)),
+        Ok(Command::Write(extent, durability)) => disk.write(vec![extent], durability).await.map(|()| Reply::Done),
+        Ok(Command::Clear(range, how, durability)) => disk.clear(range, how, durability).await.map(|()| Reply::Done),
+        Ok(Command::Flush) => disk.flush().await.map(|()| Reply::Done),
+        Ok(Command::Prefetch(range)) => disk.prefetch(range).await.map(|()| Reply::Done),
+        Ok(Command::Status { range, one }) => disk.allocation(range).await.map(|mut runs| {
+            runs.truncate(if one { 1 } else { runs.len() });
+            Reply::Status(runs)
+        }),
+    };
+    (cookie, bytes, result.unwrap_or_else(|error| Reply::Refused(error.into())))
+}

@@ -1,0 +1,162 @@
+//! The socket of `nbd serve`, and the loop that accepts clients on it.
+
+use std::fmt;
+use std::fs;
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::BytesMut;
+use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr, setsockopt, sockopt};
+use nix::sys::stat::{Mode, fchmod};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, UnixListener};
+use tokio::task::JoinSet;
+use tracing::warn;
+
+use super::Stop;
+use super::connection::{negotiate, transmit, widen_socket};
+use crate::disk::Disk;
+use crate::error::{Context, Kind, Result, bail};
+use crate::limits::{CONNECTIONS_MAX, HANDSHAKE_TIME_MAX};
+
+/// Where to listen.
+#[derive(Clone, Debug)]
+pub enum Address {
+    /// A Unix socket, which only its owner may use.
+    Unix(PathBuf),
+    /// A TCP port, which anyone who can reach it may use.
+    Tcp(SocketAddr),
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unix(path) => path.display().fmt(out),
+            Self::Tcp(address) => address.fmt(out),
+        }
+    }
+}
+
+trait Stream: AsyncRead + AsyncWrite + Unpin {}
+impl<S: AsyncRead + AsyncWrite + Unpin> Stream for S {}
+
+/// A listening socket. Dropping it removes a Unix socket's file.
+pub enum Listener {
+    /// With its path.
+    Unix(UnixListener, PathBuf),
+    /// On TCP.
+    Tcp(TcpListener),
+}
+
+impl Listener {
+    /// Starts to listen.
+    pub async fn bind(address: &Address) -> Result<Self> {
+        match address {
+            Address::Unix(path) => bind_unix(path).map(|listener| Self::Unix(listener, path.clone())),
+            Address::Tcp(address) => TcpListener::bind(address).await.map(Self::Tcp).map_err(Into::into),
+        }
+        .context(|| format!("cannot listen on {address}"))
+    }
+
+    /// Where it listens, with the port that the system chose if 0 was asked for.
+    pub fn address(&self) -> Result<Address> {
+        Ok(match self {
+            Self::Unix(_, path) => Address::Unix(path.clone()),
+            Self::Tcp(listener) => Address::Tcp(listener.local_addr()?),
+        })
+    }
+
+    /// Serves `disk` under `name` until `stop` fires and every request that was started has ended.
+    pub async fn serve(self, name: Rc<str>, disk: Rc<dyn Disk>, stop: Stop) {
+        let mut clients = JoinSet::new();
+        loop {
+            let accepted = tokio::select! {
+                biased;
+                () = stop.clone().wait() => break,
+                Some(_) = clients.join_next() => continue,
+                accepted = self.accept() => accepted,
+            };
+            match accepted {
+                Ok(_) if clients.len() >= CONNECTIONS_MAX => {
+                    warn!("refusing a client: {CONNECTIONS_MAX} are connected")
+                }
+                Ok(socket) => drop(clients.spawn_local(client(socket, name.clone(), disk.clone(), stop.clone()))),
+                Err(error) => {
+                    warn!("cannot accept a client: {error}");
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+            }
+        }
+        drop(self);
+        clients.join_all().await;
+    }
+
+    async fn accept(&self) -> Result<Box<dyn Stream>> {
+        Ok(match self {
+            Self::Unix(listener, _) => {
+                let (socket, _) = listener.accept().await?;
+                widen_socket(&socket);
+                Box::new(socket)
+            }
+            Self::Tcp(listener) => {
+                let (socket, _) = listener.accept().await?;
+                socket.set_nodelay(true)?;
+                setsockopt(&socket, sockopt::KeepAlive, &true)?;
+                Box::new(socket)
+            }
+        })
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if let Self::Unix(_, path) = self {
+            let _ = fs::remove_file(path);
+        }
+    }
+}
+
+fn bind_unix(path: &Path) -> Result<UnixListener> {
+    if let Some(found) = fs::symlink_metadata(path).unless(Kind::NotFound)? {
+        if !found.file_type().is_socket() {
+            bail!(Exists, "it exists and is not a socket");
+        }
+        match std::os::unix::net::UnixStream::connect(path) {
+            // Left behind by a server that was killed.
+            Err(error) if error.kind() == std::io::ErrorKind::ConnectionRefused => fs::remove_file(path)?,
+            _ => bail!(Busy, "another server is using it"),
+        }
+    }
+    // It gets its real name only once it is listening, so a client that sees it can connect.
+    let draft = path.with_file_name(format!(".{}", std::process::id()));
+    let (Ok(_), Ok(address)) = (UnixAddr::new(path), UnixAddr::new(&draft)) else {
+        bail!(Invalid, "the path is too long for a socket; 99 bytes always fit");
+    };
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let listener = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
+    // Linux gives the file the unbound socket's mode, so it is never open to others.
+    fchmod(&listener, Mode::S_IRUSR | Mode::S_IWUSR)?;
+    socket::bind(listener.as_raw_fd(), &address)?;
+    socket::listen(&listener, Backlog::MAXCONN)?;
+    fs::hard_link(&draft, path).and(fs::remove_file(&draft))?;
+    Ok(UnixListener::from_std(listener.into())?)
+}
+
+async fn client(mut socket: Box<dyn Stream>, name: Rc<str>, disk: Rc<dyn Disk>, stop: Stop) {
+    let mut input = BytesMut::new();
+    let handshake = tokio::time::timeout(HANDSHAKE_TIME_MAX, negotiate(&mut socket, &mut input, &name, &*disk));
+    let outcome = tokio::select! {
+        outcome = handshake => outcome,
+        () = stop.clone().wait() => return,
+    };
+    match outcome {
+        Ok(Ok(Some(session))) => transmit(socket, input, session, &*disk, stop.wait()).await,
+        Ok(Ok(None)) => {}
+        Ok(Err(error)) => warn!("dropping a client: {error}"),
+        Err(_) => warn!("dropping a client: no handshake within {HANDSHAKE_TIME_MAX:?}"),
+    }
+}

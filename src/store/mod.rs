@@ -1,0 +1,84 @@
+//! Where objects and headers are kept.
+//!
+//! `rados` wraps librados, `rbd` speaks the RBD format over it, and `directory` is the embedded store. Both stores
+//! give an image its data through [`Objects`].
+
+pub mod directory;
+pub mod rados;
+pub mod rbd;
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::disk::Extent;
+use crate::error::Result;
+
+/// The pool of a directory store's images when none is named.
+const DIRECTORY_DEFAULT_POOL: &str = "rbd";
+
+/// Which store to use, and how to reach it. It may hold a key, so it has no `Debug`.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Store {
+    /// The directory store at this absolute path.
+    Directory(PathBuf),
+    /// A Ceph cluster.
+    Ceph(rados::Options),
+}
+
+impl Store {
+    /// The directory, unless this is Ceph.
+    pub fn directory(&self) -> Option<&Path> {
+        match self {
+            Self::Directory(root) => Some(root),
+            Self::Ceph(_) => None,
+        }
+    }
+
+    /// The pool to use when none is named. The monitors are not asked.
+    pub fn default_pool(&self) -> Result<String> {
+        match self {
+            Self::Directory(_) => Ok(DIRECTORY_DEFAULT_POOL.into()),
+            Self::Ceph(options) => rados::Cluster::configure(options)?.setting(c"rbd_default_pool"),
+        }
+    }
+}
+
+/// A change to one object, in offsets within it.
+#[derive(Clone, Debug)]
+pub enum Change {
+    /// Writes extents, creating the object if need be.
+    Write(Vec<Extent>),
+    /// Writes zeros that take up space, creating the object if need be.
+    Provision(Range<u64>),
+    /// Makes a range read as zeros. Like those below, it leaves an absent object absent.
+    Zero(Range<u64>),
+    /// Makes everything from this offset on read as zeros.
+    Truncate(u64),
+    /// Removes the object.
+    Remove,
+}
+
+/// The data objects of one image, by number.
+#[async_trait(?Send)]
+pub trait Objects {
+    /// Exactly the bytes of `range`, with zeros past what is stored, or `None` if the object is absent.
+    async fn read(&self, object: u64, range: Range<u64>) -> Result<Option<Bytes>>;
+
+    /// Applies a change.
+    async fn change(&self, object: u64, change: Change) -> Result<()>;
+
+    /// Whether the object is there.
+    async fn exists(&self, object: u64) -> Result<bool>;
+
+    /// Makes every change that has returned stable.
+    async fn sync(&self) -> Result<()>;
+}
+
+/// Runs blocking work off the event loop.
+async fn off_loop<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(std::io::Error::from)?
+}

@@ -1,0 +1,194 @@
+//! The connection to a cluster.
+
+use std::ffi::{CStr, c_int};
+use std::os::unix::ffi::OsStrExt;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use std::{env, fs, ptr};
+
+use ceph::rados::*;
+use nix::errno::Errno;
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use super::{Options, c_string, rados_blocklist_add, text};
+use crate::error::{Context, Kind, Result, bail};
+use crate::store::off_loop;
+
+/// librados blocks the thread that submits its 1,025th operation or 101st MiB. Each lane stays within 256 operations
+/// and 32 MiB, which leaves room for locks, maps and acknowledgements.
+const LANE_BYTES: u64 = 32 << 20;
+const OPERATION_BYTES_MIN: u64 = LANE_BYTES / 256;
+
+/// A kind of data operation. Each has its own allowance, so writes that are stuck hold up nothing else.
+#[derive(Clone, Copy)]
+pub enum Lane {
+    /// Reads.
+    Read,
+    /// Changes that may need space.
+    Write,
+    /// Changes that free it.
+    Free,
+}
+
+/// A cluster handle. It lives until the process ends, because shutting one down can wait for ever on a cluster that
+/// is gone, and must not happen on one of librados's own threads.
+pub struct Cluster {
+    pub(super) handle: rados_t,
+    name: String,
+    connect_timeout: Duration,
+    lanes: [Semaphore; 3],
+    /// Set by the first sign that we are blocklisted. The blocklist entry expires, but this does not.
+    fenced: AtomicBool,
+}
+
+// SAFETY: the handle is shared with blocking threads, and librados's cluster calls are thread-safe.
+unsafe impl Send for Cluster {}
+// SAFETY: as above.
+unsafe impl Sync for Cluster {}
+
+impl Cluster {
+    /// Reads the configuration as Ceph's tools do: the file, then the environment, then the command line.
+    pub fn configure(options: &Options) -> Result<&'static Self> {
+        let options = options.with_ceph_args(&env::var("CEPH_ARGS").unwrap_or_default());
+        let name = options.name.unwrap_or_else(|| "client.admin".into());
+        let (cluster, user) = (c_string(options.cluster.as_deref().unwrap_or("ceph"))?, c_string(&*name)?);
+        let mut handle = ptr::null_mut();
+        // SAFETY: the strings outlive the call, and `handle` is a place for the result.
+        if unsafe { rados_create2(&mut handle, cluster.as_ptr(), user.as_ptr(), 0) } < 0 {
+            bail!(Invalid, "{name:?} is not a Ceph user name such as client.admin");
+        }
+        let lanes = [(); 3].map(|()| Semaphore::new(LANE_BYTES as usize));
+        let connect_timeout = options.connect_timeout;
+        let this: &Self = Box::leak(Box::new(Self { handle, name, connect_timeout, lanes, fenced: false.into() }));
+        // librados quotes a key that it cannot parse.
+        this.set("err_to_stderr", "false")?;
+
+        let file = options.conf.or_else(|| env::var_os("CEPH_CONF").filter(|path| !path.is_empty()).map(Into::into));
+        let path = file.as_ref().map(|file| c_string(file.as_os_str().as_bytes())).transpose()?;
+        // SAFETY: the handle is live, and the path is null (for the default files) or outlives the call.
+        let read =
+            this.check(unsafe { rados_conf_read_file(handle, path.as_deref().map_or(ptr::null(), CStr::as_ptr)) });
+        match (read, file) {
+            (Err(error), None) if error.kind() == Kind::NotFound => {}
+            (Err(_), Some(file)) => {
+                fs::read(&file).context(|| format!("cannot read {}", file.display()))?;
+                bail!(Invalid, "Ceph cannot parse {0}; `ceph-conf -c {0} -L` shows where", file.display());
+            }
+            (read, _) => read.context(|| "cannot read the default ceph.conf")?,
+        }
+        // SAFETY: the handle is live, and null stands for `CEPH_ARGS`.
+        this.check(unsafe { rados_conf_parse_env(handle, ptr::null()) }).context(|| "cannot parse CEPH_ARGS")?;
+        options.settings.iter().try_for_each(|(option, value)| this.set(option, value))?;
+        Ok(this)
+    }
+
+    fn set(&self, option: &str, value: &str) -> Result<()> {
+        let (name, value) = (c_string(option)?, c_string(value)?);
+        // SAFETY: the handle is live, and the strings outlive the call.
+        let set = self.check(unsafe { rados_conf_set(self.handle, name.as_ptr(), value.as_ptr()) });
+        set.context(|| format!("cannot set the Ceph option {option}"))
+    }
+
+    /// The value of a Ceph option. After `connect`, this includes what the monitors have set.
+    pub fn setting(&self, option: &CStr) -> Result<String> {
+        let mut value = vec![0; 64 << 10];
+        // SAFETY: the handle is live, and librados writes no more than the length that it is given.
+        let got = unsafe { rados_conf_get(self.handle, option.as_ptr(), value.as_mut_ptr().cast(), value.len()) };
+        self.check(got).context(|| format!("cannot get the Ceph option {option:?}"))?;
+        Ok(text(&value))
+    }
+
+    /// Connects and logs in, or says within the connect timeout why not.
+    pub async fn connect(options: &Options) -> Result<&'static Self> {
+        let this = Self::configure(options)?;
+        let (monitors, name) = (this.setting(c"mon_host")?, &this.name);
+        // SAFETY: the handle is live.
+        let connect = off_loop(move || this.check(unsafe { rados_connect(this.handle) }));
+        let Ok(connected) = tokio::time::timeout(this.connect_timeout, connect).await else {
+            let (time, at) = (this.connect_timeout, if monitors.is_empty() { "" } else { " at " });
+            bail!(
+                TimedOut,
+                "no answer from the monitors{at}{monitors} within {time:?}; check the addresses and the network, or raise --connect-timeout"
+            );
+        };
+        match connected.map_err(|error| (error.kind(), error)) {
+            Ok(()) => Ok(this),
+            Err(_) if monitors.is_empty() => bail!(
+                NotFound,
+                "no Ceph cluster is configured; give -c FILE or -m MONITORS, or try nbd without one using --store DIR"
+            ),
+            Err((Kind::Denied, _)) => bail!(Denied, "the monitors refused the key of {name}; check --id and the key"),
+            Err((Kind::NotFound, _)) => {
+                bail!(NotFound, "no key for {name} in {}; give --keyring or --keyfile", this.setting(c"keyring")?)
+            }
+            Err((_, error)) => {
+                bail!(
+                    Invalid,
+                    "cannot connect to {monitors} as {name}: {error}; check the addresses and the key's form"
+                )
+            }
+        }
+    }
+
+    /// Bounds the first request to the OSDs, which would otherwise wait for ever if they are down.
+    pub async fn first_contact<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
+        let time = self.connect_timeout;
+        match tokio::time::timeout(time, request).await {
+            Ok(Err(error)) if error.kind() == Kind::Denied => {
+                bail!(Denied, "{} may not use this pool; it needs `profile rbd` there", self.name)
+            }
+            Ok(result) => result,
+            Err(_) => bail!(
+                TimedOut,
+                "no answer from the OSDs within {time:?}; see `ceph status`, or raise --connect-timeout"
+            ),
+        }
+    }
+
+    /// Our global id: the N in `client.N`.
+    pub fn instance(&self) -> u64 {
+        // SAFETY: the handle is live.
+        unsafe { rados_get_instance_id(self.handle) }
+    }
+
+    /// Looks up a pool by name.
+    pub async fn pool_id(&'static self, name: &str) -> Result<i64> {
+        let c_name = c_string(name)?;
+        // SAFETY: the handle is connected, and the string outlives the call.
+        match off_loop(move || Ok(unsafe { rados_pool_lookup(self.handle, c_name.as_ptr()) })).await? {
+            id @ 0.. => Ok(id),
+            _ => bail!(NotFound, "the cluster has no pool named {name:?}"),
+        }
+    }
+
+    /// Cuts off the client at `address` for the cluster's default time, and waits until we have the map that says so.
+    pub async fn blocklist(&'static self, address: &str) -> Result<()> {
+        let c_address = c_string(address)?;
+        // SAFETY: the handle is connected, and the string outlives the call.
+        let added = off_loop(move || self.check(unsafe { rados_blocklist_add(self.handle, c_address.as_ptr(), 0) }));
+        added.await.context(|| format!("cannot blocklist {address}"))
+    }
+
+    /// Waits for the right to have an operation of `bytes` in flight.
+    pub async fn enter(&self, lane: Lane, bytes: u64) -> SemaphorePermit<'_> {
+        let permits = bytes.clamp(OPERATION_BYTES_MIN, LANE_BYTES) as u32;
+        self.lanes[lane as usize].acquire_many(permits).await.expect("lanes are never closed")
+    }
+
+    /// Turns librados's result into ours. Once we are blocklisted, everything is an error.
+    pub(super) fn check(&self, code: c_int) -> Result<()> {
+        if code == -(Errno::ESHUTDOWN as c_int) {
+            self.fenced.store(true, Ordering::Relaxed);
+        }
+        if self.fenced.load(Ordering::Relaxed) {
+            bail!(Fenced, "this client is blocklisted, so another may have taken the image; unmap it and map it again");
+        }
+        if code < 0 { Err(Errno::from_raw(-code).into()) } else { Ok(()) }
+    }
+}
+
+/// Ends the process. `exit` would destroy librados's global objects under its running threads.
+pub fn exit(status: i32) -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { nix::libc::_exit(status) }
+}

@@ -1,0 +1,61 @@
+//! Finding and removing the holder of an advisory lock.
+
+use std::ffi::CStr;
+
+use ceph::rados::{rados_break_lock, rados_list_lockers};
+
+use super::{Pool, c_string, text};
+use crate::error::Result;
+use crate::store::off_loop;
+
+/// A holder of a lock.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Locker {
+    /// False for a shared lock.
+    pub exclusive: bool,
+    /// The lock's tag.
+    pub tag: String,
+    /// Such as `client.4127`.
+    pub client: String,
+    /// Chosen by the holder.
+    pub cookie: String,
+    /// In the form that blocklisting takes.
+    pub address: String,
+}
+
+impl Pool {
+    /// The first holder of the lock `name` on `object`.
+    pub async fn locker(&self, object: &CStr, name: &'static CStr) -> Result<Option<Locker>> {
+        const BYTES: usize = 16 << 10;
+        let (pool, object) = (self.clone(), object.to_owned());
+        off_loop(move || {
+            let (mut exclusive, mut lists, mut lengths) = (0, [(); 4].map(|()| vec![0u8; BYTES]), [BYTES; 4]);
+            let [tag, clients, cookies, addresses] = lists.each_mut().map(|list| list.as_mut_ptr().cast());
+            let [a, b, c, d] = &mut lengths;
+            let (io, object, name) = (pool.handle(), object.as_ptr(), name.as_ptr());
+            // SAFETY: the context is live, and each buffer is passed with its length.
+            let count = unsafe {
+                rados_list_lockers(io, object, name, &mut exclusive, tag, a, clients, b, cookies, c, addresses, d)
+            };
+            pool.cluster().check(count.min(0) as i32)?;
+            let [tag, client, cookie, address] = lists.map(|list| text(&list));
+            Ok((count > 0).then_some(Locker { exclusive: exclusive != 0, tag, client, cookie, address }))
+        })
+        .await
+    }
+
+    /// Takes the lock away from `locker`, which is not told.
+    pub async fn break_lock(&self, object: &CStr, name: &'static CStr, locker: &Locker) -> Result<()> {
+        let (pool, object) = (self.clone(), object.to_owned());
+        let (client, cookie) = (c_string(&*locker.client)?, c_string(&*locker.cookie)?);
+        off_loop(move || {
+            pool.cluster().check(0)?;
+            // SAFETY: the context is live, and the strings outlive the call.
+            let code = unsafe {
+                rados_break_lock(pool.handle(), object.as_ptr(), name.as_ptr(), client.as_ptr(), cookie.as_ptr())
+            };
+            pool.cluster().check(code)
+        })
+        .await
+    }
+}

@@ -1,0 +1,50 @@
+//! A safe, asynchronous face on librados's C interface. It knows nothing of RBD.
+//!
+//! The `ceph` crate's own safe layer is not used: its handles can outlive their owners, and it has no way to set
+//! options before connecting.
+
+#![allow(unsafe_code)]
+
+mod cluster;
+mod completion;
+mod lockers;
+mod options;
+mod pool;
+mod watch;
+
+use std::ffi::{CString, c_char, c_int};
+
+use ceph::rados::{rados_completion_t, rados_ioctx_t, rados_t, rados_write_op_t};
+
+pub use cluster::{Cluster, Lane, exit};
+pub use lockers::Locker;
+pub use options::Options;
+pub use pool::{Call, Pool, SnapContext, Step, View};
+pub use watch::{Notification, Registration, Watch, WatchEvent};
+
+use crate::error::{Error, Kind, Result};
+
+// In librados since 16.2, and missing from the `ceph` crate.
+unsafe extern "C" {
+    fn rados_blocklist_add(cluster: rados_t, address: *const c_char, expire_seconds: u32) -> c_int;
+    fn rados_write_op_writesame(op: rados_write_op_t, data: *const c_char, length: usize, total: usize, offset: u64);
+    fn rados_aio_notify(
+        io: rados_ioctx_t,
+        object: *const c_char,
+        completion: rados_completion_t,
+        message: *const c_char,
+        length: c_int,
+        timeout_ms: u64,
+        reply: *mut *mut c_char,
+        reply_length: *mut usize,
+    ) -> c_int;
+}
+
+fn c_string(text: impl Into<Vec<u8>>) -> Result<CString> {
+    CString::new(text).map_err(|_| Error::new(Kind::Invalid, "a name or value contains a NUL byte"))
+}
+
+/// The text at the start of a buffer that librados has filled.
+fn text(buffer: &[u8]) -> String {
+    String::from_utf8_lossy(buffer.split(|byte| *byte == 0).next().unwrap_or_default()).into()
+}

@@ -1,0 +1,47 @@
+//! Who we are to the cluster, and how to find it.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// What the command line says about the cluster. It may hold a key, so it has no `Debug`.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Options {
+    /// Such as `client.admin`.
+    pub name: Option<String>,
+    /// The cluster's name, which picks the default files.
+    pub cluster: Option<String>,
+    /// The configuration file.
+    pub conf: Option<PathBuf>,
+    /// Ceph options that beat the file and the environment.
+    pub settings: Vec<(String, String)>,
+    /// How long the monitors, and then the OSDs, may take to answer for the first time.
+    pub connect_timeout: Duration,
+}
+
+impl Options {
+    /// Fills in what librados leaves to its caller when it reads `CEPH_ARGS`.
+    pub(super) fn with_ceph_args(&self, ceph_args: &str) -> Self {
+        let mut found = Self::default();
+        let mut words = ceph_args.split_whitespace();
+        while let Some(word) = words.next() {
+            let (flag, attached) = word.split_once('=').map_or((word, None), |(flag, value)| (flag, Some(value)));
+            let mut value = || attached.or_else(|| words.next());
+            match flag {
+                "--id" | "--user" => found.name = value().map(|id| format!("client.{id}")),
+                "--name" | "-n" => found.name = value().map(Into::into),
+                "--cluster" => found.cluster = value().map(Into::into),
+                "--conf" | "-c" => found.conf = value().map(Into::into),
+                _ => {}
+            }
+        }
+        let Self { name, cluster, conf, .. } = self.clone();
+        Self {
+            name: name.or(found.name),
+            cluster: cluster.or(found.cluster),
+            conf: conf.or(found.conf),
+            ..self.clone()
+        }
+    }
+}

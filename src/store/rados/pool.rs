@@ -1,0 +1,219 @@
+//! Reads, writes and class methods on the objects of one pool.
+
+use std::ffi::CStr;
+use std::ops::Range;
+use std::ptr;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use ceph::rados::*;
+
+use super::completion::{Output, submit};
+use super::{Cluster, c_string, rados_write_op_writesame};
+use crate::error::{Context, Result};
+
+/// The snapshots that a write must preserve.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct SnapContext {
+    /// The newest id that was ever used.
+    pub sequence: u64,
+    /// Newest first.
+    pub ids: Vec<u64>,
+}
+
+/// Which revision of its objects a [`Pool`] sees.
+#[derive(Clone, Copy)]
+pub enum View<'a> {
+    /// The head, and writes preserve no snapshot.
+    Plain,
+    /// The head, and writes preserve these snapshots.
+    Preserving(&'a SnapContext),
+    /// This snapshot, for reading only.
+    Snapshot(u64),
+}
+
+/// A call of an object class's method.
+pub struct Call {
+    /// Such as `rbd`.
+    pub class: &'static CStr,
+    /// Such as `get_size`.
+    pub method: &'static CStr,
+    /// The encoded arguments.
+    pub input: Vec<u8>,
+}
+
+/// One part of a write operation. The parts apply in order, and all or none.
+pub enum Step<'a> {
+    /// Creates the object, and fails if it exists.
+    CreateNew,
+    /// Writes bytes at an offset.
+    Write(u64, &'a [u8]),
+    /// Writes zeros without sending them.
+    WriteZeros(Range<u64>),
+    /// Punches a hole.
+    Zero(Range<u64>),
+    /// Sets the length.
+    Truncate(u64),
+    /// Removes the object.
+    Remove,
+    /// Calls a method that modifies the object.
+    Call(Call),
+}
+
+/// An I/O context: a pool, a namespace and a view. It never changes, since librados reads those without a lock.
+#[derive(Clone)]
+pub struct Pool(Arc<IoContext>);
+
+struct IoContext {
+    handle: rados_ioctx_t,
+    cluster: &'static Cluster,
+}
+
+// SAFETY: completions and blocking threads hold contexts. One that is not modified may be used from any thread.
+unsafe impl Send for IoContext {}
+// SAFETY: as above.
+unsafe impl Sync for IoContext {}
+
+impl Drop for IoContext {
+    fn drop(&mut self) {
+        // SAFETY: the handle is live, and every operation holds a reference until it completes.
+        unsafe { rados_ioctx_destroy(self.handle) }
+    }
+}
+
+impl Pool {
+    /// A context on the pool with this id.
+    pub fn open(cluster: &'static Cluster, id: i64, namespace: &str, view: View) -> Result<Self> {
+        let namespace = c_string(namespace)?;
+        let mut handle = ptr::null_mut();
+        // SAFETY: the cluster is connected, and `handle` is a place for the result.
+        cluster.check(unsafe { rados_ioctx_create2(cluster.handle, id, &mut handle) })?;
+        let pool = Self(Arc::new(IoContext { handle, cluster }));
+        // SAFETY: nobody else has the new context yet. librados copies the namespace and the ids, and changes neither.
+        unsafe {
+            rados_ioctx_set_namespace(handle, namespace.as_ptr());
+            match view {
+                View::Plain => {}
+                View::Snapshot(id) => rados_ioctx_snap_set_read(handle, id),
+                View::Preserving(SnapContext { sequence, ids }) => {
+                    let (first, count) = (ids.as_ptr().cast_mut(), ids.len() as i32);
+                    cluster.check(rados_ioctx_selfmanaged_snap_set_write_ctx(handle, *sequence, first, count))?;
+                }
+            }
+        }
+        Ok(pool)
+    }
+
+    /// The cluster that it belongs to.
+    pub fn cluster(&self) -> &'static Cluster {
+        self.0.cluster
+    }
+
+    pub(super) fn handle(&self) -> rados_ioctx_t {
+        self.0.handle
+    }
+
+    /// Submits a write now. It has landed, and is durable, when the future ends.
+    pub fn write(&self, object: &CStr, steps: &[Step]) -> impl Future<Output = Result<()>> + use<> {
+        // SAFETY: each step's data is copied as it is added, the operation is released only after it was submitted,
+        // and no step has a result to write.
+        let submitted = submit(self, (), |_, completion| unsafe {
+            let op = rados_create_write_op();
+            steps.iter().for_each(|step| add(op, step));
+            let code = rados_aio_write_op_operate(op, self.handle(), completion, object.as_ptr(), ptr::null_mut(), 0);
+            rados_release_write_op(op);
+            code
+        });
+        async { submitted.outcome().await.0 }
+    }
+
+    /// Runs a read operation whose steps `build` adds, pointing them at the cells.
+    async fn query<C: Send + 'static>(
+        &self,
+        object: &CStr,
+        cells: C,
+        build: impl FnOnce(rados_read_op_t, *mut C),
+    ) -> Result<C> {
+        // SAFETY: the operation is released only after it was submitted, and the name outlives the call.
+        let submitted = submit(self, cells, |cells, completion| unsafe {
+            let op = rados_create_read_op();
+            build(op, cells);
+            let code = rados_aio_read_op_operate(op, self.handle(), completion, object.as_ptr(), 0);
+            rados_release_read_op(op);
+            code
+        });
+        let (result, cells) = submitted.outcome().await;
+        result.map(|()| cells)
+    }
+
+    /// Exactly the bytes of `range`, with zeros past the object's end.
+    pub async fn read(&self, object: &CStr, range: Range<u64>) -> Result<Bytes> {
+        let length = (range.end - range.start) as usize;
+        // To librados, no bytes means all of them.
+        if length == 0 {
+            return Ok(Bytes::new());
+        }
+        // SAFETY: the buffer has room for `length` bytes, and it and the count are cells.
+        let read = self.query(object, (Vec::<u8>::with_capacity(length), 0), |op, cells| unsafe {
+            let (buffer, count) = ((*cells).0.as_mut_ptr().cast(), &raw mut (*cells).1);
+            rados_read_op_read(op, range.start, length, buffer, count, ptr::null_mut());
+        });
+        let (mut data, count) = read.await?;
+        // SAFETY: this spares clearing the buffer first. librados has filled `count` bytes of it.
+        unsafe { data.set_len(count.min(length)) };
+        data.resize(length, 0);
+        Ok(data.into())
+    }
+
+    /// Fails with `NotFound` unless the object exists.
+    pub async fn probe(&self, object: &CStr) -> Result<()> {
+        // SAFETY: the step has no result to write.
+        self.query(object, (), |op, _| unsafe { rados_read_op_assert_exists(op) }).await
+    }
+
+    /// Calls methods that only read, all on the same version of the object, and gives their outputs.
+    pub async fn call<const N: usize>(&self, object: &CStr, calls: [Call; N]) -> Result<[Bytes; N]> {
+        let outputs = self.query(object, [(); N].map(|()| Output::new()), |op, outputs| {
+            for (index, Call { class, method, input }) in calls.iter().enumerate() {
+                // SAFETY: the names and the input are copied, and the output is a cell.
+                unsafe {
+                    let (data, length) = (&raw mut (*outputs)[index].data, &raw mut (*outputs)[index].length);
+                    let (class, method, first) = (class.as_ptr(), method.as_ptr(), input.as_ptr().cast());
+                    rados_read_op_exec(op, class, method, first, input.len(), data, length, ptr::null_mut());
+                }
+            }
+        });
+        Ok(outputs.await.context(|| object.to_string_lossy())?.map(|output| output.to_bytes()))
+    }
+}
+
+/// # Safety
+/// `op` is live.
+unsafe fn add(op: rados_write_op_t, step: &Step) {
+    static ZEROS: [u8; 4096] = [0; _];
+    // SAFETY: the caller's promise, and librados copies what these pointers point to before it returns.
+    unsafe {
+        match step {
+            Step::CreateNew => rados_write_op_create(op, 1, ptr::null()),
+            Step::Write(offset, data) => rados_write_op_write(op, data.as_ptr().cast(), data.len(), *offset),
+            Step::WriteZeros(range) => {
+                // The length of a repeated write must be a multiple of its pattern's.
+                let length = (range.end - range.start) as usize;
+                let rest = length % ZEROS.len();
+                if rest > 0 {
+                    rados_write_op_write(op, ZEROS.as_ptr().cast(), rest, range.end - rest as u64);
+                }
+                if length > rest {
+                    rados_write_op_writesame(op, ZEROS.as_ptr().cast(), ZEROS.len(), length - rest, range.start);
+                }
+            }
+            Step::Zero(range) => rados_write_op_zero(op, range.start, range.end - range.start),
+            Step::Truncate(length) => rados_write_op_truncate(op, *length),
+            Step::Remove => rados_write_op_remove(op),
+            Step::Call(Call { class, method, input }) => {
+                let first = input.as_ptr().cast();
+                rados_write_op_exec(op, class.as_ptr(), method.as_ptr(), first, input.len(), ptr::null_mut());
+            }
+        }
+    }
+}

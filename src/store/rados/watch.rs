@@ -1,0 +1,120 @@
+//! Watching an object, and notifying its watchers.
+
+use std::ffi::{CStr, CString, c_int, c_void};
+use std::time::Duration;
+
+use bytes::Bytes;
+use ceph::rados::*;
+use nix::errno::Errno;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+
+use super::completion::{Output, borrow, submit};
+use super::{Pool, rados_aio_notify};
+use crate::error::{Context, Kind, Result};
+use crate::store::off_loop;
+
+/// What a watch reports.
+pub enum WatchEvent {
+    /// Somebody waits for our acknowledgement.
+    Notified(Notification),
+    /// The watch is gone, and notifications may have been missed.
+    Lost(Errno),
+}
+
+/// One notification.
+pub struct Notification {
+    id: u64,
+    handle: u64,
+    /// The sender's global id.
+    pub sender: u64,
+    /// What was sent.
+    pub payload: Bytes,
+}
+
+type Sink = UnboundedSender<WatchEvent>;
+
+/// A watch on one object, which can be registered again after it was lost.
+#[derive(Clone)]
+pub struct Watch {
+    pool: Pool,
+    object: CString,
+    /// Never freed, since a callback may still be queued after the watch has ended.
+    sink: &'static Sink,
+}
+
+impl Watch {
+    /// A watch that is not registered yet, and where its events will arrive.
+    pub fn new(pool: Pool, object: CString) -> (Self, UnboundedReceiver<WatchEvent>) {
+        let (sink, events) = unbounded_channel();
+        (Self { pool, object, sink: Box::leak(Box::new(sink)) }, events)
+    }
+
+    /// Registers it with the OSD.
+    pub async fn register(&self) -> Result<Registration> {
+        let Self { pool, object, sink } = self.clone();
+        let registered = off_loop(move || {
+            let (mut handle, sink) = (0, std::ptr::from_ref(sink).cast_mut().cast());
+            pool.cluster().check(0)?;
+            // SAFETY: the context is live, and the callbacks only read the sink, which lives for ever.
+            let code = unsafe {
+                rados_watch2(pool.handle(), object.as_ptr(), &mut handle, Some(on_notify), Some(on_error), sink)
+            };
+            pool.cluster().check(code).map(|()| Registration(handle))
+        });
+        registered.await.context(|| "cannot watch the image's header")
+    }
+
+    /// Ends a registration, working or lost. Only a blocklisted client gets an error.
+    pub async fn unregister(&self, registration: Registration) -> Result<()> {
+        let pool = self.pool.clone();
+        // SAFETY: the handle is an address inside librados, and `Registration` is ended only once.
+        let ended = off_loop(move || pool.cluster().check(unsafe { rados_unwatch2(pool.handle(), registration.0) }));
+        ended.await.or_else(|error| if error.kind() == Kind::Fenced { Err(error) } else { Ok(()) })
+    }
+
+    /// Answers a notification, without waiting. If that fails the sender times out, which it must expect anyway.
+    pub fn acknowledge(&self, notification: &Notification, answer: &[u8]) {
+        let (io, object, length) = (self.pool.handle(), self.object.as_ptr(), answer.len() as c_int);
+        // SAFETY: the context is live, the answer is copied, and the handle is only sent on, as a number.
+        unsafe { rados_notify_ack(io, object, notification.id, notification.handle, answer.as_ptr().cast(), length) };
+    }
+}
+
+/// Proof that a watch was registered and has not been ended.
+pub struct Registration(u64);
+
+impl Registration {
+    /// The number by which other clients know the watch.
+    pub fn handle(&self) -> u64 {
+        self.0
+    }
+}
+
+extern "C" fn on_notify(sink: *mut c_void, id: u64, handle: u64, sender: u64, data: *mut c_void, length: usize) {
+    // SAFETY: `sink` is the one that `register` passed, and the payload is valid during this call.
+    let (sink, payload) = unsafe { (&*sink.cast::<Sink>(), Bytes::copy_from_slice(borrow(data.cast(), length))) };
+    let _ = sink.send(WatchEvent::Notified(Notification { id, handle, sender, payload }));
+}
+
+extern "C" fn on_error(sink: *mut c_void, _handle: u64, code: c_int) {
+    // SAFETY: `sink` is the one that `register` passed.
+    let _ = unsafe { &*sink.cast::<Sink>() }.send(WatchEvent::Lost(Errno::from_raw(-code)));
+}
+
+impl Pool {
+    /// Sends a notification now. The future gives the encoded list of who answered what, and who did not in time.
+    pub fn notify(&self, object: &CStr, message: &[u8], time: Duration) -> impl Future<Output = Result<Bytes>> + use<> {
+        let (first, length, millis) = (message.as_ptr().cast(), message.len() as c_int, time.as_millis() as u64);
+        // SAFETY: the name and the message are copied, and the reply goes to a cell.
+        let submitted = submit(self, Output::new(), |reply, completion| unsafe {
+            let (data, data_length) = (&raw mut (*reply).data, &raw mut (*reply).length);
+            rados_aio_notify(self.handle(), object.as_ptr(), completion, first, length, millis, data, data_length)
+        });
+        async {
+            match submitted.outcome().await {
+                (Err(error), reply) if error.kind() != Kind::TimedOut || reply.length == 0 => Err(error),
+                (_, reply) => Ok(reply.to_bytes()),
+            }
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! The images of one pool and namespace, by name.
+
+use std::ffi::{CStr, CString};
+
+use super::codec::{Decode, Encoder, object_name};
+use super::{Features, HEAD, Header, MapObject};
+use crate::error::{Context, Kind, Result, bail};
+use crate::store::rados::{Call, Cluster, Pool, Step, View};
+
+const DIRECTORY: &CStr = c"rbd_directory";
+const NAMES_PER_CALL: u64 = 1024;
+const FORMAT_1_DIRECTORY_BYTES_MAX: u64 = 4 << 20;
+
+/// What to create.
+pub struct NewImage {
+    /// In bytes.
+    pub size: u64,
+    /// Objects hold `1 << order` bytes.
+    pub order: u8,
+    /// How many objects that makes.
+    pub objects: u64,
+    /// Its features.
+    pub features: Features,
+}
+
+/// A pool's namespace, as a collection of images.
+pub struct Catalog {
+    pool: Pool,
+    pool_id: i64,
+    namespace: String,
+}
+
+impl Catalog {
+    /// Opens it, and makes sure that the OSDs answer.
+    pub async fn open(cluster: &'static Cluster, pool: &str, namespace: &str) -> Result<Self> {
+        let pool_id = cluster.pool_id(pool).await?;
+        let pool = Pool::open(cluster, pool_id, namespace, View::Plain)?;
+        let found = cluster.first_contact(pool.probe(DIRECTORY)).await.unless(Kind::NotFound)?;
+        if found.is_none() && !namespace.is_empty() {
+            bail!(NotFound, "the pool has no namespace named {namespace:?}");
+        }
+        Ok(Self { pool, pool_id, namespace: namespace.into() })
+    }
+
+    fn header(&self, id: String) -> Result<Header> {
+        Header::new(self.pool.clone(), self.pool_id, self.namespace.clone(), id)
+    }
+
+    async fn is_format_1(&self, name: &str) -> Result<bool> {
+        Ok(self.pool.probe(&object_name(format!("{name}.rbd"))?).await.unless(Kind::NotFound)?.is_some())
+    }
+
+    /// The image called `name`.
+    pub async fn find(&self, name: &str) -> Result<Header> {
+        match self.pool.call(&id_object(name)?, [Encoder::new().rbd(c"get_id")]).await.unless(Kind::NotFound)? {
+            Some([mut id]) => self.header(id.take_string()?),
+            None if self.is_format_1(name).await? => {
+                bail!(Unsupported, "the image has format 1, which nbd cannot open yet; `rbd migration` converts it")
+            }
+            None => bail!(NotFound, "no such image"),
+        }
+    }
+
+    /// The names of all images, sorted.
+    pub async fn list(&self) -> Result<Vec<String>> {
+        let mut names: Vec<String> = Vec::new();
+        loop {
+            let call = Encoder::new().bytes(names.last().map_or("", |last| last)).u64(NAMES_PER_CALL).rbd(c"dir_list");
+            let Some([mut page]) = self.pool.call(DIRECTORY, [call]).await.unless(Kind::NotFound)? else {
+                return Ok(names);
+            };
+            let page = page.take_list(|entry| Ok((entry.take_string()?, entry.take_bytes()?).0))?;
+            if page.is_empty() {
+                break;
+            }
+            names.extend(page);
+        }
+        // Format 1 names are in the object's data. If it has none, the padding reads as an empty list.
+        let mut old = self.pool.read(DIRECTORY, 0..FORMAT_1_DIRECTORY_BYTES_MAX).await?;
+        old.take_bytes()?;
+        names.extend(old.take_list(|entry| Ok((entry.take_string()?, entry.take_bytes()?).0))?);
+        names.sort();
+        Ok(names)
+    }
+
+    async fn modify_directory(&self, method: &'static CStr, name: &str, id: &str) -> Result<()> {
+        let mut steps = vec![Step::Call(Encoder::new().bytes(name).bytes(id).rbd(method))];
+        if !self.namespace.is_empty() {
+            // Refuses a namespace that is being removed.
+            steps.insert(0, Step::Call(Encoder::new().u8(0).rbd(c"dir_state_assert")));
+        }
+        self.pool.write(DIRECTORY, &steps).await
+    }
+
+    async fn create_object(&self, object: &CStr, call: Call) -> Result<()> {
+        self.pool.write(object, &[Step::CreateNew, Step::Call(call)]).await
+    }
+
+    /// Creates an image, or leaves nothing behind.
+    pub async fn create(&self, name: &str, image: &NewImage) -> Result<()> {
+        let header = self.header(uuid::Uuid::new_v4().simple().to_string()[18..].into())?;
+        let id = &header.id;
+        if self.is_format_1(name).await?
+            || self.modify_directory(c"dir_add_image", name, id).await.unless(Kind::Exists)?.is_none()
+        {
+            bail!(Exists, "it exists already");
+        }
+        let created = async {
+            let arguments = Encoder::new().u64(image.size).u8(image.order).u64(image.features.0);
+            let no_data_pool = -1i64 as u64;
+            let create = arguments.bytes(format!("rbd_data.{id}")).u64(no_data_pool).rbd(c"create");
+            self.create_object(&header.object, create).await?;
+            if image.features.has(Features::OBJECT_MAP) {
+                MapObject::new(&header, HEAD)?.create(image.objects).await?;
+            }
+            // Last, so that nobody opens the image by name before it is whole.
+            self.create_object(&id_object(name)?, Encoder::new().bytes(id).rbd(c"set_id")).await
+        };
+        let result = created.await;
+        if result.is_err() {
+            let _ = self.forget(name, &header).await;
+        }
+        result
+    }
+
+    /// Removes all records of an image whose data is gone.
+    pub async fn forget(&self, name: &str, header: &Header) -> Result<()> {
+        self.pool.write(&header.object, &[Step::Remove]).await.unless(Kind::NotFound)?;
+        MapObject::new(header, HEAD)?.remove().await?;
+        if self.find(name).await.unless(Kind::NotFound)?.is_some_and(|named| named.id == header.id) {
+            self.pool.write(&id_object(name)?, &[Step::Remove]).await?;
+        }
+        self.modify_directory(c"dir_remove_image", name, &header.id).await
+    }
+}
+
+fn id_object(name: &str) -> Result<CString> {
+    object_name(format!("rbd_id.{name}"))
+}

@@ -1,0 +1,93 @@
+//! The exclusive lock on the header, taken exactly as librbd takes it so that each can ask the other for it.
+
+use std::ffi::CStr;
+
+use super::codec::Encoder;
+use super::{Header, Peer};
+use crate::error::{Context, Kind, Result};
+use crate::store::rados::{Call, Locker};
+
+pub(super) const NAME: &CStr = c"rbd_lock";
+const EXCLUSIVE: u8 = 1;
+const TAG: &str = "internal";
+
+/// The arguments of the class `lock` that name one holding of `rbd_lock`.
+pub(super) struct Holding {
+    pub cookie: String,
+    pub tag: &'static str,
+}
+
+impl Holding {
+    /// The image's lock. Peers judge whether its holder is alive by the watch that the cookie names.
+    fn of_watch(handle: u64) -> Self {
+        Self { cookie: format!("auto {handle}"), tag: TAG }
+    }
+
+    fn identify(&self) -> Encoder {
+        Encoder::new().bytes(NAME.to_bytes()).u8(EXCLUSIVE).bytes(&self.cookie).bytes(self.tag)
+    }
+
+    pub fn lock(&self) -> Call {
+        // No description, no expiry, no flags.
+        call(c"lock", self.identify().bytes("").u64(0).u8(0))
+    }
+
+    pub fn unlock(&self) -> Call {
+        call(c"unlock", Encoder::new().bytes(NAME.to_bytes()).bytes(&self.cookie))
+    }
+
+    pub fn assert(&self) -> Call {
+        call(c"assert_locked", self.identify())
+    }
+}
+
+fn call(method: &'static CStr, arguments: Encoder) -> Call {
+    Call { class: c"lock", method, input: arguments.versioned(1).0 }
+}
+
+/// Whether an attempt to lock left us the holder.
+pub(super) fn is_held(attempt: Result<()>) -> Result<bool> {
+    Ok(attempt.unless(Kind::Exists).unless(Kind::Busy)?.is_some())
+}
+
+/// The client behind a lock that may be asked for and broken. Any other lock belongs to a user of `rbd lock add`.
+pub fn owner_of(locker: &Locker) -> Option<Peer> {
+    let instance = locker.client.strip_prefix("client.")?.parse().ok()?;
+    let handle = locker.cookie.strip_prefix("auto ")?.parse().ok()?;
+    (locker.exclusive && locker.tag == TAG).then_some(Peer { instance, handle })
+}
+
+impl Header {
+    /// Takes the lock for our watch `handle` if it is free.
+    pub async fn try_lock(&self, handle: u64) -> Result<bool> {
+        is_held(self.modify(Holding::of_watch(handle).lock()).await).context(|| "cannot lock the image")
+    }
+
+    /// Gives it up, if we have it.
+    pub async fn unlock(&self, handle: u64) -> Result<()> {
+        let unlocked = self.modify(Holding::of_watch(handle).unlock()).await;
+        unlocked.unless(Kind::NotFound).map(drop).context(|| "cannot unlock the image")
+    }
+
+    /// Moves our lock from a lost watch to its successor. False if the lock is no longer ours.
+    pub async fn relock(&self, lost: u64, handle: u64) -> Result<bool> {
+        let new = Holding::of_watch(handle);
+        // This is refused if the handles are equal, as they may be, or if an attempt that timed out has done it.
+        let moved = self.modify(call(c"set_cookie", Holding::of_watch(lost).identify().bytes(&new.cookie))).await;
+        Ok(is_held(moved)? || is_held(self.modify(new.assert()).await)?)
+    }
+
+    /// Who holds it.
+    pub async fn locker(&self) -> Result<Option<Locker>> {
+        self.pool.locker(&self.object, NAME).await.context(|| "cannot look up the image's lock")
+    }
+
+    /// Cuts a dead holder off from the cluster, so that none of its writes can land after ours, and frees the lock.
+    pub async fn evict(&self, locker: &Locker) -> Result<()> {
+        if owner_of(locker).is_none_or(|owner| owner.instance != self.instance()) {
+            self.pool.cluster().blocklist(&locker.address).await?;
+        }
+        let broken = self.pool.break_lock(&self.object, NAME, locker).await;
+        broken.unless(Kind::NotFound).map(drop).context(|| "cannot break the image's lock")
+    }
+}

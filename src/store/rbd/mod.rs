@@ -1,0 +1,20 @@
+//! The RBD format, spoken over plain librados: what each object is called, and what each method takes and gives.
+//!
+//! Nothing here decides when to do what. That is the `image` module's job.
+
+mod catalog;
+mod codec;
+mod features;
+mod header;
+mod lock;
+mod map;
+mod notify;
+mod objects;
+
+pub use catalog::{Catalog, NewImage};
+pub use features::Features;
+pub use header::{HEAD, Header, Revision};
+pub use lock::owner_of;
+pub use map::{MapObject, ObjectState, States};
+pub use notify::{Answer, Message, Peer, RequestId};
+pub use objects::DataObjects;

@@ -1,0 +1,171 @@
+//! The messages that an image's clients send each other through its header.
+
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+use nix::errno::Errno;
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use super::Header;
+use super::codec::{Decode, Encoder};
+use crate::error::{Context, Result};
+use crate::store::rados::{Watch, WatchEvent};
+
+/// As long as librbd waits.
+const ANSWER_TIME_MAX: Duration = Duration::from_secs(5);
+
+const ACQUIRED_LOCK: u32 = 0;
+const RELEASED_LOCK: u32 = 1;
+const REQUEST_LOCK: u32 = 2;
+const HEADER_UPDATE: u32 = 3;
+const ASYNC_PROGRESS: u32 = 4;
+const ASYNC_COMPLETE: u32 = 5;
+const QUIESCE: u32 = 18;
+const UNQUIESCE: u32 = 19;
+
+/// One client's watch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Peer {
+    /// The client's global id.
+    pub instance: u64,
+    /// The watch's handle.
+    pub handle: u64,
+}
+
+impl Peer {
+    fn decode(data: &mut Bytes) -> Result<Self> {
+        Ok(Self { instance: data.try_get_u64_le()?, handle: data.try_get_u64_le()? })
+    }
+}
+
+/// Names a request across its repeats.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RequestId(Peer, u64);
+
+/// A message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Message {
+    /// The sender has taken the lock.
+    AcquiredLock(Peer),
+    /// The sender has given it up.
+    ReleasedLock(Peer),
+    /// The sender wants it.
+    RequestLock(Peer),
+    /// The header has changed.
+    HeaderUpdate,
+    /// News of a job that somebody else asked for. Every client ignores it, so we send it to learn who is watching.
+    Progress,
+    /// A snapshot is coming: stop writing.
+    Quiesce(RequestId),
+    /// It has been taken, or given up.
+    Unquiesce(RequestId),
+    /// The lock's owner is asked to do a job, such as a snapshot or a resize. Unknown messages count as that.
+    Job,
+}
+
+impl Message {
+    /// Reads a notification's payload.
+    pub fn decode(mut payload: Bytes) -> Result<Self> {
+        if payload.is_empty() {
+            return Ok(Self::HeaderUpdate);
+        }
+        let body = &mut payload.take_versioned()?;
+        Ok(match body.try_get_u32_le()? {
+            ACQUIRED_LOCK => Self::AcquiredLock(Peer::decode(body)?),
+            RELEASED_LOCK => Self::ReleasedLock(Peer::decode(body)?),
+            REQUEST_LOCK => Self::RequestLock(Peer::decode(body)?),
+            HEADER_UPDATE => Self::HeaderUpdate,
+            ASYNC_PROGRESS | ASYNC_COMPLETE => Self::Progress,
+            QUIESCE => Self::Quiesce(RequestId(Peer::decode(body)?, body.try_get_u64_le()?)),
+            UNQUIESCE => Self::Unquiesce(RequestId(Peer::decode(body)?, body.try_get_u64_le()?)),
+            _ => Self::Job,
+        })
+    }
+
+    fn encode(self) -> Vec<u8> {
+        let from = |op: u32, peer: Peer| Encoder::new().u32(op).u64(peer.instance).u64(peer.handle);
+        let body = match self {
+            Self::AcquiredLock(peer) => from(ACQUIRED_LOCK, peer),
+            Self::ReleasedLock(peer) => from(RELEASED_LOCK, peer),
+            Self::RequestLock(peer) => from(REQUEST_LOCK, peer).u8(0),
+            Self::HeaderUpdate => Encoder::new().u32(HEADER_UPDATE),
+            Self::Quiesce(RequestId(peer, number)) => from(QUIESCE, peer).u64(number),
+            Self::Unquiesce(RequestId(peer, number)) => from(UNQUIESCE, peer).u64(number),
+            // No client has the global id 0, so this is nobody's job.
+            Self::Progress | Self::Job => from(ASYNC_PROGRESS, Peer::default()).u64(0).u64(0).u64(0),
+        };
+        body.versioned(2).0
+    }
+}
+
+/// A watcher's answer to a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Answer {
+    /// Seen, with nothing to say. Only the lock's owner may answer a request otherwise.
+    Seen,
+    /// Agreed, or done.
+    Yes,
+    /// Refused, or failed.
+    No(Errno),
+}
+
+impl Answer {
+    /// The acknowledgement's payload.
+    pub fn encode(self) -> Vec<u8> {
+        match self {
+            Self::Seen => Vec::new(),
+            Self::Yes => Encoder::new().u32(0).versioned(1).0,
+            Self::No(errno) => Encoder::new().u32(-(errno as i32) as u32).versioned(1).0,
+        }
+    }
+
+    fn decode(mut payload: Bytes) -> Result<Self> {
+        if payload.is_empty() {
+            return Ok(Self::Seen);
+        }
+        Ok(match payload.take_versioned()?.try_get_i32_le()? {
+            0.. => Self::Yes,
+            code => Self::No(Errno::from_raw(code.wrapping_neg())),
+        })
+    }
+}
+
+/// What came back from one watcher: its answer, or `None` if it is registered but did not answer in time.
+pub type Reply = Option<Answer>;
+
+/// Every watcher of the header. The C interface has no other way to list them.
+#[derive(Debug)]
+pub struct Replies(Vec<(Peer, Reply)>);
+
+impl Replies {
+    /// Reads the reply to a notification.
+    pub fn decode(mut data: Bytes) -> Result<Self> {
+        let answer = |payload: Bytes| Answer::decode(payload).unwrap_or(Answer::Seen);
+        let mut replies = data.take_list(|data| Ok((Peer::decode(data)?, Some(answer(data.take_bytes()?)))))?;
+        replies.extend(data.take_list(|data| Ok((Peer::decode(data)?, None)))?);
+        Ok(Self(replies))
+    }
+
+    /// `None` if `peer` is not watching.
+    pub fn from(&self, peer: Peer) -> Option<Reply> {
+        self.0.iter().find(|(watcher, _)| *watcher == peer).map(|(_, reply)| *reply)
+    }
+
+    /// A watching client other than `instance`, if there is one.
+    pub fn other_than(&self, instance: u64) -> Option<u64> {
+        self.0.iter().map(|(watcher, _)| watcher.instance).find(|watcher| *watcher != instance)
+    }
+}
+
+impl Header {
+    /// A watch on the header, not yet registered.
+    pub fn watch(&self) -> (Watch, UnboundedReceiver<WatchEvent>) {
+        Watch::new(self.pool.clone(), self.object.clone())
+    }
+
+    /// Sends a message now, to our own watch too. The future may be dropped if the replies do not matter.
+    pub fn notify(&self, message: Message) -> impl Future<Output = Result<Replies>> + use<> {
+        let replies = self.pool.notify(&self.object, &message.encode(), ANSWER_TIME_MAX);
+        async { replies.await.and_then(Replies::decode).context(|| "cannot notify the image's other clients") }
+    }
+}

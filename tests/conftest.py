@@ -1,0 +1,72 @@
+import contextlib
+import os
+import re
+import shutil
+import socket
+import tempfile
+import uuid
+
+import pytest
+import rados
+import rbd as librbd
+
+from support import ROOT, run
+
+# Nothing from the developer's own set-up may steer a test towards a real cluster or store.
+for variable in [name for name in os.environ if name.startswith(("CEPH_", "NBD_"))]:
+    del os.environ[variable]
+os.environ["CEPH_CONF"] = "/dev/null"
+
+
+def free_port_pair():
+    for port in range(16800, 17000, 2):
+        with contextlib.suppress(OSError), socket.socket() as first, socket.socket() as second:
+            first.bind(("127.0.0.1", port))
+            second.bind(("127.0.0.1", port + 1))
+            return port
+    raise OSError("no free ports for a monitor")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """A real cluster's folder. Ceph's tools and nbd find it through CEPH_CONF."""
+    parent = tempfile.mkdtemp(prefix="nbd-test-")
+    folder = f"{parent}/ceph"
+    try:
+        run(ROOT / "scripts/ceph-up", folder, env={**os.environ, "PORT": str(free_port_pair())})
+        os.environ["CEPH_CONF"] = f"{folder}/ceph.conf"
+        yield folder
+    finally:
+        run(ROOT / "scripts/ceph-up", folder, "down")
+        shutil.rmtree(parent)
+
+
+@pytest.fixture
+def name(request, cluster):
+    """An unused image name."""
+    return f"{re.sub('[^a-z0-9]+', '-', request.node.name)[5:40]}-{uuid.uuid4().hex[:6]}"
+
+
+@pytest.fixture
+def open_image(cluster):
+    """Opens an image with librbd, as a client of its own."""
+    @contextlib.contextmanager
+    def opener(image, pool="rbd", namespace="", **options):
+        with rados.Rados(conffile=f"{cluster}/ceph.conf", conf={"rbd_cache": "false"}) as connection:
+            with connection.open_ioctx(pool) as context:
+                context.set_namespace(namespace)
+                with librbd.Image(context, image, **options) as opened:
+                    yield opened
+    return opener
+
+
+@pytest.fixture
+def directory(tmp_path):
+    """The arguments that choose a new directory store."""
+    return ["--store", tmp_path / "store"]
+
+
+@pytest.fixture(params=["directory", "ceph"])
+def store(request):
+    """The arguments that choose each store in turn. On Ceph, the user has only `profile rbd`."""
+    return request.getfixturevalue("directory") if request.param == "directory" else ["--id", "user"]

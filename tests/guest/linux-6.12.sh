@@ -1,0 +1,190 @@
+# shellcheck shell=bash
+# Cases for a current kernel. `run` has the helpers. The first case finds the driver not loaded.
+
+test_no_root_no_driver_and_no_cluster_are_explained() {
+  install "$(command -v nbd)" nbd
+  refused "needs root" setpriv --reuid 65534 ./nbd map disk
+  mount -t tmpfs none /usr/lib/modules
+  refused "modprobe nbd" nbd map disk
+  umount /usr/lib/modules
+  CEPH_CONF=/dev/null refused "no Ceph cluster is configured" nbd map disk
+  [[ -d /sys/module/nbd ]]
+  refused "no such image" nbd map absent
+  refused "rbd/absent is not mapped" nbd unmap absent
+  refused "/dev/nbd7 is not mapped" nbd unmap /dev/nbd7
+  [[ -z $(ls state) && -z $(nbd list-mapped) ]]
+}
+
+# We make and fill a file system, and krbd reads it.
+krbd_reads_ours() {
+  local type=$1 image=ours-$1-$# device used
+  rbd create "$image" --size 400M "${@:2}"
+  device=$(nbd map "rbd/$image")
+  "mkfs.$type" -q "$device"
+  mount "$device" mnt
+  fill mnt >sums
+  sync -f mnt
+  used=$(used_bytes "$image")
+  fstrim mnt
+  (($(used_bytes "$image") < used))
+  umount mnt
+  nbd unmap "$device"
+  [[ -z $(ls state) && $(rbd status "$image") == "Watchers: none" ]]
+
+  device=$(rbd device map -o noudev "$image")
+  check_file_system "$type" "$device"
+  verify "$device"
+  rbd device unmap -o noudev "$device"
+}
+
+used_bytes() {
+  rbd du "$1" --format json 2>/dev/null | sed 's/.*"used_size":\([0-9]*\).*/\1/'
+}
+
+we_read_krbds() {
+  local type=$1 image=krbds-$1 device
+  rbd create "$image" --size 400M "${@:2}"
+  device=$(rbd device map -o noudev "$image")
+  "mkfs.$type" -q "$device"
+  mount "$device" mnt
+  fill mnt >sums
+  umount mnt
+  rbd device unmap -o noudev "$device"
+
+  device=$(nbd map "$image")
+  check_file_system "$type" "$device"
+  verify "$device"
+  nbd unmap "$image"
+}
+
+test_krbd_reads_our_ext4() { krbd_reads_ours ext4; }
+test_krbd_reads_our_xfs() { krbd_reads_ours xfs; }
+test_krbd_reads_our_ext4_without_features() { krbd_reads_ours ext4 --rbd-default-features 0; }
+test_we_read_krbds_ext4_without_features() { we_read_krbds ext4 --rbd-default-features 0; }
+test_we_read_krbds_xfs() { we_read_krbds xfs; }
+
+test_directory_store() {
+  export NBD_STORE=$PWD/store
+  nbd create disk --size 400M
+  device=$(nbd map disk)
+  mkfs.ext4 -q "$device"
+  mount "$device" mnt
+  fill mnt >sums
+  refused "is mounted or in use" nbd unmap disk
+  sync -f mnt
+  fstrim mnt
+  umount mnt
+  nbd unmap disk
+  (($(du -sm store | cut -f1) < 48))
+  device=$(nbd map disk --read-only)
+  [[ $(blockdev --getro "$device") == 1 ]]
+  check_file_system ext4 "$device"
+  verify "$device"
+  nbd unmap disk
+}
+
+test_what_the_kernel_and_callers_see() {
+  local key monitors queue=/sys/block/nbd5/queue
+  key=$(ceph-authtool -p -n client.user "$(ceph-conf --lookup keyring)")
+  monitors=$(ceph-conf --lookup mon_host)
+  nbd create 'a<b' --size 64M
+  # This returns only once nothing holds the pipe any more.
+  [[ $(CEPH_CONF=/dev/null nbd map 'rbd/a<b' -m "$monitors" --key="$key" --device /dev/nbd5 2>&1) == /dev/nbd5 ]]
+  refused "/dev/nbd5 is in use" nbd map 'a<b' --device /dev/nbd5
+  [[ $(cat $queue/{logical_block_size,write_cache,fua}) == $'512\nwrite back\n1' ]]
+  (($(<$queue/discard_max_bytes) > 0 && $(<$queue/write_zeroes_max_bytes) > 0))
+
+  pid=$(</sys/block/nbd5/pid) cookie=$(</sys/block/nbd5/backend)
+  [[ $(tr '\0' ' ' <"/proc/$pid/cmdline") == "nbd map rbd/a<b -m "* ]]
+  [[ $(stat -c %a state) == 700 ]]
+  if grep -raF "$key" state log /proc/{"$pid","$(worker_pid)"}/{cmdline,environ}; then false; fi
+  [[ $(nbd list-mapped | tr -s ' ') == "id pool namespace image snap device cookie "$'\n'"$pid rbd a<b - /dev/nbd5 $cookie" ]]
+  [[ $(nbd list-mapped --format json) == \
+    '[{"id":'$pid',"pool":"rbd","namespace":"","image":"a<b","snap":"","device":"/dev/nbd5","cookie":"'$cookie'"}]' ]]
+  [[ $(nbd list-mapped --format xml) == "<devices><device><id>$pid</id>"*"<image>a&lt;b</image><snap></snap>"* ]]
+
+  rbd resize --no-progress 'a<b' --size 100M
+  wait_for grep -qx 204800 /sys/block/nbd5/size
+  head -c 1M /dev/urandom | dd of=/dev/nbd5 bs=1M seek=99 oflag=direct,dsync iflag=fullblock
+  blkdiscard --zeroout --offset 99M --length 1M /dev/nbd5
+  cmp -n 1M -i 99M:0 /dev/nbd5 /dev/zero
+  nbd unmap 'a<b'
+  [[ ! -e /sys/block/nbd5/pid && $(nbd list-mapped --format json) == "[]" ]]
+}
+
+test_unmap_keeps_a_device_that_cannot_be_drained() {
+  export NBD_STORE=$PWD/mnt
+  mount -t tmpfs -o size=1M none mnt
+  nbd create disk --size 64M
+  head -c 2M /dev/urandom >data
+  device=$(nbd map disk)
+  dd if=data of="$device" bs=1M oflag=direct
+  refused "it holds 2 MiB of writes" nbd unmap disk
+  mount -o remount,size=3M mnt
+  nbd unmap disk
+  cmp data mnt/rbd/disk/rbd_data.*
+
+  device=$(nbd map disk)
+  dd if=data of="$device" bs=1M seek=8 oflag=direct
+  nbd unmap disk --force 2>&1 | grep "2097152 bytes of writes were lost"
+  [[ -z $(ls state) ]]
+}
+
+test_unmap_does_not_hang_on_a_paused_cluster() {
+  nbd create paused --size 64M
+  device=$(nbd map paused)
+  blkid -p "$device" || true
+  CEPH_ARGS='' ceph osd pause
+  trap 'CEPH_ARGS= ceph osd unpause' EXIT
+  dd if=/dev/urandom of="$device" bs=64K count=1 oflag=direct
+  refused "did not take them within 1s" nbd unmap paused --drain-timeout 1
+  nbd unmap paused --force --drain-timeout 1 2>&1 | grep "65536 bytes of writes were lost"
+  CEPH_ARGS='' ceph osd unpause
+  trap - EXIT
+}
+
+test_dirty_pages_outlive_the_worker_and_its_death_is_loud() {
+  export NBD_STORE=$PWD/mnt
+  mount -t tmpfs -o size=64K none mnt
+  nbd create disk --size 64M
+  device=$(nbd map disk)
+  head -c 1M <(yes precious) | dd of="$device" bs=1M oflag=direct iflag=fullblock
+  kill -KILL "$(worker_pid)"
+  wait_for grep -q "1 MiB of writes not stored" log
+  grep -qa precious state/*/dirty
+  [[ -z $(nbd list-mapped) ]]
+  refused "its worker has died" nbd unmap disk
+  nbd unmap disk --force 2>&1 | grep "1048576 bytes of writes were lost"
+}
+
+test_signals_and_a_dead_holder_lose_nothing() {
+  export NBD_STORE=$PWD/store
+  nbd create disk --size 64M
+  for signal in TERM KILL; do
+    head -c 1M /dev/urandom >data
+    device=$(nbd map disk)
+    dd if=data of="$device" bs=1M oflag=direct
+    kill -$signal "$(<"/sys/block/${device#/dev/}/pid")"
+    [[ $signal == KILL ]] || wait_for cmp -s data store/rbd/disk/rbd_data.*
+    nbd unmap disk
+    cmp data store/rbd/disk/rbd_data.*
+    [[ -z $(ls state) ]]
+  done
+}
+
+test_a_full_state_folder_slows_writes_and_loses_none() {
+  export NBD_STORE=$PWD/store
+  nbd create disk --size 64M
+  mkdir state
+  for room in 64K 2M; do
+    mount -t tmpfs -o size=$room none state
+    head -c 4M /dev/urandom >data
+    device=$(nbd map disk)
+    dd if=data of="$device" bs=1M oflag=direct
+    nbd unmap disk
+    cmp data store/rbd/disk/rbd_data.*
+    umount state
+  done
+  grep "no room for dirty pages" log
+  grep "no room for more dirty pages" log
+}

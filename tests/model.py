@@ -1,0 +1,98 @@
+"""A plain byte model of a disk, and a seeded workload that holds a server to it."""
+
+import random
+
+import nbd as libnbd
+
+from support import KIB, MIB, allocation
+
+WINDOW = 10 * MIB
+
+
+class Model:
+    """Only windows of the disk are ever touched, so that it can be terabytes long. The rest reads as zeros."""
+
+    def __init__(self, size, around=()):
+        self.size, self.windows = size, {}
+        starts = [0, *(offset - WINDOW // 2 for offset in around), size - WINDOW]
+        if size <= 3 * WINDOW:
+            self.windows[0] = bytearray(size)
+        else:
+            self.windows = {start: bytearray(WINDOW) for start in starts}
+
+    def copy(self):
+        other = Model(self.size)
+        other.windows = {start: bytearray(data) for start, data in self.windows.items()}
+        return other
+
+    def assert_same(self, read):
+        """`read(offset, length)` is the judge."""
+        for start, data in self.windows.items():
+            for offset in range(0, len(data), WINDOW):
+                expected = data[offset:offset + WINDOW]
+                found = read(start + offset, len(expected))
+                if found != expected:
+                    index = next(index for index, byte in enumerate(expected) if found[index] != byte)
+                    raise AssertionError(f"first difference at {start + offset + index}")
+
+
+class Workload:
+    """Rounds of requests that do not overlap, all in flight together over the given connections."""
+
+    def __init__(self, model, clients, seed):
+        self.model, self.clients, self.random = model, clients, random.Random(seed)
+        self.last = (0, 0)
+
+    def pick(self):
+        """A window and a range in it: tiny, unaligned, whole objects, and often where the last one ended."""
+        choice, start = self.random.choice, self.random.choice(list(self.model.windows))
+        unit = choice([1, 512, 512, 4 * KIB, 4 * KIB, 4 * KIB, 64 * KIB, choice([64 * KIB, 4 * MIB])])
+        offset = start + self.random.randrange(len(self.model.windows[start]))
+        if self.random.random() < 0.4:
+            start, offset = self.last[0], self.last[1] - choice([0, 0, 5000])
+        end = start + len(self.model.windows[start])
+        offset = min(max(offset // unit * unit, start), end - 1)
+        length = self.random.randint(1, choice([2 * KIB, 16 * KIB, 16 * KIB, 256 * KIB, choice([MIB, 6 * MIB])]))
+        self.last = (start, min(offset + -(-length // unit) * unit, end))
+        return start, offset, self.last[1] - offset
+
+    def start(self, client, window, offset, length):
+        """Sends one request and updates the model. Gives its cookie, and what to check once it is answered."""
+        content, part = self.model.windows[window], slice(offset - window, offset - window + length)
+        flags = libnbd.CMD_FLAG_FUA if self.random.random() < 0.1 else 0
+        [kind] = self.random.choices(["write", "read", "zero", "trim", "flush", "cache"], [45, 35, 7, 7, 4, 2])
+        if kind == "read":
+            buffer, expected = libnbd.Buffer(length), content[part]
+            return client.aio_pread(buffer, offset), lambda: buffer.to_bytearray() == expected
+        if kind == "flush":
+            return client.aio_flush(), None
+        if kind == "cache":
+            return client.aio_cache(length, offset), None
+        content[part] = self.random.randbytes(length) if kind == "write" else bytes(length)
+        if kind == "write":
+            return client.aio_pwrite(libnbd.Buffer.from_bytearray(content[part]), offset, flags=flags), None
+        if kind == "trim":
+            return client.aio_trim(length, offset, flags=flags), None
+        flags |= self.random.choice([0, libnbd.CMD_FLAG_NO_HOLE, libnbd.CMD_FLAG_FAST_ZERO])
+        return client.aio_zero(length, offset, flags=flags), None
+
+    def run(self, rounds):
+        for _ in range(rounds):
+            taken, started = [], []
+            for window, offset, length in [self.pick() for _ in range(self.random.randint(1, 12))]:
+                if all(offset + length <= first or end <= offset for first, end in taken):
+                    taken.append((offset, offset + length))
+                    client = self.random.choice(self.clients)
+                    started.append((client, offset, length, *self.start(client, window, offset, length)))
+            for client, offset, length, cookie, check in started:
+                while not client.aio_command_completed(cookie):
+                    for other in self.clients:
+                        if other.aio_in_flight():
+                            other.poll(1)
+                assert check is None or check(), f"wrong data in {length} bytes at {offset}"
+            self.check_holes()
+
+    def check_holes(self):
+        window, offset, length = self.pick()
+        for offset, length, hole in allocation(self.clients[0], offset, length):
+            assert not hole or self.model.windows[window].count(0, offset - window, offset - window + length) == length

@@ -1,0 +1,121 @@
+"""Runs nbd and the programs that judge it."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import nbd as libnbd
+
+ROOT = Path(__file__).resolve().parent.parent
+NBD = os.environ.get("NBD", str(ROOT / "target/release/nbd"))
+KIB, MIB, GIB, TIB = (1 << shift for shift in (10, 20, 30, 40))
+
+
+def run(*command, status=0, **options):
+    """Gives a command's standard output, or its standard error if it is expected to fail."""
+    result = subprocess.run([str(word) for word in command], capture_output=True, text=True, **options)
+    assert result.returncode == status, f"{command}\n{result.stdout}{result.stderr}"
+    return result.stderr if status else result.stdout
+
+
+def nbd(*arguments, **options):
+    return run(NBD, *arguments, **options)
+
+
+def rbd(*arguments, **options):
+    return run("rbd", *arguments, **options)
+
+
+def rbd_json(*arguments):
+    return json.loads(rbd(*arguments, "--format", "json"))
+
+
+def wait_for(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return value
+
+
+def assert_object_map_valid(*specs):
+    for spec in specs:
+        # The check exits with 0 whatever it finds, and sets a flag.
+        rbd("object-map", "check", "--no-progress", spec)
+        assert rbd_json("info", spec)["flags"] == [], spec
+
+
+class Server:
+    """`nbd serve` on a socket of its own. Leaving the block sends SIGTERM and expects `status`."""
+
+    def __init__(self, *arguments, status=0, prefix=()):
+        self.folder = tempfile.TemporaryDirectory()
+        self.socket, self.log_path = Path(self.folder.name, "socket"), Path(self.folder.name, "log")
+        self.uri = f"nbd+unix:///?socket={self.socket}"
+        self.status = status
+        address = [] if "--listen" in arguments else ["--socket", self.socket]
+        with self.log_path.open("w") as log:
+            command = [*prefix, NBD, "serve", *arguments, *address]
+            self.process = subprocess.Popen([str(word) for word in command], stderr=log)
+        wait_for(lambda: "listening on" in self.log() or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log()
+
+    def log(self):
+        return self.log_path.read_text()
+
+    def connect(self, structured=True):
+        """A libnbd client that sends whatever it is told to, even if the server has said not to."""
+        client = libnbd.NBD()
+        client.set_strict_mode(0)
+        client.set_request_structured_replies(structured)
+        client.add_meta_context("base:allocation")
+        client.connect_uri(self.uri)
+        return client
+
+    def kill(self):
+        self.process.kill()
+        self.status = self.process.wait()
+
+    @contextlib.contextmanager
+    def stopped(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failure, *_):
+        try:
+            if not failure:
+                self.process.terminate()
+                assert self.process.wait(60) == self.status
+        finally:
+            self.kill()
+            self.last_log = self.log()
+            print(self.last_log)
+            self.folder.cleanup()
+
+
+def allocation(client, offset, length):
+    """(offset, length, is a hole) for all of a range."""
+    runs, end = [], offset + length
+
+    def collect(_context, _offset, entries, _error):
+        nonlocal offset
+        for length, flags in zip(entries[::2], entries[1::2]):
+            assert flags in (0, libnbd.STATE_HOLE | libnbd.STATE_ZERO)
+            runs.append((offset, length, bool(flags)))
+            offset += length
+
+    while offset < end:
+        client.block_status(min(end - offset, GIB), offset, collect)
+    assert offset == end
+    return runs

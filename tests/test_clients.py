@@ -1,0 +1,122 @@
+"""Other people's NBD clients against `nbd serve`."""
+
+import json
+import random
+import re
+import stat
+
+import nbd as libnbd
+import pytest
+
+from support import KIB, MIB, Server, allocation, nbd, run
+
+SIZE = 48 * MIB
+
+
+@pytest.fixture
+def server(store, name):
+    nbd(*store, "create", name, "--size", "48M")
+    with Server(name, *store, "--cache-size", "8M") as server:
+        yield server
+
+
+@pytest.fixture
+def sparse_file(tmp_path):
+    with open(tmp_path / "source", "wb") as file:
+        file.truncate(SIZE)
+        for offset, length in [(0, 9 * MIB), (21 * MIB + 77, 3000), (SIZE - MIB, MIB)]:
+            file.seek(offset)
+            file.write(random.Random(offset).randbytes(length))
+    return tmp_path / "source"
+
+
+def test_nbdinfo(server, name):
+    assert stat.S_IMODE(server.socket.stat().st_mode) == 0o600
+    report = json.loads(run("nbdinfo", "--json", "--list", server.uri))
+    [export] = report["exports"]
+    assert (report["protocol"], report["structured"]) == ("newstyle-fixed", True)
+    expected = {
+        "export-name": f"rbd/{name}", "export-size": SIZE, "contexts": ["base:allocation"], "is_read_only": False,
+        "block_size_minimum": 1, "block_size_preferred": 4096, "block_size_maximum": 32 * MIB,
+        **{f"can_{ability}": True for ability in "cache df fast_zero flush fua multi_conn trim zero".split()},
+    }
+    assert {key: export[key] for key in expected} == expected
+
+
+def test_dirty_data_is_no_hole(server):
+    client = server.connect()
+    assert allocation(client, 0, SIZE) == [(0, SIZE, True)]
+    client.pwrite(b"x" * 4 * KIB, 9 * MIB)
+    assert allocation(client, 9 * MIB, 4 * KIB) == [(9 * MIB, 4 * KIB, False)]
+    client.flush()
+    runs = json.loads(run("nbdinfo", "--json", "--map", server.uri))
+    assert [(run["offset"] // MIB, run["type"]) for run in runs] == [(0, 3), (8, 0), (12, 3)]
+    found = []
+    client.block_status(SIZE, 0, lambda _context, _offset, entries, _error: found.extend(entries),
+                        libnbd.CMD_FLAG_REQ_ONE)
+    assert found == [8 * MIB, 3]
+
+
+def test_nbdcopy(server, sparse_file, tmp_path):
+    server.connect().pwrite(b"old" * MIB, 30 * MIB)
+    run("nbdcopy", "--connections=4", "--threads=4", "--flush", sparse_file, server.uri)
+    run("nbdcopy", server.uri, tmp_path / "copy")
+    run("cmp", sparse_file, tmp_path / "copy")
+
+
+def test_qemu_img(server, sparse_file, tmp_path):
+    server.connect().pwrite(b"old" * MIB, 30 * MIB)
+    run("qemu-img", "convert", "-n", "-W", "-f", "raw", "-O", "raw", sparse_file, server.uri)
+    run("qemu-img", "compare", "-f", "raw", "-F", "raw", sparse_file, server.uri)
+    run("qemu-img", "convert", "-f", "raw", "-O", "raw", server.uri, tmp_path / "copy")
+    run("cmp", sparse_file, tmp_path / "copy")
+
+
+@pytest.mark.parametrize("job", ["rw=randwrite bsrange=512-128k fsync=64", "rw=randrw bs=4k", "rw=write bs=1m"])
+def test_fio_verifies(server, job):
+    report = run("fio", "--output-format=json", "--name=job", "--ioengine=nbd", f"--uri={server.uri}", "--iodepth=32",
+                 "--verify=crc32c", "--verify_state_save=0", *(f"--{option}" for option in job.split()))
+    [result] = json.loads(report[report.index("{"):])["jobs"]
+    assert result["error"] == 0 and result["read"]["io_bytes"] >= result["write"]["io_bytes"] > SIZE // 3
+
+
+def test_the_largest_requests_pass_through_a_small_cache(server):
+    client, data = server.connect(), random.Random(1).randbytes(32 * MIB)
+    client.pwrite(data, 512)
+    assert client.pread(len(data), 512) == data
+
+
+def test_flushed_and_fua_writes_outlive_the_server_and_sigterm_flushes(store, name):
+    nbd(*store, "create", name, "--size", "48M")
+    with Server(name, *store) as server:
+        server.connect().pwrite(b"a" * 512, 0)
+    assert not server.socket.exists()
+    with Server(name, *store) as server:
+        writer, flusher = server.connect(), server.connect()
+        writer.pwrite(b"b" * 512, 8 * MIB)
+        flusher.flush()
+        writer.pwrite(b"c" * 512, 16 * MIB, libnbd.CMD_FLAG_FUA)
+        server.kill()
+    with Server(name, *store, "--read-only") as server:
+        client = server.connect()
+        assert b"".join(client.pread(1, offset * MIB) for offset in (0, 8, 16)) == b"abc"
+
+
+def test_tcp(directory):
+    nbd(*directory, "create", "disk", "--size", "1M")
+    with Server("disk", *directory, "--listen", "127.0.0.1:0") as server:
+        address = re.search("listening on (.*)", server.log())[1]
+        assert run("nbdinfo", "--size", f"nbd://{address}/rbd/disk") == f"{MIB}\n"
+    assert "--allow-remote" in nbd(*directory, "serve", "disk", "--listen", "0.0.0.0:0", status=1)
+
+
+def test_a_socket_path_is_taken_over_only_from_a_dead_server(directory, tmp_path):
+    for image in ("one", "two"):
+        nbd(*directory, "create", image, "--size", "1M")
+    (tmp_path / "file").write_text("precious")
+    assert "not a socket" in nbd(*directory, "serve", "one", "--socket", tmp_path / "file", status=1)
+    assert (tmp_path / "file").read_text() == "precious"
+    with Server("one", *directory) as server:
+        assert "another server" in nbd(*directory, "serve", "two", "--socket", server.socket, status=1)
+        server.kill()
+        run("timeout", "--preserve-status", "1", *server.process.args)

@@ -1,0 +1,130 @@
+"""create, info, ls and rm; logging in; and what a mistake is answered with."""
+
+import json
+import os
+import socket
+from pathlib import Path
+
+import pytest
+
+from support import GIB, Server, assert_object_map_valid, nbd, rbd, rbd_json, run
+
+
+def test_an_images_life(store, name):
+    name += " <\"é\">"
+    nbd(*store, "create", name, "--size", "10Gi")
+    assert "exists already" in nbd(*store, "create", name, "--size", "1M", status=1)
+    assert name in nbd(*store, "ls").splitlines()
+    info = json.loads(nbd(*store, "info", name, "--format", "json"))
+    assert (info["name"], info["size"], info["objects"]) == (name, 10 * GIB, 2560)
+    assert "10 GiB" in nbd(*store, "info", f"rbd/{name}")
+    with Server(name, *store) as server:
+        server.connect().pwrite(b"data", 5 * GIB)
+        refusal = nbd(*store, "rm", name, status=1)
+        assert "has it open" in refusal or "is using it" in refusal
+    nbd(*store, "rm", name)
+    assert name not in nbd(*store, "ls", "rbd").splitlines()
+    assert "no such image" in nbd(*store, "info", name, status=1)
+    left = run("rados", "-p", "rbd", "ls") if "--id" in store else run("find", store[1])
+    assert info["id"] not in left and name not in left
+
+
+def test_stock_rbd_takes_our_image_for_its_own(name):
+    nbd("create", name, "--size", "9537", "--id", "user")
+    rbd("create", f"{name}-stock", "--size", "9537")
+    ours, stock = rbd_json("info", name), rbd_json("info", f"{name}-stock")
+    for key in ("size", "objects", "order", "format", "features", "flags"):
+        assert ours[key] == stock[key]
+    assert json.loads(nbd("info", name, "--format", "json")).items() <= ours.items()
+    rbd("bench", name, "--io-type", "write", "--io-total", "64K", "--io-pattern", "rand")
+    assert_object_map_valid(name)
+    rbd("snap", "create", "--no-progress", f"{name}@s")
+    assert "has snapshots" in nbd("rm", name, status=1)
+    rbd("snap", "purge", "--no-progress", name)
+    rbd("rm", "--no-progress", name)
+    nbd("rm", f"{name}-stock")
+    assert sorted(rbd_json("ls")) == nbd("ls").splitlines()
+
+
+def test_the_directory_store_guards_itself(directory):
+    for spec, reason in [("../disk", "cannot be empty, start with '.'"), ("a/b/c", "no namespaces"), ("a@b", "snap")]:
+        assert reason in nbd(*directory, "create", spec, "--size", "1M", status=1)
+    nbd(*directory, "create", "disk", "--size", "1M")
+    with Server("disk", *directory) as server:
+        assert "is using it" in nbd(*directory, "serve", "disk", "--socket", f"{server.socket}2", status=1)
+    header = directory[1] / "rbd/disk/header.json"
+    for text, reason in [('{"format": 2}', "has format 2"), ('{"format": 1', "is damaged")]:
+        header.write_text(text)
+        assert reason in nbd(*directory, "info", "disk", status=1)
+
+
+def test_format_1_of_the_directory_store_opens(directory):
+    folder = directory[1] / "rbd/disk"
+    folder.mkdir(parents=True)
+    (folder / "header.json").write_text('{"format": 1, "id": "abc", "size": 67108864, "order": 22}')
+    (folder / "rbd_data.abc.000000000000000a").write_bytes(b"stored")
+    with Server("disk", *directory) as server:
+        assert server.connect().pread(8, (40 << 20) - 1) == b"\0stored\0"
+
+
+@pytest.fixture
+def login(cluster, name, monkeypatch):
+    """With no ceph.conf: an image, the monitors' addresses, and client.user's key."""
+    rbd("create", name, "--size", "1M")
+    monitors = run("ceph-conf", "--lookup", "mon_host").strip()
+    key = run("ceph", "auth", "get-key", "client.user")
+    monkeypatch.setenv("CEPH_CONF", "/dev/null")
+    return name, monitors, key
+
+
+def test_every_way_to_log_in(login, cluster, tmp_path):
+    name, monitors, key = login
+    (tmp_path / "key").write_text(f"{key}\r\n")
+    (tmp_path / "keyring").write_text(f"[client.user]\r\n\tkey = {key}\r\n")
+    for arguments, environment in [
+        (["--id", "user", "-m", monitors, f"--key={key}"], {}),
+        (["--user", "user", "--mon-host", monitors, "--keyfile", tmp_path / "key"], {}),
+        (["-n", "client.user", "-m", monitors, "-K", "-"], {}),
+        (["--id", "user", "-m", monitors, "-k", tmp_path / "keyring"], {}),
+        (["--id", "user", "-m", monitors], {"CEPH_KEYRING": str(tmp_path / "keyring")}),
+        (["-c", f"{cluster}/ceph.conf"], {}),
+        ([], {"CEPH_ARGS": f"--id user -m {monitors} --keyring={tmp_path}/keyring"}),
+    ]:
+        assert name in nbd("ls", *arguments, env={**os.environ, **environment}, input=key + "\n").split()
+
+
+@pytest.mark.parametrize("form", ["--key {}", "--key={}"])
+def test_the_key_leaves_the_command_line(login, form):
+    name, monitors, key = login
+    with Server(name, "--id", "user", "-m", monitors, *form.format(key).split()) as server:
+        command_line = Path(f"/proc/{server.process.pid}/cmdline").read_text()
+        assert form.format("x" * len(key)).replace(" ", "\0") + "\0--socket" in command_line
+
+
+def test_mistakes_name_their_cause_and_never_the_key(login, tmp_path):
+    name, monitors, key = login
+    good, wrong = ["--id", "user", "-m", monitors], run("ceph-authtool", "--gen-print-key").strip()
+    (tmp_path / "keyring").write_text(f"[client.user]\nkey = {key}\n")
+    (tmp_path / "broken").write_text("[global\n")
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        nobody = ["-m", f"127.0.0.1:{silent.getsockname()[1]}", "--connect-timeout", "1"]
+        for arguments, cause in [
+            (["info", f"nopool/{name}", *good, "--key", key], 'no pool named "nopool"'),
+            (["info", f"rbd/nospace/{name}", *good, "--key", key], 'no namespace named "nospace"'),
+            (["info", "noimage", *good, "--key", key], "no such image"),
+            (["info", f"{name}@nosnap", *good, "--key", key], 'no snapshot named "nosnap"'),
+            (["ls", *good, "--key", wrong], "refused the key of client.user"),
+            (["ls", *good, "--key", key[:-7]], "key's form"),
+            (["ls", *good], "no key for client.user"),
+            (["ls", *good, "--keyfile", tmp_path / "keyring"], "give a keyring with --keyring"),
+            (["ls", *good, "--keyring", tmp_path / "absent"], "absent: No such file"),
+            (["ls", "-c", tmp_path / "absent"], "absent: No such file"),
+            (["ls", "-c", tmp_path / "broken"], "cannot parse"),
+            (["ls", "--id", "client.user"], "give --id user"),
+            (["ls", *nobody, "--key", key], "no answer from the monitors at 127.0.0.1"),
+            (["create", "disk", "--size", "10X"], "is not a size"),
+            (["serve", name, "--socket", "s", "--cache-size", "128"], "not between 1 MiB and 64 GiB"),
+        ]:
+            message = nbd(*arguments, status=1, timeout=8)
+            assert cause in message and key[:20] not in message

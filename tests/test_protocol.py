@@ -1,0 +1,212 @@
+"""Malformed handshakes and requests get the protocol's error or a closed connection, and other clients carry on."""
+
+import contextlib
+import random
+import socket
+import struct
+
+import nbd as libnbd
+import pytest
+
+from support import MIB, Server, nbd, wait_for
+
+SIZE = 64 * MIB
+ACK, UNSUP, INVALID, UNKNOWN, TOO_BIG = 1, *(2**31 + code for code in (1, 3, 6, 9))
+GO = struct.pack(">IH", 0, 0)
+
+
+@pytest.fixture
+def server(directory):
+    nbd(*directory, "create", "disk", "--size", "64M")
+    with Server("disk", *directory) as server:
+        bystander = server.connect()
+        bystander.pwrite(b"kept" * 128, SIZE - 512)
+        yield server
+        assert bystander.pread(512, SIZE - 512) == b"kept" * 128
+        bystander.flush()
+
+
+def request(kind, offset=0, length=0, flags=0, cookie=1):
+    return struct.pack(">IHHQQI", 0x25609513, flags, kind, cookie, offset, length)
+
+
+class Raw:
+    """A client that sends any bytes."""
+
+    def __init__(self, server, flags=3):
+        self.socket = socket.socket(socket.AF_UNIX)
+        self.socket.connect(str(server.socket))
+        self.socket.settimeout(20)
+        self.send, self.receive = self.socket.sendall, self.socket.makefile("rb").read
+        assert self.receive(18) == b"NBDMAGICIHAVEOPT\0\3"
+        self.send(struct.pack(">I", flags))
+
+    def send_option(self, code, data=b"", length=None):
+        self.send(b"IHAVEOPT" + struct.pack(">II", code, len(data) if length is None else length) + data)
+
+    def option(self, code, data=b"", length=None):
+        """The type of the option's last reply."""
+        self.send_option(code, data, length)
+        while True:
+            magic, answered, kind, length = struct.unpack(">QIII", self.receive(20))
+            assert (magic, answered) == (0x3e889045565a9, code)
+            self.receive(length)
+            if kind == ACK or kind >> 31:
+                return kind
+
+    def transmit(self):
+        assert self.option(7, GO) == ACK
+        return self
+
+    def reply(self):
+        magic, error, cookie = struct.unpack(">IIQ", self.receive(16))
+        assert magic == 0x67446698
+        return error, cookie
+
+    def is_closed(self):
+        with contextlib.suppress(ConnectionResetError):
+            return self.receive(1) == b""
+        return True
+
+
+@pytest.mark.parametrize("code, data, expected", [
+    (0, b"", UNSUP),
+    (5, b"", UNSUP),
+    (12345, b"anything", UNSUP),
+    (3, b"x", INVALID),
+    (8, b"x", INVALID),
+    (7, b"", INVALID),
+    (7, struct.pack(">IH", 2**32 - 1, 0), INVALID),
+    (7, struct.pack(">IH", 0, 9), INVALID),
+    (6, GO + b"x", INVALID),
+    (7, struct.pack(">I5sH", 5, b"other", 0), UNKNOWN),
+    (7, struct.pack(">I5000sH", 5000, b"", 0), TOO_BIG),
+    (9, struct.pack(">II", 0, 2**32 - 1), INVALID),
+    (10, struct.pack(">II", 0, 0), INVALID),
+], ids=lambda value: len(value) if isinstance(value, bytes) else None)
+def test_a_bad_option_is_answered_and_the_handshake_goes_on(server, code, data, expected):
+    client = Raw(server)
+    assert client.option(code, data) == expected
+    client.transmit().send(request(3))
+    assert client.reply() == (0, 1)
+
+
+def test_what_cannot_be_followed_closes_the_connection(server):
+    assert Raw(server, flags=4).is_closed()
+    client = Raw(server)
+    client.send(b"NOTANOPT" + bytes(8))
+    assert client.is_closed()
+    client = Raw(server)
+    assert client.option(7, length=2**32 - 1) == TOO_BIG and client.is_closed()
+    client = Raw(server)
+    client.send_option(1, b"other")
+    assert client.is_closed()
+    client = Raw(server)
+    assert client.option(2, b"ignored") == ACK and client.is_closed()
+    client = Raw(server)
+    assert [client.option(3) for _ in range(64)] == [ACK] * 64
+    client.send_option(3)
+    assert client.is_closed()
+    client = Raw(server).transmit()
+    client.send(bytes(28))
+    assert client.is_closed()
+
+
+def test_a_silent_client_is_dropped(server):
+    assert Raw(server).is_closed()
+
+
+def test_connections_are_limited(server):
+    clients = [Raw(server).transmit() for _ in range(63)]
+    with pytest.raises(libnbd.Error):
+        server.connect()
+    clients.pop().send(request(2))
+    wait_for(lambda: "refusing a client" in server.log())
+    assert server.connect().get_size() == SIZE
+
+
+@pytest.mark.parametrize("flags", [0, libnbd.HANDSHAKE_FLAG_NO_ZEROES])
+def test_export_name_serves_old_clients(server, flags):
+    client = libnbd.NBD()
+    client.set_handshake_flags(flags)
+    client.connect_uri(server.uri)
+    assert client.get_protocol() == "newstyle" and client.pread(4, SIZE - 4) == b"kept"
+
+
+@pytest.mark.parametrize("structured", [True, False])
+def test_bad_requests_get_the_protocols_errors(server, structured):
+    client = server.connect(structured)
+    for number, (expected, call) in enumerate([
+        ("ENOSPC", lambda: client.pwrite(b"x" * 1024, SIZE - 512)),
+        ("ENOSPC", lambda: client.pwrite(b"x" * 1024, 2**64 - 512)),
+        ("ENOSPC", lambda: client.zero(1024, SIZE - 512)),
+        ("EINVAL", lambda: client.pread(1024, SIZE - 512)),
+        ("EINVAL", lambda: client.trim(1024, SIZE - 512)),
+        ("EINVAL", lambda: client.cache(1024, SIZE - 512)),
+        ("EINVAL", lambda: client.block_status(1024, SIZE - 512, lambda *_: 0)),
+        ("EINVAL", lambda: client.pread(0, 0)),
+        ("EINVAL", lambda: client.pwrite(b"x" * 512, SIZE - 512, libnbd.CMD_FLAG_NO_HOLE)),
+        ("EINVAL", lambda: client.pwrite(b"x" * 33 * MIB, 31 * MIB)),
+        ("EOVERFLOW" if structured else "EINVAL", lambda: client.pread(33 * MIB, 0)),
+        ("ENOTSUP", lambda: client.zero(512, SIZE - 512, libnbd.CMD_FLAG_NO_HOLE | libnbd.CMD_FLAG_FAST_ZERO)),
+    ]):
+        with pytest.raises(libnbd.Error) as refusal:
+            call()
+        assert refusal.value.errno.replace("EOPNOTSUPP", "ENOTSUP") == expected, number
+        assert client.pread(4, SIZE - 4) == b"kept"
+
+
+def test_requests_that_no_library_sends(server):
+    client = Raw(server).transmit()
+    for message in [request(99), request(7, length=512), request(3, offset=1), request(0, length=1, flags=1 << 15)]:
+        client.send(message)
+        assert client.reply() == (22, 1)
+
+
+def test_read_only_refuses_changes(directory):
+    nbd(*directory, "create", "disk", "--size", "1M")
+    with Server("disk", *directory, "--read-only") as server:
+        client = server.connect()
+        for call in (lambda: client.pwrite(b"x" * MIB, 0), lambda: client.trim(512, 0), lambda: client.zero(512, 0)):
+            with pytest.raises(libnbd.Error) as refusal:
+                call()
+            assert refusal.value.errno == "EPERM"
+        assert client.pread(512, 0) == bytes(512)
+
+
+def test_replies_come_out_of_order_and_disconnect_waits_for_them(server):
+    client = Raw(server).transmit()
+    client.send(request(1, length=512, flags=1, cookie=1) + b"x" * 512 + request(1, 4096, 512, cookie=2) + b"y" * 512
+                + request(2))
+    assert [client.reply(), client.reply()] == [(0, 2), (0, 1)] and client.is_closed()
+
+
+def test_half_a_write_changes_nothing(server):
+    client = Raw(server).transmit()
+    client.send(request(1, SIZE - 512, 512) + b"x" * 511)
+    client.socket.shutdown(socket.SHUT_WR)
+    assert client.is_closed()
+
+
+def test_a_client_that_never_reads_costs_bounded_memory(server):
+    client = Raw(server).transmit()
+    client.send(request(0, length=4 * MIB) * 1000)
+    assert server.connect().pread(SIZE // 2, 0) == bytes(SIZE // 2)
+    with open(f"/proc/{server.process.pid}/status") as status:
+        [peak_kib] = [int(line.split()[1]) for line in status if line.startswith("VmHWM")]
+    assert peak_kib < 300 * 1024
+
+
+def test_seeded_garbage(server):
+    rng = random.Random(5)
+    for _ in range(300):
+        script = bytearray(b"IHAVEOPT" + struct.pack(">II", 7, 6) + GO + request(1, length=8) + bytes(8)
+                           + request(0, length=512) + request(6, length=512) + request(3))
+        for _ in range(rng.randint(1, 4)):
+            script[rng.randrange(len(script))] = rng.choice([0, 1, 0x80])
+        client = Raw(server)
+        with contextlib.suppress(ConnectionError):
+            client.send(script)
+            client.socket.shutdown(socket.SHUT_WR)
+            client.receive()
+        assert client.is_closed()
