@@ -76,6 +76,7 @@ def test_directory_store(directory, size, mode):
 @pytest.mark.parametrize("size, mode, flags", [
     (SMALL, "auto", ""),
     (HUGE, "auto", ""),
+    (HUGE, "auto", "--object-size 32M"),
     (SMALL, "writethrough", ""),
     (SMALL, "none", ""),
     (SMALL, "auto", "--image-feature layering"),
@@ -95,8 +96,12 @@ def test_ceph(name, size, mode, flags):
             snapshots[f"{name}@{half}"] = model.copy()
     for spec, expected in snapshots.items():
         assert_exported(spec, expected)
-    if "--image-feature" not in flags:
+    if size == SMALL and "--image-feature" not in flags:
         assert_object_map_valid(name, *snapshots)
+    elif "32M" in flags:
+        # The check asks for every object, so it takes minutes on terabytes of smaller ones. The diff that was
+        # exported above relies on the map too.
+        assert_object_map_valid(name)
     with Server(f"{name}@1", "--id", "user", *SMALL_CACHE) as server:
         client = server.connect()
         assert client.is_read_only()

@@ -26,8 +26,8 @@ const ENTRY_BYTES: u64 = 32;
 const SEQUENCE: u64 = 0;
 const PAGE: u64 = 8;
 const SECTORS: u64 = 16;
-/// Memory is reserved this many slots at a time: 1 MiB.
-const STEP: u64 = 256;
+/// Memory is reserved up to this many slots at a time: 1 MiB.
+const STEP_MAX: u64 = 256;
 
 /// The right to one slot.
 #[derive(Debug)]
@@ -112,8 +112,12 @@ impl Slots {
         self.free.pop()
     }
 
+    fn step(&self) -> u64 {
+        STEP_MAX.min(self.count / 8)
+    }
+
     fn grow(&mut self) -> Result<()> {
-        let (first, added) = (self.reserved, STEP.min(self.count - self.reserved));
+        let (first, added) = (self.reserved, self.step().min(self.count - self.reserved));
         for (start, unit) in [(HEADER_BYTES, ENTRY_BYTES), (data_start(self.count), PAGE_BYTES)] {
             fallocate(&self.file, FallocateFlags::empty(), (start + first * unit) as i64, (added * unit) as i64)?;
         }
@@ -124,13 +128,13 @@ impl Slots {
 
     /// Whether `shrink` would give anything back.
     pub(super) fn can_shrink(&self) -> bool {
-        self.used() == 0 && (self.reserved > STEP || self.ceiling < self.count)
+        self.used() == 0 && (self.reserved > self.step() || self.ceiling < self.count)
     }
 
     /// Gives back the memory of all but the first slots. None may be in use.
     pub(super) fn shrink(&mut self) {
         assert_eq!(self.used(), 0);
-        let kept = STEP.min(self.count);
+        let kept = self.step();
         let (start, length) = (data_start(self.count) + kept * PAGE_BYTES, self.count * PAGE_BYTES);
         let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
         // A file system that cannot punch holes merely keeps the space.

@@ -165,7 +165,7 @@ test_signals_and_a_dead_holder_lose_nothing() {
     device=$(nbd map disk)
     dd if=data of="$device" bs=1M oflag=direct
     kill -$signal "$(<"/sys/block/${device#/dev/}/pid")"
-    [[ $signal == KILL ]] || wait_for cmp -s data store/rbd/disk/rbd_data.*
+    [[ $signal == KILL ]] || wait_for grep -q "stopped with everything stored" log
     nbd unmap disk
     cmp data store/rbd/disk/rbd_data.*
     [[ -z $(ls state) ]]

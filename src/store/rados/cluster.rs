@@ -111,16 +111,19 @@ impl Cluster {
                 "no answer from the monitors{at}{monitors} within {time:?}; check the addresses and the network, or raise --connect-timeout"
             );
         };
+        let uses_keyring = this.setting(c"key")?.is_empty() && this.setting(c"keyfile")?.is_empty();
         match connected.map_err(|error| (error.kind(), error)) {
             Ok(()) => Ok(this),
             Err(_) if monitors.is_empty() => bail!(
                 NotFound,
                 "no Ceph cluster is configured; give -c FILE or -m MONITORS, or try nbd without one using --store DIR"
             ),
+            Err((Kind::Denied | Kind::NotFound | Kind::Unsupported, _)) if uses_keyring => bail!(
+                Denied,
+                "no key for {name} that the monitors accept is in {}; check --id, or give --keyring or --keyfile",
+                this.setting(c"keyring")?
+            ),
             Err((Kind::Denied, _)) => bail!(Denied, "the monitors refused the key of {name}; check --id and the key"),
-            Err((Kind::NotFound, _)) => {
-                bail!(NotFound, "no key for {name} in {}; give --keyring or --keyfile", this.setting(c"keyring")?)
-            }
             Err((_, error)) => {
                 bail!(
                     Invalid,
