@@ -104,7 +104,7 @@ def test_the_key_leaves_the_command_line(login, form):
 def test_mistakes_name_their_cause_and_never_the_key(login, tmp_path):
     name, monitors, key = login
     good, wrong = ["--id", "user", "-m", monitors], run("ceph-authtool", "--gen-print-key").strip()
-    (tmp_path / "keyring").write_text(f"[client.user]\nkey = {key}\n")
+    (tmp_path / "keyring").write_text(f"[client.user]\nkey = {key}")
     (tmp_path / "broken").write_text("[global\n")
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
@@ -118,6 +118,7 @@ def test_mistakes_name_their_cause_and_never_the_key(login, tmp_path):
             (["ls", *good, "--key", key[:-7]], "key's form"),
             (["ls", *good], "no key for client.user"),
             (["ls", *good, "--keyfile", tmp_path / "keyring"], "give a keyring with --keyring"),
+            (["ls", *good, "--keyring", tmp_path / "keyring"], "last line must end in a newline"),
             (["ls", *good, "--keyring", tmp_path / "absent"], "absent: No such file"),
             (["ls", "-c", tmp_path / "absent"], "absent: No such file"),
             (["ls", "-c", tmp_path / "broken"], "cannot parse"),

@@ -135,7 +135,7 @@ test_unmap_does_not_hang_on_a_paused_cluster() {
   device=$(nbd map paused)
   blkid -p "$device" || true
   CEPH_ARGS='' ceph osd pause
-  trap 'CEPH_ARGS= ceph osd unpause' EXIT
+  trap 'CEPH_ARGS="" ceph osd unpause' EXIT
   dd if=/dev/urandom of="$device" bs=64K count=1 oflag=direct
   refused "did not take them within 1s" nbd unmap paused --drain-timeout 1
   nbd unmap paused --force --drain-timeout 1 2>&1 | grep "65536 bytes of writes were lost"

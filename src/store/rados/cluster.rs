@@ -72,7 +72,11 @@ impl Cluster {
             (Err(error), None) if error.kind() == Kind::NotFound => {}
             (Err(_), Some(file)) => {
                 fs::read(&file).context(|| format!("cannot read {}", file.display()))?;
-                bail!(Invalid, "Ceph cannot parse {0}; `ceph-conf -c {0} -L` shows where", file.display());
+                bail!(
+                    Invalid,
+                    "Ceph cannot parse {0}; its last line must end in a newline, and `ceph-conf -c {0} -L` shows other faults",
+                    file.display()
+                );
             }
             (read, _) => read.context(|| "cannot read the default ceph.conf")?,
         }
@@ -121,6 +125,11 @@ impl Cluster {
             Err((Kind::Denied | Kind::NotFound | Kind::Unsupported, _)) if uses_keyring => bail!(
                 Denied,
                 "no key for {name} that the monitors accept is in {}; check --id, or give --keyring or --keyfile",
+                this.setting(c"keyring")?
+            ),
+            Err((Kind::Io, _)) if uses_keyring => bail!(
+                Invalid,
+                "Ceph cannot parse the keyring {}; its last line must end in a newline",
                 this.setting(c"keyring")?
             ),
             Err((Kind::Denied, _)) => bail!(Denied, "the monitors refused the key of {name}; check --id and the key"),
