@@ -80,7 +80,12 @@ fn cached(criterion: &mut Criterion, name: &str, request: impl AsyncFn(&Cache, u
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().expect("a runtime");
     let (tasks, (upstream, events)) = (LocalSet::new(), Upstream::channel());
     let cache = tasks.block_on(&runtime, async {
-        let cache = Cache::start(Rc::new(Zeros), events, Mode::Auto, 2 * SIZE, Slots::anonymous(2 * SIZE)?);
+        let cache = Cache::start(
+            Rc::new(Zeros),
+            events,
+            Tuning { bytes: 2 * SIZE, ..Tuning::default() },
+            Slots::anonymous(2 * SIZE)?,
+        );
         upstream.send(Event::Sharing(Sharing::Exclusive)).await?;
         upstream.send(Event::Resume).await.map(|()| cache)
     });

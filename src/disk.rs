@@ -84,6 +84,11 @@ pub trait Disk {
     /// The shape.
     fn geometry(&self) -> Geometry;
 
+    /// False while it is unknown whether the last [`Sharing`] still holds. Copies of the data must not be used then.
+    fn is_current(&self) -> bool {
+        true
+    }
+
     /// Exactly the bytes of `range`.
     async fn read(&self, range: Range<u64>) -> Result<Bytes>;
 
@@ -136,10 +141,8 @@ pub enum Event {
     Invalidate,
     /// Forget clean data, and cache as far as this allows.
     Sharing(Sharing),
-    /// The size has changed.
-    Resized,
-    /// The lock was taken from us without a drain. The answer is an error if that stranded any writes.
-    Revoked,
+    /// The size has changed. The sender is dropped once everything above has followed.
+    Resized(oneshot::Sender<()>),
     /// Fail all I/O from now on.
     Fenced(Error),
 }

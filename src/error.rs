@@ -68,7 +68,7 @@ pub(crate) use bail;
 impl From<Errno> for Error {
     fn from(errno: Errno) -> Self {
         let kind = match errno {
-            Errno::EINVAL => Kind::Invalid,
+            Errno::EINVAL | Errno::ERANGE => Kind::Invalid,
             Errno::ENOENT => Kind::NotFound,
             Errno::EEXIST => Kind::Exists,
             Errno::EBUSY | Errno::EADDRINUSE => Kind::Busy,

@@ -23,7 +23,7 @@ pub use cli::main;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
-    pub use crate::cache::{Cache, Mode, Slots};
+    pub use crate::cache::{Cache, Slots, Tuning};
     pub use crate::disk::{Clear, Disk, Durability, Event, Extent, Geometry, Run, Sharing, Upstream};
     pub use crate::error::Result;
     pub use crate::image::Layout;

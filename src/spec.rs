@@ -18,9 +18,22 @@ pub struct Spec {
     pub image: String,
     /// Empty for the image itself.
     pub snap: String,
+    /// A snapshot by its id, in place of its name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snap_id: Option<u64>,
 }
 
 impl Spec {
+    /// Whether it names a snapshot.
+    pub fn is_snapshot(&self) -> bool {
+        !self.snap.is_empty() || self.snap_id.is_some()
+    }
+
+    /// The snapshot's name, or `@` and its id as rbd-nbd shows that, or nothing.
+    pub fn snap_label(&self) -> String {
+        self.snap_id.map_or_else(|| self.snap.clone(), |id| format!("@{id}"))
+    }
+
     /// This spec, with the pool from `default` if it names none.
     pub fn in_pool(mut self, default: impl FnOnce() -> Result<String>) -> Result<Self> {
         if self.pool.is_empty() {
@@ -57,6 +70,7 @@ impl FromStr for Spec {
             namespace: namespace.into(),
             image: image.into(),
             snap: snap.unwrap_or_default().into(),
+            snap_id: None,
         })
     }
 }
@@ -66,7 +80,7 @@ impl fmt::Display for Spec {
         for part in [&self.pool, &self.namespace].into_iter().filter(|part| !part.is_empty()) {
             write!(out, "{part}/")?;
         }
-        write!(out, "{}{}{}", self.image, if self.snap.is_empty() { "" } else { "@" }, self.snap)
+        write!(out, "{}{}{}", self.image, if self.is_snapshot() { "@" } else { "" }, self.snap_label())
     }
 }
 

@@ -1,14 +1,23 @@
 //! An image with its cache on top: what `serve` and a mapping's worker export.
 
+use std::ffi::CStr;
 use std::rc::Rc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cache::{Cache, Mode, Slots};
-use crate::error::Result;
-use crate::image::{self, Image, Opened};
-use crate::spec::Spec;
+use crate::cache::{Cache, Mode, Slots, Tuning};
+use crate::disk::Disk;
+use crate::error::{Context, Result, bail};
+use crate::image::{self, Access, Hook, Image, Opened};
+use crate::limits::{CACHE_BYTES_MAX, CACHE_BYTES_MIN, MIB};
+use crate::spec::{Spec, parse_size};
 use crate::store::Store;
+use crate::store::rbd::Settings;
+
+/// Ceph's built-in values. They suit librbd's cache, so they count as not set.
+const CEPH_CACHE_BYTES: u64 = 32 * MIB;
+const CEPH_DIRTY_BYTES: u64 = 24 * MIB;
 
 /// What to open, and how. It may hold a key, so it has no `Debug`.
 #[derive(Clone, Serialize, Deserialize)]
@@ -19,10 +28,12 @@ pub struct Config {
     pub spec: Spec,
     /// Whether to refuse writes.
     pub read_only: bool,
+    /// Whether to keep the lock from other writers.
+    pub exclusive: bool,
     /// What the user asked for.
     pub cache_mode: Mode,
-    /// For dirty and clean data together.
-    pub cache_bytes: u64,
+    /// For dirty and clean data together, if the user has said.
+    pub cache_bytes: Option<u64>,
 }
 
 /// The open layers.
@@ -33,11 +44,29 @@ pub struct Stack {
 }
 
 impl Stack {
-    /// Opens the image, with dirty pages kept in `slots`.
-    pub async fn open(config: &Config, slots: Slots) -> Result<Self> {
-        let Opened { image, events, cache_wanted } = image::open(&config.store, &config.spec, config.read_only).await?;
-        let mode = if config.cache_mode == Mode::Auto && !cache_wanted { Mode::None } else { config.cache_mode };
-        Ok(Self { cache: Cache::start(image.clone(), events, mode, config.cache_bytes, slots), image })
+    /// Opens the image. `slots` makes the place for dirty pages, and may hold the cache to less if there is none.
+    pub async fn open(
+        config: &Config,
+        hook: Option<Rc<dyn Hook>>,
+        slots: impl FnOnce(&mut Tuning) -> Result<Slots>,
+    ) -> Result<Self> {
+        let access = Access { read_only: config.read_only, exclusive: config.exclusive, hook };
+        let Opened { image, events, settings } = image::open(&config.store, &config.spec, access).await?;
+        let cache = async {
+            let mut tuning = settings.as_ref().map_or(Ok(Tuning::default()), tuning)?;
+            tuning.bytes = config.cache_bytes.unwrap_or(tuning.bytes);
+            tuning.mode = if config.cache_mode == Mode::Auto { tuning.mode } else { config.cache_mode };
+            let slots = slots(&mut tuning)?;
+            let cache = Cache::start(image.clone(), events, tuning, slots);
+            if config.exclusive { image.claim().await.map(|()| cache) } else { Ok(cache) }
+        };
+        match cache.await.context(|| format!("cannot open {}", config.spec)) {
+            Ok(cache) => Ok(Self { image, cache }),
+            Err(error) => {
+                let _ = image.close().await;
+                Err(error)
+            }
+        }
     }
 
     /// Writes everything back, then lets go of the image. An error means that answered writes may be lost.
@@ -50,6 +79,38 @@ impl Stack {
         }
         Ok(())
     }
+}
+
+/// What Ceph's `rbd_cache*` options ask for.
+fn tuning(settings: &Settings) -> Result<Tuning> {
+    let size = |option: &CStr, built_in: u64| -> Result<Option<u64>> {
+        let bytes = settings.parsed(option, |text| parse_size(text, 1))?;
+        Ok((bytes != built_in || settings.is_overridden(option)).then_some(bytes))
+    };
+    let (bytes, dirty) = (size(c"rbd_cache_size", CEPH_CACHE_BYTES)?, size(c"rbd_cache_max_dirty", CEPH_DIRTY_BYTES)?);
+    let enabled = settings.parsed(c"rbd_cache", |text| match text.to_ascii_lowercase().as_str() {
+        "false" | "0" => Ok(false),
+        "true" | "1" => Ok(true),
+        _ => bail!(Invalid, "{text:?} is neither true nor false"),
+    })?;
+    let dirty_age_max = settings.parsed(c"rbd_cache_max_dirty_age", |text| match text.parse() {
+        Ok(seconds @ 0.0..) => Ok(Duration::from_secs_f64(f64::min(seconds, 3600.0))),
+        _ => bail!(Invalid, "{text:?} is not a number of seconds"),
+    })?;
+    let mode = if !enabled {
+        Mode::None
+    } else if dirty == Some(0) || settings.get(c"rbd_cache_policy")? == "writethrough" {
+        Mode::Writethrough
+    } else {
+        Mode::Auto
+    };
+    let default = Tuning::default();
+    Ok(Tuning {
+        mode,
+        bytes: bytes.map_or(default.bytes, |bytes| bytes.clamp(CACHE_BYTES_MIN, CACHE_BYTES_MAX)),
+        dirty_bytes_max: dirty.filter(|bytes| *bytes > 0).unwrap_or(default.dirty_bytes_max),
+        dirty_age_max,
+    })
 }
 
 /// Runs `work` on this thread's event loop, which owns the image, the cache and every connection.

@@ -33,12 +33,26 @@ def cluster():
     parent = tempfile.mkdtemp(prefix="nbd-test-")
     folder = f"{parent}/ceph"
     try:
-        run(ROOT / "scripts/ceph-up", folder, env={**os.environ, "PORT": str(free_port_pair())})
+        # Erasure coding needs three OSDs.
+        run(ROOT / "scripts/ceph-up", folder, env={**os.environ, "PORT": str(free_port_pair()), "OSDS": "3"})
         os.environ["CEPH_CONF"] = f"{folder}/ceph.conf"
         yield folder
     finally:
         run(ROOT / "scripts/ceph-up", folder, "down")
         shutil.rmtree(parent)
+
+
+@pytest.fixture(scope="session")
+def pools(cluster):
+    """Beside `rbd`: `other` with the namespace `space` and with mirroring, and the erasure-coded `coded`."""
+    run("ceph", "osd", "erasure-code-profile", "set", "small", "k=2", "m=1", "crush-failure-domain=osd")
+    run("ceph", "osd", "pool", "create", "coded", "4", "4", "erasure", "small")
+    run("ceph", "osd", "pool", "set", "coded", "allow_ec_overwrites", "true")
+    run("ceph", "osd", "pool", "create", "other", "4")
+    run("rbd", "namespace", "create", "other/space")
+    run("rbd", "mirror", "pool", "enable", "other", "image")
+    # Only a record: no rbd-mirror runs, so nothing looks for this peer.
+    run("rbd", "mirror", "pool", "peer", "add", "other", "client.user@nowhere")
 
 
 @pytest.fixture
@@ -51,8 +65,10 @@ def name(request, cluster):
 def open_image(cluster):
     """Opens an image with librbd, as a client of its own."""
     @contextlib.contextmanager
-    def opener(image, pool="rbd", namespace="", **options):
-        with rados.Rados(conffile=f"{cluster}/ceph.conf", conf={"rbd_cache": "false"}) as connection:
+    def opener(spec, conf={}, **options):
+        *location, image = spec.split("/")
+        pool, namespace = (location + ["rbd", ""][len(location):])
+        with rados.Rados(conffile=f"{cluster}/ceph.conf", conf={"rbd_cache": "false", **conf}) as connection:
             with connection.open_ioctx(pool) as context:
                 context.set_namespace(namespace)
                 with librbd.Image(context, image, **options) as opened:

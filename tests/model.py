@@ -1,10 +1,12 @@
 """A plain byte model of a disk, and a seeded workload that holds a server to it."""
 
 import random
+import struct
+import subprocess
 
 import nbd as libnbd
 
-from support import KIB, MIB, allocation
+from support import GIB, KIB, MIB, allocation
 
 WINDOW = 10 * MIB
 
@@ -96,3 +98,39 @@ class Workload:
         window, offset, length = self.pick()
         for offset, length, hole in allocation(self.clients[0], offset, length):
             assert not hole or self.model.windows[window].count(0, offset - window, offset - window + length) == length
+
+
+def exercise(server, model, seed, rounds):
+    clients = [server.connect(), server.connect(structured=False)]
+    Workload(model, clients, seed).run(rounds)
+    model.assert_same(lambda offset, length: clients[1].pread(length, offset))
+
+
+def assert_exported(spec, model):
+    """Stock rbd's export of an image matches the model. One of terabytes is exported as a diff, which skips holes."""
+    if model.size < GIB:
+        exported = subprocess.run(["rbd", "export", "--no-progress", spec, "-"], capture_output=True, check=True).stdout
+        assert len(exported) == model.size
+        return model.assert_same(lambda offset, length: exported[offset:offset + length])
+    command = ["rbd", "export-diff", "--no-progress", "--whole-object", spec, "-"]
+    diff = memoryview(subprocess.run(command, capture_output=True, check=True).stdout)[len(b"rbd diff v1\n"):]
+    rebuilt = model.copy()
+    for window in rebuilt.windows.values():
+        window[:] = bytes(len(window))
+    while (record := chr(diff[0])) != "e":
+        if record == "t":
+            diff = diff[5 + struct.unpack_from("<I", diff, 1)[0]:]
+        elif record == "s":
+            assert struct.unpack_from("<Q", diff, 1) == (model.size,)
+            diff = diff[9:]
+        else:
+            offset, length = struct.unpack_from("<QQ", diff, 1)
+            data = bytearray(diff[17:17 + length] if record == "w" else b"")
+            diff = diff[17 + len(data):]
+            for start, window in rebuilt.windows.items():
+                first, end = max(start, offset), min(start + len(window), offset + len(data))
+                if first < end:
+                    window[first - start:end - start] = data[first - offset:end - offset]
+                    data[first - offset:end - offset] = bytes(end - first)
+            assert data.count(0) == len(data), f"data outside the windows, near {offset}"
+    model.assert_same(lambda offset, length: rebuilt.windows[offset][:length])

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import tempfile
@@ -10,6 +11,7 @@ import time
 from pathlib import Path
 
 import nbd as libnbd
+import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 NBD = os.environ.get("NBD", str(ROOT / "target/release/nbd"))
@@ -50,20 +52,35 @@ def assert_object_map_valid(*specs):
         assert rbd_json("info", spec)["flags"] == [], spec
 
 
+def block(number):
+    return number.to_bytes(8, "little") * 512
+
+
+def lock_holder(name):
+    return next(iter(rbd_json("lock", "ls", name)), None)
+
+
+def stored_objects(name):
+    prefix = rbd_json("info", name)["block_name_prefix"]
+    return [line for line in run("rados", "-p", "rbd", "ls").split() if line.startswith(prefix)]
+
+
 class Server:
     """`nbd serve` on a socket of its own. Leaving the block sends SIGTERM and expects `status`."""
 
-    def __init__(self, *arguments, status=0, prefix=()):
+    def __init__(self, *arguments, status=0):
         self.folder = tempfile.TemporaryDirectory()
         self.socket, self.log_path = Path(self.folder.name, "socket"), Path(self.folder.name, "log")
         self.uri = f"nbd+unix:///?socket={self.socket}"
         self.status = status
         address = [] if "--listen" in arguments else ["--socket", self.socket]
         with self.log_path.open("w") as log:
-            command = [*prefix, NBD, "serve", *arguments, *address]
+            command = [NBD, "serve", *arguments, *address]
             self.process = subprocess.Popen([str(word) for word in command], stderr=log)
         wait_for(lambda: "listening on" in self.log() or self.process.poll() is not None)
         assert self.process.poll() is None, self.log()
+        if not address:
+            self.uri = f"nbd://{re.search('listening on (.*)', self.log())[1]}"
 
     def log(self):
         return self.log_path.read_text()
@@ -76,6 +93,9 @@ class Server:
         client.add_meta_context("base:allocation")
         client.connect_uri(self.uri)
         return client
+
+    def peak_memory(self):
+        return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) * KIB
 
     def kill(self):
         self.process.kill()
@@ -102,6 +122,13 @@ class Server:
             self.last_log = self.log()
             print(self.last_log)
             self.folder.cleanup()
+
+
+def error_of(request):
+    """The name of the error that a libnbd request ends with."""
+    with pytest.raises(libnbd.Error) as refusal:
+        request()
+    return refusal.value.errno
 
 
 def allocation(client, offset, length):

@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 import stat
 
 import nbd as libnbd
@@ -105,8 +104,7 @@ def test_flushed_and_fua_writes_outlive_the_server_and_sigterm_flushes(store, na
 def test_tcp(directory):
     nbd(*directory, "create", "disk", "--size", "1M")
     with Server("disk", *directory, "--listen", "127.0.0.1:0") as server:
-        address = re.search("listening on (.*)", server.log())[1]
-        assert run("nbdinfo", "--size", f"nbd://{address}/rbd/disk") == f"{MIB}\n"
+        assert run("nbdinfo", "--size", f"{server.uri}/rbd/disk") == f"{MIB}\n"
     assert "--allow-remote" in nbd(*directory, "serve", "disk", "--listen", "0.0.0.0:0", status=1)
 
 

@@ -2,12 +2,14 @@
 
 import json
 import os
+import pty
 import socket
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from support import GIB, Server, assert_object_map_valid, nbd, rbd, rbd_json, run
+from support import GIB, NBD, Server, assert_object_map_valid, nbd, rbd, rbd_json, run
 
 
 def test_an_images_life(store, name):
@@ -44,6 +46,57 @@ def test_stock_rbd_takes_our_image_for_its_own(name):
     rbd("rm", "--no-progress", name)
     nbd("rm", f"{name}-stock")
     assert sorted(rbd_json("ls")) == nbd("ls").splitlines()
+
+
+@pytest.mark.parametrize("flags", [
+    "--object-size 4K",
+    "--order 25 --image-feature layering --image-feature exclusive-lock,object-map",
+    "--object-size 1M --stripe-unit 64K --stripe-count 3",
+    "--stripe-unit 4M --stripe-count 1 --image-shared",
+    "--data-pool coded",
+    "--image-format 2 --data-pool other --image-feature layering",
+])
+def test_create_takes_rbds_flags(name, pools, flags):
+    nbd("create", name, "--size", "9M", "--id", "user", *flags.split())
+    rbd("create", f"{name}-stock", "--size", "9M", *flags.split())
+    ours, stock = rbd_json("info", name), rbd_json("info", f"{name}-stock")
+    for key in ("objects", "order", "features", "flags", "stripe_unit", "stripe_count", "data_pool"):
+        assert ours.get(key) == stock.get(key)
+    assert ours["block_name_prefix"].removesuffix(ours["id"]) == stock["block_name_prefix"].removesuffix(stock["id"])
+    rbd("bench", name, "--io-type", "write", "--io-total", "256K", "--io-pattern", "rand")
+    if "object-map" in ours["features"]:
+        assert_object_map_valid(name)
+    nbd("rm", name)
+    assert ours["id"] not in run("rados", "-p", ours.get("data_pool", "rbd"), "ls")
+
+
+def test_create_follows_the_defaults_and_refuses_nonsense(name, pools):
+    defaults = "--rbd_default_features 5 --rbd_default_order 20"
+    nbd("create", name, "--size", "9M", env={**os.environ, "CEPH_ARGS": defaults})
+    assert (rbd_json("info", name)["features"], rbd_json("info", name)["order"]) == (["layering", "exclusive-lock"], 20)
+    run("ceph", "osd", "pool", "create", "append-only", "1", "1", "erasure", "small")
+    for flags, cause in [
+        ("--object-size 3M", "power of two"),
+        ("--object-size 64M", "from 4 KiB to 32 MiB"),
+        ("--stripe-unit 3K --stripe-count 2", "must divide"),
+        ("--stripe-unit 0 --stripe-count 2", "must divide"),
+        ("--image-feature object-map", "needs exclusive-lock"),
+        ("--image-feature journaling", "use `rbd create`"),
+        ("--image-feature layers", "is not one of"),
+        ("--data-pool absent", "no pool named"),
+        ("--data-pool append-only", "allow_ec_overwrites"),
+    ]:
+        assert cause in nbd("create", f"{name}-bad", "--size", "1G", *flags.split(), status=1)
+    assert f"{name}-bad" not in nbd("ls")
+
+
+def test_rm_shows_progress_on_a_terminal_only(store, name):
+    for image in (name, f"{name}-piped"):
+        nbd(*store, "create", image, "--size", "4M", "--object-size", "64K")
+    terminal, device = pty.openpty()
+    subprocess.run([NBD, *store, "rm", name], stderr=device, check=True, env={**os.environ, "TERM": "xterm"})
+    assert b"removing" in os.read(terminal, 65536)
+    assert subprocess.run([NBD, *store, "rm", f"{name}-piped"], capture_output=True, check=True).stderr == b""
 
 
 def test_the_directory_store_guards_itself(directory):

@@ -10,7 +10,8 @@ import pytest
 
 from support import NBD, ROOT, run
 
-KERNELS = {"linux-6.12.sh": "linux-image-6.12-amd64", "linux-6.1.sh": "linux-image-amd64"}
+KERNELS = {"linux-6.12.sh": "linux-image-6.12-amd64", "changes.sh": "linux-image-6.12-amd64",
+           "linux-6.1.sh": "linux-image-amd64"}
 CASES = [(file, case) for file in KERNELS
          for case in re.findall(r"^(test_\w+)\(\)", (ROOT / "tests/guest" / file).read_text(), re.MULTILINE)]
 

@@ -1,13 +1,11 @@
 """Seeded random requests over two connections, through a cache small enough to evict, against a byte model."""
 
 import json
-import struct
-import subprocess
 
 import pytest
 
-from model import Model, Workload
-from support import GIB, MIB, TIB, Server, assert_object_map_valid, nbd, rbd, run
+from model import Model, assert_exported, exercise
+from support import GIB, MIB, TIB, Server, assert_object_map_valid, nbd, rbd
 
 SMALL_CACHE = ["--cache-size", "2M"]
 # Neither is a multiple of the object size, and the first is not even one of 512.
@@ -16,40 +14,6 @@ SMALL, HUGE = 21 * MIB + 12345, 2 * TIB + 101 * MIB + 512
 
 def new_model(size):
     return Model(size, around=[4 * GIB, 2 * TIB])
-
-
-def exercise(server, model, seed, rounds):
-    clients = [server.connect(), server.connect(structured=False)]
-    Workload(model, clients, seed).run(rounds)
-    model.assert_same(lambda offset, length: clients[1].pread(length, offset))
-
-
-def assert_exported(spec, model):
-    """Stock rbd's export of an image matches the model. One of terabytes is exported as a diff, which skips holes."""
-    if model.size < GIB:
-        exported = subprocess.run(["rbd", "export", "--no-progress", spec, "-"], capture_output=True, check=True).stdout
-        assert len(exported) == model.size
-        return model.assert_same(lambda offset, length: exported[offset:offset + length])
-    command = ["rbd", "export-diff", "--no-progress", "--whole-object", spec, "-"]
-    diff = memoryview(subprocess.run(command, capture_output=True, check=True).stdout)[len(b"rbd diff v1\n"):]
-    rebuilt = new_model(model.size)
-    while (record := chr(diff[0])) != "e":
-        if record == "t":
-            diff = diff[5 + struct.unpack_from("<I", diff, 1)[0]:]
-        elif record == "s":
-            assert struct.unpack_from("<Q", diff, 1) == (model.size,)
-            diff = diff[9:]
-        else:
-            offset, length = struct.unpack_from("<QQ", diff, 1)
-            data = bytearray(diff[17:17 + length] if record == "w" else b"")
-            diff = diff[17 + len(data):]
-            for start, window in rebuilt.windows.items():
-                first, end = max(start, offset), min(start + len(window), offset + len(data))
-                if first < end:
-                    window[first - start:end - start] = data[first - offset:end - offset]
-                    data[first - offset:end - offset] = bytes(end - first)
-            assert data.count(0) == len(data), f"data outside the windows, near {offset}"
-    model.assert_same(lambda offset, length: rebuilt.windows[offset][:length])
 
 
 @pytest.mark.parametrize("size, mode", [(SMALL, "auto"), (HUGE, "auto"), (SMALL, "writethrough"), (SMALL, "none")])
@@ -82,8 +46,6 @@ def test_directory_store(directory, size, mode):
     (SMALL, "auto", "--image-feature layering"),
     (SMALL, "writeback", "--image-feature layering"),
     (SMALL, "auto", "--image-feature exclusive-lock"),
-    (SMALL, "auto", "--object-size 64K"),
-    (SMALL, "auto", "--object-size 1M --stripe-unit 64K --stripe-count 3"),
 ])
 def test_ceph(name, size, mode, flags):
     rbd("create", name, "--size", f"{size}B", *flags.split())
@@ -106,15 +68,3 @@ def test_ceph(name, size, mode, flags):
         client = server.connect()
         assert client.is_read_only()
         snapshots[f"{name}@1"].assert_same(lambda offset, length: client.pread(length, offset))
-
-
-def test_namespace_and_data_pool(name):
-    run("ceph", "osd", "pool", "create", "data", "4")
-    rbd("namespace", "create", "rbd/space")
-    spec, model = f"rbd/space/{name}", new_model(SMALL)
-    rbd("create", spec, "--size", f"{SMALL}B", "--data-pool", "data")
-    with Server(spec, "--id", "user", *SMALL_CACHE) as server:
-        exercise(server, model, seed=1, rounds=100)
-    rbd("snap", "create", "--no-progress", f"{spec}@end")
-    assert_exported(f"{spec}@end", model)
-    assert_object_map_valid(spec)

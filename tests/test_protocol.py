@@ -192,9 +192,7 @@ def test_a_client_that_never_reads_costs_bounded_memory(server):
     client = Raw(server).transmit()
     client.send(request(0, length=4 * MIB) * 1000)
     assert server.connect().pread(SIZE // 2, 0) == bytes(SIZE // 2)
-    with open(f"/proc/{server.process.pid}/status") as status:
-        [peak_kib] = [int(line.split()[1]) for line in status if line.startswith("VmHWM")]
-    assert peak_kib < 300 * 1024
+    assert server.peak_memory() < 300 * MIB
 
 
 def test_seeded_garbage(server):

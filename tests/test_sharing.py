@@ -5,23 +5,13 @@ import time
 
 import nbd as libnbd
 import pytest
+import rados
+import rbd as librbd
 
-from support import KIB, MIB, Server, assert_object_map_valid, nbd, rbd, rbd_json, run, wait_for
+from support import (KIB, MIB, Server, assert_object_map_valid, block, error_of, lock_holder, nbd, rbd, rbd_json, run,
+                     stored_objects, wait_for)
 
 FEATURES = {"default": [], "none": ["--image-feature", "layering"]}
-
-
-def block(number):
-    return number.to_bytes(8, "little") * 512
-
-
-def lock_holder(name):
-    return next(iter(rbd_json("lock", "ls", name)), None)
-
-
-def stored_objects(name):
-    prefix = rbd_json("info", name)["block_name_prefix"]
-    return [line for line in run("rados", "-p", "rbd", "ls").split() if line.startswith(prefix)]
 
 
 @pytest.mark.parametrize("features, mode", [("default", "auto"), ("none", "writeback")])
@@ -146,58 +136,6 @@ def test_without_a_lock_a_second_watcher_means_write_through(name, open_image):
             assert not is_answered_early()
 
 
-def test_a_dead_owners_lock_is_broken_after_blocklisting_it(name, open_image):
-    rbd("create", name, "--size", "8M")
-    with Server(name) as server:
-        server.connect().pwrite(block(1), 0, libnbd.CMD_FLAG_FUA)
-        dead = lock_holder(name)
-        server.kill()
-    with Server(name, "--id", "user") as server:
-        client = server.connect()
-        client.pwrite(block(2), 4 * MIB)
-        assert client.pread(4 * KIB, 0) == block(1)
-        assert dead["address"] in run("ceph", "osd", "blocklist", "ls")
-    assert_object_map_valid(name)
-
-
-def test_a_fenced_server_fails_everything_and_writes_nothing(name, open_image):
-    rbd("create", name, "--size", "8M")
-    with Server(name, status=1) as server:
-        client = server.connect()
-        client.pwrite(block(1), 0)
-        with server.stopped():
-            holder = lock_holder(name)
-            rbd("lock", "rm", name, holder["id"], holder["locker"])
-            with open_image(name) as peer:
-                peer.write(block(2), 0)
-        with pytest.raises(libnbd.Error):
-            client.flush()
-        run("ceph", "osd", "blocklist", "rm", holder["address"])
-        for request in (client.flush, lambda: client.pread(512, 0), lambda: client.pwrite(block(3), 0)):
-            with pytest.raises(libnbd.Error) as refusal:
-                request()
-            assert refusal.value.errno == "EIO"
-    assert "4 KiB of writes did not reach the store: " in server.last_log and "blocklisted" in server.last_log
-    with open_image(name) as image:
-        assert image.read(0, 4 * KIB) == block(2)
-
-
-def test_a_lost_watch_is_renewed_with_the_lock(name, open_image):
-    rbd("create", name, "--size", "8M")
-    with Server(name) as server:
-        client = server.connect()
-        client.pwrite(block(1), 0)
-        with server.stopped():
-            wait_for(lambda: rbd_json("status", name)["watchers"] == [], 60)
-        wait_for(lambda: "watched again" in server.log())
-        [watcher] = rbd_json("status", name)["watchers"]
-        assert lock_holder(name)["id"] == f"auto {watcher['cookie']}"
-        client.pwrite(block(2), 4 * MIB)
-        rbd("snap", "create", "--no-progress", f"{name}@s")
-    with open_image(name, snapshot="s", read_only=True) as image:
-        assert (image.read(0, 4 * KIB), image.read(4 * MIB, 4 * KIB)) == (block(1), block(2))
-
-
 def test_locks_that_are_not_handed_over_refuse_writes(name, open_image):
     rbd("create", name, "--size", "8M")
 
@@ -237,25 +175,123 @@ def test_trim_removes_objects_and_no_hole_keeps_them(name):
     assert_object_map_valid(name)
 
 
-def test_what_is_not_supported_is_refused_by_name(name, monkeypatch, tmp_path):
-    def refusal(image, *flags):
-        return nbd("serve", image, *flags, "--socket", tmp_path / "socket", status=1)
+@pytest.mark.parametrize("features", FEATURES)
+def test_two_of_us_take_turns(name, features):
+    rbd("create", name, "--size", "8M", *FEATURES[features])
+    with Server(name) as one, Server(name) as other:
+        clients = [one.connect(), other.connect()]
+        for turn in range(1, 20):
+            clients[turn % 2].pwrite(block(turn), 0)
+            clients[turn % 2].flush()
+            assert [client.pread(4 * KIB, 0) for client in clients] == [block(turn)] * 2
 
+
+def test_exclusive_keeps_other_writers_out(name, open_image, tmp_path):
     rbd("create", name, "--size", "8M")
-    rbd("snap", "create", "--no-progress", f"{name}@s")
-    rbd("clone", "--rbd-default-clone-format", "2", f"{name}@s", f"{name}-child")
-    assert "is a clone" in refusal(f"{name}-child")
+    with Server(name) as yielding, Server(name, "--exclusive") as server, open_image(name) as peer:
+        assert "exclusively" in nbd("serve", name, "--exclusive", "--socket", tmp_path / "socket", status=1)
+        assert error_of(lambda: yielding.connect().pwrite(block(1), 0)) == "EPERM"
+        holder = lock_holder(name)
+        # Having borrowed the lock for a snapshot gives no right to it afterwards.
+        peer.create_snap("s")
+        wait_for(lambda: lock_holder(name) == holder)
+        with pytest.raises(librbd.ReadOnlyImage):
+            peer.write(block(1), 0)
+        assert "Read-only" in rbd("feature", "disable", name, "exclusive-lock", "object-map", status=30)
+        server.connect().pwrite(block(2), 0)
+    rbd("create", f"{name}-plain", "--size", "8M", *FEATURES["none"])
+    assert "needs the exclusive-lock" in nbd("serve", f"{name}-plain", "--exclusive", "--socket", "s", status=1)
 
-    rbd("feature", "enable", name, "journaling")
-    assert "journaling feature" in refusal(name)
-    with Server(name, "--read-only"):
-        pass
 
-    rbd("create", f"{name}-source", "--size", "8M")
-    rbd("migration", "prepare", f"{name}-source", f"{name}-target")
-    assert "migrating feature" in refusal(f"{name}-target", "--read-only")
+def test_features_that_appear_are_refused_by_name_until_they_go(name, pools, cluster, open_image, tmp_path):
+    spec = f"other/{name}"
+    rbd("create", spec, "--size", "8M")
+    rbd("mirror", "image", "enable", spec, "snapshot")
+    header = f"rbd_header.{rbd_json('info', spec)['id']}"
 
-    monkeypatch.setenv("RBD_FORCE_ALLOW_V1", "1")
-    rbd("create", f"{name}-old", "--size", "8M", "--image-format", "1")
-    assert "format 1" in refusal(f"{name}-old")
-    assert f"{name}-old" in nbd("ls").split()
+    def store_features(bits):
+        """No command of this release sets these."""
+        with rados.Rados(conffile=f"{cluster}/ceph.conf") as connection, connection.open_ioctx("other") as context:
+            with rados.WriteOpCtx() as operation:
+                context.set_omap(operation, ("features",), (bits.to_bytes(8, "little"),))
+                context.operate_write_op(operation, header)
+            context.notify(header)
+
+    def command(*words):
+        return lambda: rbd(*words)
+
+    with Server(spec) as server:
+        client = server.connect()
+        for number, (feature, readable, appear, go) in enumerate([
+            ("non-primary", True, command("mirror", "image", "demote", spec),
+             lambda: (rbd("mirror", "image", "promote", spec), rbd("mirror", "image", "disable", spec))),
+            ("journaling", True, command("feature", "enable", spec, "journaling"),
+             command("feature", "disable", spec, "journaling")),
+            ("unknown-bit-40", True, lambda: store_features(0x3d | 1 << 40), lambda: store_features(0x3d)),
+            ("dirty-cache", False, lambda: store_features(0x83d), lambda: store_features(0x3d)),
+            ("migrating", False, lambda: store_features(0x23d), lambda: store_features(0x3d)),
+        ]):
+            client.pwrite(block(number), 0)
+            appear()
+            assert error_of(lambda: client.pwrite(block(99), 0)) in ("EPERM", "EIO")
+            wait_for(lambda: feature in server.log())
+            assert feature in nbd("serve", spec, "--socket", tmp_path / "socket", status=1)
+            if readable:
+                assert client.pread(4 * KIB, 0) == block(number)
+                with Server(spec, "--read-only") as reader:
+                    assert reader.connect().pread(4 * KIB, 0) == block(number)
+            else:
+                assert error_of(lambda: client.pread(512, 0)) == "EIO"
+            go()
+            assert client.pread(4 * KIB, 0) == block(number)
+        client.pwrite(block(7), 0)
+
+
+def test_a_real_migration_is_refused(name, tmp_path):
+    rbd("create", name, "--size", "8M")
+    rbd("migration", "prepare", name, f"{name}-target")
+    assert "migrating feature" in nbd("serve", f"{name}-target", "--read-only", "--socket", tmp_path / "s", status=1)
+
+
+def test_a_snapshot_by_id_and_its_removal(name, pools):
+    spec = f"other/{name}"
+    rbd("create", spec, "--size", "8M")
+    rbd("mirror", "image", "enable", spec, "snapshot")
+    with Server(spec) as server:
+        server.connect().pwrite(block(1), 0)
+        number = rbd("mirror", "image", "snapshot", spec).split()[-1]
+        server.connect().pwrite(block(2), 0)
+    assert "no snapshot with the id" in nbd("serve", spec, "--snap-id", "9999", "--socket", "s", status=1)
+    with Server(spec, "--snap-id", number) as server:
+        client = server.connect()
+        assert client.is_read_only() and client.pread(4 * KIB, 0) == block(1)
+        rbd("mirror", "image", "disable", spec)
+        assert error_of(lambda: client.pread(512, 0)) == "EIO"
+    assert "the snapshot was removed" in server.last_log
+
+
+def test_cache_options_of_the_image_beat_the_pools_which_beat_the_configuration(name, pools, monkeypatch, open_image):
+    spec, turns = f"other/space/{name}", iter(range(1, 99))
+    rbd("create", spec, "--size", "8M")
+    rbd("config", "image", "set", spec, "rbd_cache_max_dirty_age", "600")
+
+    def writes_back(*flags, length=4 * KIB):
+        with Server(spec, *flags) as server, open_image(spec, read_only=True) as image:
+            data = block(next(turns))
+            server.connect().pwrite(data * (length // len(data)), 0)
+            time.sleep(1.2)
+            return image.read(0, 4 * KIB) != data
+
+    assert writes_back()
+    monkeypatch.setenv("CEPH_ARGS", "--rbd_cache=false")
+    assert not writes_back() and writes_back("--cache", "writeback")
+    rbd("config", "pool", "set", "other", "rbd_cache", "true")
+    try:
+        assert writes_back(length=2 * MIB)
+        for option, value in [("", "false"), ("_policy", "writethrough"), ("_max_dirty", "0"), ("_max_dirty", "1M"),
+                              ("_size", "1048576")]:
+            rbd("config", "image", "set", spec, f"rbd_cache{option}", value)
+            assert not writes_back(length=2 * MIB), option
+            rbd("config", "image", "remove", spec, f"rbd_cache{option}")
+    finally:
+        rbd("config", "pool", "remove", "other", "rbd_cache")

@@ -248,10 +248,6 @@ impl Dirty {
         self.holds.retain(|hold| hold != range);
     }
 
-    pub fn is_held(&self, range: &Range<u64>) -> bool {
-        self.holds.iter().any(|hold| overlap(hold, range).is_some())
-    }
-
     pub fn is_sealed(&self, range: &Range<u64>) -> bool {
         let spans = self.spans.range(blocks(range, self.span_bytes));
         spans.flat_map(|(_, span)| &span.sealed).any(|batch| batch.touches(range))

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use super::Cache;
 use super::policy::Policy;
 use crate::disk::{Event, Events};
-use crate::error::{Error, Kind, Result};
+use crate::error::Result;
 
 const EVERYTHING: Range<u64> = 0..u64::MAX;
 
@@ -30,16 +30,13 @@ impl Cache {
                 state.policy = Policy::new(self.mode, sharing);
                 state.forget(&EVERYTHING);
             }
-            Event::Resized => {
+            Event::Resized(followed) => {
                 let (mut state, size) = (self.state(), self.disk.geometry().size);
                 state.dirty.supersede(&(size..u64::MAX), None);
                 state.forget(&EVERYTHING);
-                self.size.send_replace(size);
-            }
-            Event::Revoked if self.state().admitted == 0 && self.state().dirty.is_empty() => {}
-            Event::Revoked => {
-                let error = Error::new(Kind::Fenced, "the image's lock was broken while we had writes for it");
-                return self.vet(Err(error));
+                if let Some(follower) = &*self.resizes.borrow() {
+                    let _ = follower.send((size, followed));
+                }
             }
             Event::Fenced(error) => self.fence(&error),
         }

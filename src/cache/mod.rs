@@ -19,15 +19,17 @@ mod write;
 mod writeback;
 
 use std::cell::{RefCell, RefMut};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use tokio::sync::{Mutex, Notify, watch};
+use tokio::sync::{Mutex, Notify, mpsc, oneshot};
 use tokio::task::spawn_local;
 
-pub use policy::Mode;
+pub use policy::{Mode, Tuning};
 pub use slots::Slots;
 
 use self::ahead::Ahead;
@@ -45,18 +47,21 @@ use crate::spec::human_size;
 /// The most that one batch holds.
 const SPAN_BYTES_MAX: u64 = 4 * MIB;
 
+/// A new size, and a sender to drop once it has been acted on.
+pub type Resize = (u64, oneshot::Sender<()>);
+
 /// The cache of one image, shared by all its connections.
 pub struct Cache {
     disk: Rc<dyn Disk>,
     mode: Mode,
     state: RefCell<State>,
-    /// Changes pass this one at a time, in the order of their arrival.
-    admission: Mutex<()>,
+    /// Writes take room one at a time, in the order of their arrival.
+    staging: Mutex<()>,
     /// Fires when something that a request may wait for has happened.
     progress: Notify,
     /// Fires when there may be something to write back.
     work: Notify,
-    size: watch::Sender<u64>,
+    resizes: RefCell<Option<mpsc::UnboundedSender<Resize>>>,
 }
 
 struct State {
@@ -68,6 +73,9 @@ struct State {
     policy: Policy,
     /// Pages that dirty and clean data share.
     pages: u64,
+    dirty_age_max: Duration,
+    /// The ranges of the changes that are neither staged nor committed yet, in the order of their arrival.
+    arrivals: BTreeMap<u64, Range<u64>>,
     /// Whether changes are admitted.
     open: bool,
     /// Changes that were admitted, and are neither wholly staged nor committed yet.
@@ -107,18 +115,21 @@ impl State {
 }
 
 impl Cache {
-    /// Puts a cache of `bytes` over `disk`. It admits writes once `events` tells it to resume.
-    pub fn start(disk: Rc<dyn Disk>, events: Events, mode: Mode, bytes: u64, slots: Slots) -> Rc<Self> {
+    /// Puts a cache over `disk`. It admits writes once `events` tells it to resume.
+    pub fn start(disk: Rc<dyn Disk>, events: Events, tuning: Tuning, slots: Slots) -> Rc<Self> {
+        let Tuning { mode, bytes, dirty_bytes_max, dirty_age_max } = tuning;
         let geometry = disk.geometry();
         let ahead = Ahead::new(bytes);
         let mut state = State {
-            pace: Pace::new(slots.ceiling()),
+            pace: Pace::new(slots.ceiling().min(dirty_bytes_max / PAGE_BYTES).max(1)),
             dirty: Dirty::new(slots, geometry.batch_bytes.clamp(PAGE_BYTES, SPAN_BYTES_MAX)),
             clean: Clean::new(),
             traffic: Traffic::default(),
             policy: Policy::new(mode, Sharing::Yielded),
             pages: (bytes - ahead.capacity_bytes()) / PAGE_BYTES,
             ahead,
+            dirty_age_max,
+            arrivals: BTreeMap::new(),
             open: false,
             admitted: 0,
             flushed_before: 0,
@@ -131,19 +142,21 @@ impl Cache {
             disk,
             mode,
             state: RefCell::new(state),
-            admission: Mutex::new(()),
+            staging: Mutex::new(()),
             progress: Notify::new(),
             work: Notify::new(),
-            size: watch::Sender::new(geometry.size),
+            resizes: RefCell::new(None),
         });
         spawn_local(cache.clone().write_back());
         spawn_local(cache.clone().follow(events));
         cache
     }
 
-    /// Follows the disk's size.
-    pub fn sizes(&self) -> watch::Receiver<u64> {
-        self.size.subscribe()
+    /// The changes of the disk's size from now on. There can be one follower.
+    pub fn resizes(&self) -> mpsc::UnboundedReceiver<Resize> {
+        let (sender, resizes) = mpsc::unbounded_channel();
+        self.resizes.replace(Some(sender));
+        resizes
     }
 
     /// Writes everything back and stops. No request may be running. An error means that answered writes are lost.

@@ -1,5 +1,7 @@
 //! How far the cache may go, given what the user asked for and who else uses the image.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use crate::disk::Sharing;
@@ -15,6 +17,25 @@ pub enum Mode {
     Writethrough,
     /// Write through, and keep no data for reads
     None,
+}
+
+/// How a cache is set up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tuning {
+    /// How far it may go.
+    pub mode: Mode,
+    /// For dirty and clean data together.
+    pub bytes: u64,
+    /// A limit on dirty data, if it is below three quarters of `bytes`.
+    pub dirty_bytes_max: u64,
+    /// How long a write may wait for neighbours.
+    pub dirty_age_max: Duration,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self { mode: Mode::Auto, bytes: 128 << 20, dirty_bytes_max: u64::MAX, dirty_age_max: Duration::from_secs(1) }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -47,7 +47,7 @@ impl Cache {
             let mut state = self.state();
             state.check()?;
             let window = state.ahead.observe(&range);
-            if state.holds(&range) {
+            if state.holds(&range) && self.disk.is_current() {
                 return Ok(state.hit(&range));
             }
             (window, state.dirty.runs(&range).map(|(offset, data)| (offset, data.to_vec())).collect::<Vec<_>>())
@@ -64,7 +64,7 @@ impl Cache {
 
     /// What the store holds in `range`. It is kept if that is allowed, and `window` more bytes are read ahead.
     async fn fetch(&self, range: &Range<u64>, window: Option<u64>, priority: Priority) -> Result<Bytes> {
-        if !self.state().policy.keeps_clean {
+        if !self.state().policy.keeps_clean || !self.disk.is_current() {
             return self.vet(self.disk.read(range.clone()).await);
         }
         let end = range.end.next_multiple_of(PAGE_BYTES).min(self.disk.geometry().size).max(range.end);

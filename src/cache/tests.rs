@@ -21,6 +21,9 @@ struct FaultyDisk {
     random: RefCell<fastrand::Rng>,
     /// Changes fail with this kind while it is set.
     fault: Cell<Option<Kind>>,
+    /// Writes wait while this is set, and clears do not.
+    full: Cell<bool>,
+    current: Cell<bool>,
     changing: RefCell<Vec<Range<u64>>>,
     reads: Cell<usize>,
     /// How many extents each write had.
@@ -58,6 +61,10 @@ impl Disk for FaultyDisk {
         Geometry { size: SIZE, read_only: false, batch_bytes: SPAN }
     }
 
+    fn is_current(&self) -> bool {
+        self.current.get()
+    }
+
     async fn read(&self, range: Range<u64>) -> Result<Bytes> {
         self.reads.set(self.reads.get() + 1);
         self.delay().await;
@@ -70,6 +77,9 @@ impl Disk for FaultyDisk {
 
     async fn write(&self, extents: Vec<Extent>, durability: Durability) -> Result<()> {
         self.writes.borrow_mut().push(extents.len());
+        while self.full.get() && extents[0].data[0] != 0 {
+            self.delay().await;
+        }
         self.change(extents).await?;
         if durability == Durability::Now { self.flush().await } else { Ok(()) }
     }
@@ -131,6 +141,8 @@ fn run(seed: u64, mode: Mode, sharing: Sharing, test: impl AsyncFnOnce(&Rig)) {
             stable: vec![0; SIZE as usize].into(),
             random: fastrand::Rng::with_seed(seed).into(),
             fault: Cell::new(None),
+            full: Cell::new(false),
+            current: Cell::new(true),
             changing: RefCell::default(),
             reads: Cell::new(0),
             writes: RefCell::default(),
@@ -138,7 +150,7 @@ fn run(seed: u64, mode: Mode, sharing: Sharing, test: impl AsyncFnOnce(&Rig)) {
         let (upstream, events) = Upstream::channel();
         let file = tempfile::tempfile().unwrap();
         let slots = Slots::in_file(file.try_clone().unwrap(), MIB).unwrap();
-        let cache = Cache::start(disk.clone(), events, mode, MIB, slots);
+        let cache = Cache::start(disk.clone(), events, Tuning { mode, bytes: MIB, ..Tuning::default() }, slots);
         upstream.send(Event::Sharing(sharing)).await.unwrap();
         upstream.send(Event::Resume).await.unwrap();
         let rig = Rig { cache, disk, upstream, file };
@@ -314,13 +326,27 @@ fn a_drain_holds_back_later_writes_until_resume() {
 }
 
 #[test]
-fn a_broken_lock_fences_only_if_it_strands_writes() {
+fn a_discard_passes_writes_that_wait_for_space_unless_they_overlap() {
     run_alone(async |rig| {
-        rig.upstream.send(Event::Revoked).await.unwrap();
-        rig.write(0, 1, 512).await.unwrap();
-        assert_eq!(rig.upstream.send(Event::Revoked).await.unwrap_err().kind(), Kind::Fenced);
-        sleep(Duration::from_secs(10)).await;
-        assert!(rig.disk.writes.borrow().is_empty());
+        rig.disk.full.set(true);
+        let discards = async {
+            rig.cache.clear(2 * MIB..3 * MIB, Clear::Discard, Durability::OnFlush).await?;
+            let overlapping = rig.cache.clear(2 * MIB - 512..3 * MIB, Clear::Discard, Durability::OnFlush);
+            let free_space = async { rig.disk.full.set(false) };
+            tokio::join!(biased; overlapping, free_space).0
+        };
+        tokio::try_join!(biased; rig.write(0, 1, 2 * MIB as usize), discards).unwrap();
+        assert_eq!(rig.cache.read(2 * MIB - 513..2 * MIB - 511).await.unwrap(), [1, 0][..]);
+    });
+}
+
+#[test]
+fn copies_are_not_used_while_the_lock_is_in_doubt() {
+    run_alone(async |rig| {
+        rig.cache.read(0..512).await.unwrap();
+        rig.disk.current.set(false);
+        rig.disk.data.borrow_mut()[0] = 1;
+        assert_eq!(rig.cache.read(0..512).await.unwrap()[0], 1);
     });
 }
 

@@ -2,55 +2,72 @@
 
 use std::ops::Range;
 
-use tokio::sync::MutexGuard;
 use tokio::task::coop::unconstrained;
 
 use super::Cache;
 use super::page::SECTOR_BYTES;
 use super::policy::Writes;
-use crate::disk::{Durability, Extent};
+use crate::disk::{Durability, Extent, overlap};
 use crate::error::{Result, bail};
 
-/// A change that has been admitted. A drain waits until it is dropped.
-struct Ticket<'a>(&'a Cache);
+/// A change's place among the arrivals, until it has been staged or committed.
+struct Ticket<'a> {
+    cache: &'a Cache,
+    number: u64,
+    range: Range<u64>,
+    /// A drain waits for it.
+    admitted: bool,
+}
+
+impl<'a> Ticket<'a> {
+    /// Waits for the earlier changes that overlap `range`, so that such changes take effect in the order of their
+    /// arrival, also across connections. Others pass: a discard must not queue behind writes that wait for space.
+    async fn take(cache: &'a Cache, range: &Range<u64>) -> Result<Self> {
+        let number = cache.state().arrivals.last_key_value().map_or(0, |(last, _)| last + 1);
+        cache.state().arrivals.insert(number, range.clone());
+        let ticket = Self { cache, number, range: range.clone(), admitted: false };
+        cache.wait(|state| state.arrivals.range(..number).all(|(_, other)| overlap(other, range).is_none())).await?;
+        Ok(ticket)
+    }
+
+    /// Waits until the disk may be changed.
+    async fn admit(&mut self) -> Result<()> {
+        let cache = self.cache;
+        while !cache.state().open {
+            cache.vet(cache.disk.claim().await)?;
+            if !cache.state().open {
+                tokio::task::yield_now().await;
+            }
+            cache.state().check()?;
+        }
+        if self.range.end > cache.disk.geometry().size {
+            bail!(NoSpace, "the image has shrunk");
+        }
+        cache.state().admitted += 1;
+        self.admitted = true;
+        Ok(())
+    }
+}
 
 impl Drop for Ticket<'_> {
     fn drop(&mut self) {
-        let mut state = self.0.state();
-        state.admitted -= 1;
-        if !state.open {
-            self.0.progress.notify_waiters();
-        }
+        let mut state = self.cache.state();
+        state.arrivals.remove(&self.number);
+        state.admitted -= usize::from(self.admitted);
+        self.cache.progress.notify_waiters();
     }
 }
 
 impl Cache {
-    /// Waits until `range` may be changed. No later change is admitted while the guard is held, so changes that
-    /// overlap take effect in the order of their arrival, also across connections.
-    async fn admit(&self, range: &Range<u64>) -> Result<(MutexGuard<'_, ()>, Ticket<'_>)> {
-        // A forced yield here would let a later request take this one's place in the queue.
-        let turn = unconstrained(self.admission.lock()).await;
-        self.wait(|state| !state.dirty.is_held(range)).await?;
-        while !self.state().open {
-            self.vet(self.disk.claim().await)?;
-            if !self.state().open {
-                tokio::task::yield_now().await;
-            }
-            self.state().check()?;
-        }
-        if range.end > self.disk.geometry().size {
-            bail!(NoSpace, "the image has shrunk");
-        }
-        self.state().admitted += 1;
-        Ok((turn, Ticket(self)))
-    }
-
     pub(super) async fn write_extent(&self, extent: Extent, durability: Durability) -> Result<()> {
         let range = extent.range();
         if !(range.start.is_multiple_of(SECTOR_BYTES) && range.end.is_multiple_of(SECTOR_BYTES)) {
             return self.bypass(&range, Some(&extent.data), self.disk.write(vec![extent.clone()], durability)).await;
         }
-        let admitted = self.admit(&range).await?;
+        let mut ticket = Ticket::take(self, &range).await?;
+        // A forced yield here would let a later write take this one's place in the queue.
+        let turn = unconstrained(self.staging.lock()).await;
+        ticket.admit().await?;
         let waits = durability == Durability::Now || self.state().policy.writes == Writes::Through;
         let (mut landings, mut done) = (Vec::new(), 0);
         while done < extent.data.len() {
@@ -65,7 +82,7 @@ impl Cache {
             state.rebalance();
             self.work.notify_one();
         }
-        drop((admitted, extent));
+        drop((ticket, turn, extent));
         for landing in landings {
             landing.await.expect("a batch answers its waiters before it goes")?;
         }
@@ -82,9 +99,9 @@ impl Cache {
         data: Option<&[u8]>,
         commit: impl Future<Output = Result<()>>,
     ) -> Result<()> {
-        let (turn, _ticket) = self.admit(range).await?;
+        let mut ticket = Ticket::take(self, range).await?;
+        ticket.admit().await?;
         self.state().dirty.hold(range);
-        drop(turn);
         let result = match self.wait(|state| !state.dirty.is_sealed(range)).await {
             Ok(()) => self.vet(commit.await),
             Err(error) => Err(error),
@@ -96,7 +113,7 @@ impl Cache {
         // Part of a failed change may have landed.
         state.forget(range);
         state.dirty.release(range);
-        self.progress.notify_waiters();
+        drop(state);
         self.work.notify_one();
         result
     }

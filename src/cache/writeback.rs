@@ -15,8 +15,6 @@ use super::{Cache, State};
 use crate::disk::{Durability, Extent};
 use crate::error::Result;
 
-/// How long a write may wait for neighbours.
-const AGE_MAX: Duration = Duration::from_secs(1);
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 /// How long nothing must be dirty for its memory to go back to the system.
 const SHRINK_AFTER: Duration = Duration::from_secs(5);
@@ -66,7 +64,7 @@ impl State {
     }
 
     fn age_max(&self) -> Duration {
-        if self.policy.writes == Writes::Back { AGE_MAX } else { Duration::ZERO }
+        if self.policy.writes == Writes::Back { self.dirty_age_max } else { Duration::ZERO }
     }
 
     /// Picks the next batch to send, and counts it as in flight.

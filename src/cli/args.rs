@@ -8,9 +8,11 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use super::store::StoreArgs;
 use crate::cache::Mode;
 use crate::error::{Result, bail};
+use crate::image::Blueprint;
 use crate::kernel::Device;
 use crate::limits::{CACHE_BYTES_MAX, CACHE_BYTES_MIN, MIB};
 use crate::spec::{Spec, human_size, parse_size};
+use crate::store::rbd::Features;
 
 /// Maps Ceph RBD images to /dev/nbdN, or serves them over NBD, through a write-back cache.
 ///
@@ -34,6 +36,12 @@ pub enum Command {
         /// Use this device, such as /dev/nbd3
         #[arg(long)]
         device: Option<Device>,
+        /// Freeze the device's file systems for each snapshot
+        #[arg(long)]
+        quiesce: bool,
+        /// With --quiesce, run `PROGRAM DEVICE quiesce` and then `PROGRAM DEVICE unquiesce` instead
+        #[arg(long, value_name = "PROGRAM")]
+        quiesce_hook: Option<PathBuf>,
         #[command(flatten)]
         state: StateArgs,
     },
@@ -60,9 +68,8 @@ pub enum Command {
     Create {
         /// The new image
         spec: Spec,
-        /// Such as 512M, 10G or 1.5T. Units are powers of 1024, and a bare number means MiB, as for rbd
-        #[arg(short, long, value_parser = |text: &str| parse_size(text, MIB))]
-        size: u64,
+        #[command(flatten)]
+        image: ImageArgs,
     },
     /// Describe an image
     #[command(after_help = "Example:\n  nbd info rbd/disk --format json")]
@@ -99,15 +106,65 @@ pub struct ExportArgs {
     /// Refuse writes
     #[arg(long)]
     pub read_only: bool,
+    /// The snapshot with this id, which may be one that has no name of its own
+    #[arg(long, value_name = "ID")]
+    pub snap_id: Option<u64>,
+    /// Take the image's lock now, and lend it only for maintenance, never to another writer
+    #[arg(long)]
+    pub exclusive: bool,
     /// When writes are answered
     #[arg(long, value_enum, env = "NBD_CACHE", default_value = "auto")]
     pub cache: Mode,
-    /// The most memory for cached data. A bare number means bytes
-    #[arg(long, env = "NBD_CACHE_SIZE", value_name = "SIZE", default_value = "128M", value_parser = cache_size)]
-    pub cache_size: u64,
+    /// The most memory for cached data. A bare number means bytes [default: 128M, or rbd_cache_size if that is set]
+    #[arg(long, env = "NBD_CACHE_SIZE", value_name = "SIZE", value_parser = cache_size)]
+    pub cache_size: Option<u64>,
     /// Append the log to this file
     #[arg(long, env = "NBD_LOG_FILE", value_name = "FILE")]
     pub log_file: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct ImageArgs {
+    /// Such as 512M, 10G or 1.5T. Units are powers of 1024, and a bare number means MiB, as for rbd
+    #[arg(short, long, value_parser = |text: &str| parse_size(text, MIB))]
+    size: u64,
+    /// A power of two from 4K to 32M [default: 4M]
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| parse_size(text, 1))]
+    object_size: Option<u64>,
+    /// The object size as a power of two
+    #[arg(long, conflicts_with = "object_size", value_parser = clap::value_parser!(u8).range(12..=25))]
+    order: Option<u8>,
+    /// How much goes to one object before the next. It must divide the object size
+    #[arg(long, value_name = "SIZE", requires = "stripe_count", value_parser = |text: &str| parse_size(text, 1))]
+    stripe_unit: Option<u64>,
+    /// How many objects take stripe units in turn
+    #[arg(long, value_name = "COUNT", requires = "stripe_unit")]
+    stripe_count: Option<u64>,
+    /// Keep the data in this pool, which may be erasure-coded
+    #[arg(long, value_name = "POOL")]
+    data_pool: Option<String>,
+    /// Any of layering, exclusive-lock, object-map, fast-diff and deep-flatten, or '' for none [default: all]
+    #[arg(long, value_name = "FEATURES")]
+    image_feature: Vec<Features>,
+    /// Leave out the features that need a single writer
+    #[arg(long)]
+    image_shared: bool,
+    /// Only 2: Ceph no longer creates format 1
+    #[arg(long, value_name = "FORMAT", value_parser = ["2"], hide_possible_values = true)]
+    image_format: Option<String>,
+}
+
+impl From<ImageArgs> for Blueprint {
+    fn from(args: ImageArgs) -> Self {
+        Self {
+            size: args.size,
+            object_bytes: args.object_size.or(args.order.map(|order| 1 << order)),
+            striping: args.stripe_unit.zip(args.stripe_count),
+            data_pool: args.data_pool,
+            features: args.image_feature.into_iter().reduce(Features::with),
+            shared: args.image_shared,
+        }
+    }
 }
 
 #[derive(Args)]
@@ -125,6 +182,9 @@ pub struct UnmapArgs {
     /// Which of an image's devices, if it has several
     #[arg(long)]
     pub device: Option<Device>,
+    /// The id that the snapshot was mapped by
+    #[arg(long, value_name = "ID")]
+    pub snap_id: Option<u64>,
     /// Unmap even if it is mounted, and give up writes that cannot be stored
     #[arg(long)]
     pub force: bool,

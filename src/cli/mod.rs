@@ -10,10 +10,11 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use clap::Parser;
+use indicatif::{ProgressBar, ProgressStyle};
 
 use self::args::{Cli, Command, ExportArgs, UnmapArgs};
 use crate::error::{Result, bail};
-use crate::mapping::{self, StateDir, Target, Unmapped};
+use crate::mapping::{self, Program, StateDir, Target, Unmapped};
 use crate::spec::Spec;
 use crate::stack::{Config, event_loop};
 use crate::store::{Store, rados};
@@ -43,9 +44,11 @@ fn run(arguments: Vec<OsString>) -> Result<i32> {
         spec.in_pool(|| store.default_pool()).map(|spec| (store, spec))
     };
     match command {
-        Command::Map { export: args, device, state } => {
-            let (config, log) = export(store.resolve()?, args, log::Target::System);
-            let device = mapping::map(mapping::Request { config, device, state: StateDir(state.state_dir), log })?;
+        Command::Map { export: args, device, quiesce, quiesce_hook, state } => {
+            let (config, log) = export(store.resolve()?, args, log::Target::System)?;
+            let hook = quiesce.then(|| quiesce_hook.map_or(Ok(Program::Ours), Program::at)).transpose()?;
+            let device =
+                mapping::map(mapping::Request { config, device, hook, state: StateDir(state.state_dir), log })?;
             print(&format!("{device}\n"))?;
         }
         Command::Unmap(args) => unmap(store, args)?,
@@ -53,9 +56,9 @@ fn run(arguments: Vec<OsString>) -> Result<i32> {
             print(&output::mappings(StateDir(state.state_dir).served()?, format, pretty_format)?)?;
         }
         Command::Serve(args) => serve::serve(store.resolve()?, args)?,
-        Command::Create { spec, size } => {
+        Command::Create { spec, image } => {
             let (store, spec) = locate(store, spec)?;
-            event_loop(image::create(&store, &spec, size))?;
+            event_loop(image::create(&store, &spec, image.into()))?;
         }
         Command::Info { spec, format } => {
             let (store, spec) = locate(store, spec)?;
@@ -70,7 +73,15 @@ fn run(arguments: Vec<OsString>) -> Result<i32> {
         }
         Command::Rm { spec } => {
             let (store, spec) = locate(store, spec)?;
-            event_loop(image::remove(&store, &spec))?;
+            // It draws only on a terminal.
+            let style = ProgressStyle::with_template("removing {wide_bar} {pos}/{len} objects, {eta} left");
+            let bar = ProgressBar::no_length().with_style(style.expect("the template is valid"));
+            let removed = event_loop(image::remove(&store, &spec, |done, total| {
+                bar.set_length(total);
+                bar.set_position(done);
+            }));
+            bar.finish_and_clear();
+            removed?;
         }
         Command::Worker { folder } => return mapping::work(folder),
         Command::SyncDevice { device } => mapping::sync_device(device)?,
@@ -87,10 +98,18 @@ fn print(text: &str) -> Result<()> {
 }
 
 /// What to open and where to log. The pool is not filled in, since asking librados for it starts threads.
-fn export(store: Store, args: ExportArgs, default_log: log::Target) -> (Config, log::Target) {
-    let ExportArgs { spec, read_only, cache, cache_size, log_file } = args;
-    let config = Config { store, spec, read_only, cache_mode: cache, cache_bytes: cache_size };
-    (config, log_file.map_or(default_log, log::Target::File))
+fn export(store: Store, args: ExportArgs, default_log: log::Target) -> Result<(Config, log::Target)> {
+    let ExportArgs { spec, read_only, snap_id, exclusive, cache, cache_size, log_file } = args;
+    let spec = with_snap_id(spec, snap_id)?;
+    let config = Config { store, spec, read_only, exclusive, cache_mode: cache, cache_bytes: cache_size };
+    Ok((config, log_file.map_or(default_log, log::Target::File)))
+}
+
+fn with_snap_id(spec: Spec, snap_id: Option<u64>) -> Result<Spec> {
+    if spec.is_snapshot() && snap_id.is_some() {
+        bail!(Invalid, "give either @{} or --snap-id, not both", spec.snap);
+    }
+    Ok(Spec { snap_id, ..spec })
 }
 
 fn unmap(store: store::StoreArgs, args: UnmapArgs) -> Result<()> {
@@ -102,7 +121,7 @@ fn unmap(store: store::StoreArgs, args: UnmapArgs) -> Result<()> {
         Target::Device(device)
     } else {
         let store = store.resolve()?;
-        let spec = args.target.parse::<Spec>()?.in_pool(|| store.default_pool())?;
+        let spec = with_snap_id(args.target.parse()?, args.snap_id)?.in_pool(|| store.default_pool())?;
         Target::Image { spec, store: store.directory().map(Into::into), device: args.device }
     };
     let patience = args.drain_timeout.unwrap_or(if args.force { FORCED_DRAIN_TIME } else { DRAIN_TIME });

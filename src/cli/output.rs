@@ -24,10 +24,11 @@ struct Row {
 pub fn mappings(records: Vec<Record>, format: ListFormat, pretty: bool) -> Result<String> {
     let rows = records.into_iter().map(|Record { spec, device, pid, .. }| Row {
         id: pid,
+        snap: spec.snap_label(),
         pool: spec.pool,
         namespace: spec.namespace,
         image: spec.image,
-        snap: spec.snap,
+
         device: device.to_string(),
         cookie: device.cookie().unwrap_or_default(),
     });

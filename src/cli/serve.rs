@@ -15,14 +15,14 @@ pub fn serve(store: Store, args: ServeArgs) -> Result<()> {
         Some(path) => Address::Unix(path),
         None => tcp_address(&args.listen.unwrap_or_default(), args.allow_remote)?,
     };
-    let (mut config, log) = super::export(store, args.export, log::Target::Stderr);
+    let (mut config, log) = super::export(store, args.export, log::Target::Stderr)?;
     config.spec = config.spec.in_pool(|| config.store.default_pool())?;
     let _log = log::start(&log, &config.spec)?;
     event_loop(run(&config, &address))
 }
 
 async fn run(config: &Config, address: &Address) -> Result<()> {
-    let stack = Stack::open(config, Slots::anonymous(config.cache_bytes)?).await?;
+    let stack = Stack::open(config, None, |tuning| Slots::anonymous(tuning.bytes)).await?;
     let served = async {
         let stop = Stop::on_signal()?;
         let listener = Listener::bind(address).await?;

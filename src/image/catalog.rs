@@ -1,21 +1,17 @@
-//! Creates, describes, lists and removes images, in either store.
+//! Describes, lists and removes images, in either store.
 
 use serde::Serialize;
 
 use super::Layout;
-use super::open::{check_size, find};
+use super::open::{Access, find};
 use super::steward::Steward;
-use crate::disk::{Clear, Disk, Durability};
+use crate::disk::{Clear, Disk};
 use crate::error::{Context, Kind, Result, bail};
-use crate::limits::MAPPED_OBJECTS_MAX;
-use crate::spec::{Spec, human_size};
+use crate::spec::Spec;
 use crate::store::Store;
 use crate::store::directory::{self, Folder};
 use crate::store::rados::{Cluster, Options};
-use crate::store::rbd::{Catalog, Features, HEAD, Header, Message, NewImage};
-
-/// 4 MiB objects, as `rbd create` makes.
-const DEFAULT_ORDER: u8 = 22;
+use crate::store::rbd::{Catalog, HEAD, Header, Message};
 
 /// A description of an image. The fields are named as in `rbd info --format json`.
 #[derive(Serialize)]
@@ -38,34 +34,11 @@ pub struct Info {
     pub snapshot_count: usize,
 }
 
-fn check_head(spec: &Spec) -> Result<()> {
-    if !spec.snap.is_empty() {
+pub(super) fn check_head(spec: &Spec) -> Result<()> {
+    if spec.is_snapshot() {
         bail!(Unsupported, "that names a snapshot; use `rbd snap`");
     }
     Ok(())
-}
-
-/// Creates an empty image of `size` bytes.
-pub async fn create(store: &Store, spec: &Spec, size: u64) -> Result<()> {
-    let created = async {
-        check_head(spec)?;
-        check_size(size)?;
-        let options = match store {
-            Store::Directory(root) => return Folder::locate(root, spec)?.create(size, DEFAULT_ORDER),
-            Store::Ceph(options) => options,
-        };
-        let layout = Layout::new(DEFAULT_ORDER, None)?;
-        let objects = layout.object_count(size);
-        if objects > MAPPED_OBJECTS_MAX {
-            let most = human_size(MAPPED_OBJECTS_MAX * layout.object_bytes());
-            bail!(Invalid, "an image with an object map can hold at most {most}");
-        }
-        let catalog = Catalog::open(Cluster::connect(options).await?, &spec.pool, &spec.namespace).await?;
-        catalog
-            .create(&spec.image, &NewImage { size, order: DEFAULT_ORDER, objects, features: Features::DEFAULT })
-            .await
-    };
-    created.await.context(|| format!("cannot create {spec}"))
 }
 
 /// Describes an image or a snapshot, also one that is in use or that we could not serve.
@@ -87,8 +60,8 @@ pub async fn info(store: &Store, spec: &Spec) -> Result<Info> {
                 Ok(describe(header.id.clone(), header.prefix(), header.size, Layout::new(header.order, None)?))
             }
             Store::Ceph(options) => {
-                let (_, _, header) = find(options, spec).await?;
-                let revision = header.revision(header.snapshot_id(&spec.snap).await?).await?;
+                let (_, header) = find(options, spec).await?;
+                let revision = header.revision(header.snapshot_id(spec).await?).await?;
                 let shape = header.shape(revision.features).await?;
                 let info =
                     describe(header.id, shape.prefix, revision.size, Layout::new(revision.order, shape.striping)?);
@@ -116,28 +89,30 @@ pub async fn list(store: &Store, pool: &str, namespace: &str) -> Result<Vec<Stri
     listed.await.context(|| format!("cannot list {pool}"))
 }
 
-/// Removes an image that nobody is using.
-pub async fn remove(store: &Store, spec: &Spec) -> Result<()> {
+/// Removes an image that nobody is using. `progress` is told how many objects are done, and of how many.
+pub async fn remove(store: &Store, spec: &Spec, progress: impl Fn(u64, u64)) -> Result<()> {
     let removed = async {
         check_head(spec)?;
         match store {
-            Store::Directory(root) => Folder::locate(root, spec)?.remove(),
-            Store::Ceph(options) => remove_from_cluster(options, spec).await,
+            Store::Directory(root) => Folder::locate(root, spec)?.remove(progress),
+            Store::Ceph(options) => remove_from_cluster(options, spec, progress).await,
         }
     };
     removed.await.context(|| format!("cannot remove {spec}"))
 }
 
-async fn remove_from_cluster(options: &Options, spec: &Spec) -> Result<()> {
-    let (_, catalog, header) = find(options, spec).await?;
+async fn remove_from_cluster(options: &Options, spec: &Spec, progress: impl Fn(u64, u64)) -> Result<()> {
+    let (catalog, header) = find(options, spec).await?;
     // Without a header, this finishes a removal that was cut short.
     if check_removable(&header).await.unless(Kind::NotFound)?.is_some() {
-        let (image, events) = Steward::start(header.clone(), HEAD, false).await?;
+        let (image, events) = Steward::start(header.clone(), HEAD, Access::default()).await?;
         drop(events);
         let emptied = async {
             image.claim().await?;
             check_removable(&header).await?;
-            image.clear(0..image.geometry().size, Clear::Discard, Durability::Now).await
+            let (total, whole) = (image.layout.object_count(image.geometry().size), 0..image.layout.object_bytes());
+            let objects = (0..total).inspect(|done| progress(*done, total)).map(|object| (object, whole.clone()));
+            image.clear_objects(objects, Clear::Discard).await
         };
         let emptied = emptied.await;
         emptied.and(image.close().await)?;
@@ -150,13 +125,14 @@ async fn check_removable(header: &Header) -> Result<()> {
     if !revision.snapshots.ids.is_empty() {
         bail!(Busy, "it has snapshots; remove them with `rbd snap purge`");
     }
-    let tie = match revision.overlap {
+    let tie = match revision.parent {
         Some(_) => Some("is a clone"),
+        None if header.is_format_1() => Some("has format 1"),
         None if revision.features.check_writable().is_err() => Some("is journaled, or has a feature we cannot write"),
         None => header.dependant().await?,
     };
     if let Some(tie) = tie {
-        bail!(Unsupported, "it {tie}, so other objects refer to it; use `rbd rm`");
+        bail!(Unsupported, "it {tie}, so it has records that only `rbd rm` can remove");
     }
     if let Some(client) = header.notify(Message::Progress).await?.other_than(header.instance()) {
         bail!(Busy, "client.{client} has it open (one that crashed counts for 30 s); see `rbd status`");

@@ -77,6 +77,15 @@ impl Layout {
             .map(move |Piece { object, .. }| (object, self.bytes_below(object, start)..self.bytes_below(object, end)))
     }
 
+    /// The image's ranges that the first `length` bytes of `object` stand for, in order.
+    pub fn units(self, object: u64, length: u64) -> impl Iterator<Item = Range<u64>> {
+        let first = object / self.stripe_count * self.set_bytes() + object % self.stripe_count * self.unit_bytes;
+        split(&(0..length), self.unit_bytes).map(move |(row, part)| {
+            let start = first + row * self.unit_bytes * self.stripe_count;
+            start..start + (part.end - part.start)
+        })
+    }
+
     /// How many objects an image of `size` bytes can have.
     pub fn object_count(self, size: u64) -> u64 {
         size / self.set_bytes() * self.stripe_count
@@ -117,6 +126,8 @@ mod tests {
             let range = start..start + random.u64(1..200_000);
             let mut expected = BTreeMap::<u64, Range<u64>>::new();
             for Piece { object, object_offset, range } in layout.pieces(&range) {
+                let unit = layout.units(object, object_offset + (range.end - range.start)).last().unwrap();
+                assert_eq!(unit.end, range.end);
                 let part = expected.entry(object).or_insert(object_offset..object_offset);
                 assert_eq!(part.end, object_offset);
                 part.end += range.end - range.start;

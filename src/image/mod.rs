@@ -1,9 +1,11 @@
-//! An image as a [`Disk`]: striping and the object map here, and in `steward` everything that involves other clients.
+//! An image as a [`Disk`]: striping, parents and the object map here, and in `steward` all that involves other clients.
 
 mod catalog;
+mod create;
 mod layout;
 mod object_map;
 mod open;
+mod parent;
 mod steward;
 
 use std::cell::{Cell, RefCell};
@@ -15,19 +17,22 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 
-pub use catalog::{Info, create, info, list, remove};
+pub use catalog::{Info, info, list, remove};
+pub use create::{Blueprint, create};
 pub use layout::Layout;
-pub use open::{Opened, open};
+pub use open::{Access, Opened, open};
+pub use steward::Hook;
 
 use self::object_map::ObjectMap;
+use self::parent::{Copies, Parent};
 use crate::disk::{Clear, Disk, Durability, Extent, Geometry, Run, concat, finish_all, relative};
 use crate::error::{Error, Result, bail};
 use crate::store::rbd::ObjectState;
-use crate::store::{Change, Objects};
+use crate::store::{Change, IfAbsent, Objects};
 
 /// How many objects one request clears at a time.
 const CLEARS_IN_FLIGHT_MAX: usize = 64;
-/// How many stripe units one answer about allocation covers, with an object map and without.
+/// How many stripe units one answer about allocation covers, when the object map can give it and when not.
 const MAPPED_UNITS_MAX: usize = 1 << 14;
 const PROBED_UNITS_MAX: usize = 128;
 
@@ -39,9 +44,11 @@ pub struct Image {
     size: Cell<u64>,
     /// Present while we own the lock of an image that has one, and for a snapshot.
     map: RefCell<Option<Rc<ObjectMap>>>,
+    parent: RefCell<Option<Rc<Parent>>>,
+    copies: Copies,
     /// Why the objects cannot be believed for now.
     unreadable: RefCell<Option<Error>>,
-    /// The directory store has no other clients, and so no steward.
+    /// Nobody else changes a parent or an image in the directory store, so those have none.
     steward: Option<steward::Handle>,
 }
 
@@ -53,8 +60,8 @@ impl Image {
         read_only: bool,
         steward: Option<steward::Handle>,
     ) -> Rc<Self> {
-        let (map, unreadable) = Default::default();
-        Rc::new(Self { objects, layout, read_only, size: size.into(), map, unreadable, steward })
+        let ((map, parent, unreadable), copies) = (Default::default(), Copies::new(layout));
+        Rc::new(Self { objects, layout, read_only, size: size.into(), map, parent, copies, unreadable, steward })
     }
 
     /// Gives up the lock and the watch. Nothing may be dirty or in flight.
@@ -65,55 +72,138 @@ impl Image {
         }
     }
 
+    /// Waits until the image is known to be ours to change.
+    async fn confirm(&self) -> Result<()> {
+        match &self.steward {
+            _ if self.read_only => bail!(ReadOnly, "the image is open read-only"),
+            Some(steward) => steward.lease().wait().await,
+            None => Ok(()),
+        }
+    }
+
     fn map(&self) -> Option<Rc<ObjectMap>> {
         self.map.borrow().clone()
     }
 
     /// What the object map says, if there is one to believe.
     fn exists(&self, object: u64) -> Option<bool> {
-        self.map.borrow().as_ref()?.exists(object)
+        self.map.borrow().as_ref().filter(|_| self.is_current())?.exists(object)
     }
 
     fn check_readable(&self) -> Result<()> {
         self.unreadable.borrow().clone().map_or(Ok(()), Err)
     }
 
-    async fn read_object(&self, object: u64, part: Range<u64>) -> Result<Bytes> {
-        let length = (part.end - part.start) as usize;
-        let stored = if self.exists(object) == Some(false) { None } else { self.objects.read(object, part).await? };
-        Ok(stored.unwrap_or_else(|| vec![0; length].into()))
+    async fn read_through(&self, range: &Range<u64>, parent: Option<&Parent>) -> Result<Bytes> {
+        let reads = self.layout.objects(range).map(async |(object, part)| {
+            let start = part.start;
+            let stored =
+                if self.exists(object) == Some(false) { None } else { self.objects.read(object, part).await? };
+            Ok((object, (start, stored)))
+        });
+        let parts: BTreeMap<u64, (u64, Option<Bytes>)> = finish_all(reads).await?.into_iter().collect();
+        // Each run is the data of an object, or a range for which there is none.
+        let mut runs: Vec<Result<Bytes, Range<u64>>> = Vec::new();
+        for piece in self.layout.pieces(range) {
+            match (&parts[&piece.object], runs.last_mut()) {
+                ((start, Some(data)), _) => {
+                    let data = data.slice((piece.object_offset - start) as usize..);
+                    runs.push(Ok(data.slice(relative(&piece.range, piece.range.start))));
+                }
+                (_, Some(Err(absent))) => absent.end = piece.range.end,
+                _ => runs.push(Err(piece.range)),
+            }
+        }
+        let filled = runs.into_iter().map(async |run| match (run, parent) {
+            (Ok(data), _) => Ok(data),
+            (Err(absent), Some(parent)) => parent.read(absent).await,
+            (Err(absent), None) => Ok(vec![0; (absent.end - absent.start) as usize].into()),
+        });
+        finish_all(filled).await.map(concat)
+    }
+
+    async fn change(&self, object: u64, change: Change) -> Result<()> {
+        self.confirm().await?;
+        match change {
+            _ if self.parent_behind(object).is_some() => self.change_over_parent(object, change).await,
+            Change::Write(_) | Change::Provision(_) => self.apply(object, change, IfAbsent::Create).await.map(drop),
+            _ if self.exists(object) == Some(false) => Ok(()),
+            _ => self.apply(object, change, IfAbsent::Skip).await.map(drop),
+        }
     }
 
     /// The map is updated first, so that it never denies an object that exists, whenever we die.
-    async fn change(&self, object: u64, change: Change) -> Result<()> {
-        if self.read_only {
-            bail!(ReadOnly, "the image is open read-only");
-        }
-        let Some(map) = self.map() else { return self.objects.change(object, change).await };
+    async fn apply(&self, object: u64, change: Change, if_absent: IfAbsent) -> Result<bool> {
+        let Some(map) = self.map() else { return self.objects.change(object, change, if_absent).await };
         let removes = matches!(change, Change::Remove);
         map.set(object, if removes { ObjectState::Removing } else { ObjectState::Written }).await?;
-        self.objects.change(object, change).await?;
-        if removes { map.set(object, ObjectState::Absent).await } else { Ok(()) }
+        self.confirm().await?;
+        let applied = self.objects.change(object, change, if_absent).await?;
+        if removes {
+            map.set(object, ObjectState::Absent).await?;
+        }
+        Ok(applied)
     }
 
     async fn clear_object(&self, object: u64, part: Range<u64>, how: Clear) -> Result<()> {
         // An image that is mostly empty would otherwise keep the event loop to itself.
         tokio::task::coop::consume_budget().await;
-        let reaches_end = part.end >= self.layout.bytes_below(object, self.size.get());
         let change = match how {
             Clear::Provision => Change::Provision(part),
-            _ if self.exists(object) == Some(false) => return Ok(()),
-            _ if !reaches_end => Change::Zero(part),
+            _ if part.end < self.layout.bytes_below(object, self.size.get()) => Change::Zero(part),
             _ if part.start > 0 => Change::Truncate(part.start),
             _ => Change::Remove,
         };
         self.change(object, change).await
     }
 
+    /// Clears these parts of objects, a bounded number at a time, and starts no more after a failure.
+    async fn clear_objects(&self, parts: impl Iterator<Item = (u64, Range<u64>)>, how: Clear) -> Result<()> {
+        let failure = RefCell::new(None);
+        let parts = stream::iter(parts.take_while(|_| failure.borrow().is_none()));
+        let clears = parts.for_each_concurrent(CLEARS_IN_FLIGHT_MAX, async |(object, part)| {
+            if let Err(error) = self.clear_object(object, part, how).await {
+                failure.replace(Some(error));
+            }
+        });
+        clears.await;
+        failure.take().map_or(Ok(()), Err)
+    }
+
     async fn settle(&self, durability: Durability) -> Result<()> {
         match durability {
             Durability::Now => self.objects.sync().await,
             Durability::OnFlush => Ok(()),
+        }
+    }
+
+    async fn allocation_through(&self, range: &Range<u64>, parent: Option<&Parent>) -> Result<Vec<Run>> {
+        let units = if parent.is_none() && self.exists(0).is_some() { MAPPED_UNITS_MAX } else { PROBED_UNITS_MAX };
+        let described = self.layout.pieces(range).take(units).map(async |piece| {
+            let exists = match self.exists(piece.object) {
+                Some(exists) => exists,
+                None => self.objects.exists(piece.object).await?,
+            };
+            let hole = match parent {
+                Some(parent) if !exists => !parent.has_data(&piece.range).await?,
+                _ => !exists,
+            };
+            Ok(Run { length: piece.range.end - piece.range.start, hole })
+        });
+        let mut runs = Vec::new();
+        finish_all(described).await?.into_iter().for_each(|run| run.append_to(&mut runs));
+        Ok(runs)
+    }
+
+    /// Runs a query again if the parent was detached meanwhile: it may have been deleted, and then reads as zeros.
+    async fn with_parent<T>(&self, query: impl AsyncFn(Option<&Parent>) -> Result<T>) -> Result<T> {
+        loop {
+            self.check_readable()?;
+            let parent = self.parent.borrow().clone();
+            let result = query(parent.as_deref()).await;
+            if parent.as_ref().map(Rc::as_ptr) == self.parent.borrow().as_ref().map(Rc::as_ptr) {
+                return result;
+            }
         }
     }
 }
@@ -124,18 +214,12 @@ impl Disk for Image {
         Geometry { size: self.size.get(), read_only: self.read_only, batch_bytes: self.layout.object_bytes() }
     }
 
+    fn is_current(&self) -> bool {
+        self.steward.as_ref().is_none_or(|steward| steward.lease().is_valid())
+    }
+
     async fn read(&self, range: Range<u64>) -> Result<Bytes> {
-        self.check_readable()?;
-        let reads = self
-            .layout
-            .objects(&range)
-            .map(async |(object, part)| Ok((object, (part.start, self.read_object(object, part).await?))));
-        let parts: BTreeMap<u64, (u64, Bytes)> = finish_all(reads).await?.into_iter().collect();
-        let pieces = self.layout.pieces(&range).map(|piece| {
-            let (start, data) = &parts[&piece.object];
-            data.slice((piece.object_offset - start) as usize..).slice(relative(&piece.range, piece.range.start))
-        });
-        Ok(concat(pieces.collect()))
+        self.with_parent(async |parent| self.read_through(&range, parent).await).await
     }
 
     async fn write(&self, extents: Vec<Extent>, durability: Durability) -> Result<()> {
@@ -154,15 +238,7 @@ impl Disk for Image {
 
     /// A discard is exact, like a zero: all of the range reads as zeros afterwards.
     async fn clear(&self, range: Range<u64>, how: Clear, durability: Durability) -> Result<()> {
-        let failure = RefCell::new(None);
-        let objects = stream::iter(self.layout.objects(&range).take_while(|_| failure.borrow().is_none()));
-        let clears = objects.for_each_concurrent(CLEARS_IN_FLIGHT_MAX, async |(object, part)| {
-            if let Err(error) = self.clear_object(object, part, how).await {
-                failure.replace(Some(error));
-            }
-        });
-        clears.await;
-        failure.take().map_or(Ok(()), Err)?;
+        self.clear_objects(self.layout.objects(&range), how).await?;
         self.settle(durability).await
     }
 
@@ -172,25 +248,13 @@ impl Disk for Image {
 
     /// librados cannot tell the holes inside an object, so one that exists counts as data.
     async fn allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {
-        self.check_readable()?;
-        let units = if self.exists(0).is_some() { MAPPED_UNITS_MAX } else { PROBED_UNITS_MAX };
-        let described = self.layout.pieces(&range).take(units).map(async |piece| {
-            let exists = match self.exists(piece.object) {
-                Some(exists) => exists,
-                None => self.objects.exists(piece.object).await?,
-            };
-            Ok(Run { length: piece.range.end - piece.range.start, hole: !exists })
-        });
-        let mut runs = Vec::new();
-        finish_all(described).await?.into_iter().for_each(|run| run.append_to(&mut runs));
-        Ok(runs)
+        self.with_parent(async |parent| self.allocation_through(&range, parent).await).await
     }
 
     async fn claim(&self) -> Result<()> {
         match &self.steward {
-            _ if self.read_only => bail!(ReadOnly, "the image is open read-only"),
-            Some(steward) => steward.claim().await,
-            None => Ok(()),
+            Some(steward) if !self.read_only => steward.claim().await,
+            _ => self.confirm().await,
         }
     }
 }

@@ -8,8 +8,9 @@ use std::rc::Rc;
 use futures_util::{StreamExt, stream};
 use tokio::sync::oneshot;
 
-use crate::error::Result;
-use crate::store::rbd::{MapObject, ObjectState, States};
+use super::Layout;
+use crate::error::{Context, Kind, Result};
+use crate::store::rbd::{Features, Header, MapObject, ObjectState, Revision, States};
 
 const UPDATES_IN_FLIGHT_MAX: usize = 64;
 /// How many objects that need no update one range may span to join two that do.
@@ -25,23 +26,71 @@ struct Update {
 }
 
 pub struct ObjectMap {
+    header: Header,
+    /// The one that it was loaded for.
+    revision: Revision,
     stored: MapObject,
     /// Says `Absent` or `Written` only when the stored map does too, with no update to the contrary under way.
     states: RefCell<States>,
-    /// False for a map that is flagged as invalid. It is kept up to date, but not believed.
-    trusted: bool,
+
     queue: RefCell<BTreeMap<u64, (ObjectState, Waiters)>>,
     sending: Cell<bool>,
 }
 
 impl ObjectMap {
-    pub fn new(stored: MapObject, states: States, trusted: bool) -> Rc<Self> {
-        Rc::new(Self { stored, states: states.into(), trusted, queue: RefCell::default(), sending: false.into() })
+    /// `None` if the map is missing, damaged or too short.
+    pub async fn load(header: &Header, snapshot: u64, revision: &Revision, layout: Layout) -> Result<Option<Rc<Self>>> {
+        let stored = MapObject::new(header, snapshot)?;
+        let loaded = stored.load().await.unless(Kind::NotFound).unless(Kind::Invalid);
+        let states = loaded.context(|| "cannot load the object map")?.flatten();
+        Ok(states.filter(|states| states.count() >= layout.object_count(revision.size)).map(|states| {
+            let (header, revision, (queue, sending)) = (header.clone(), revision.clone(), Default::default());
+            Rc::new(Self { header, revision, stored, states: states.into(), queue, sending })
+        }))
+    }
+
+    /// A snapshot's map, if it has one that cannot change. A clone's does, unannounced, as objects are copied up.
+    pub async fn of_snapshot(
+        header: &Header,
+        snapshot: u64,
+        revision: &Revision,
+        layout: Layout,
+    ) -> Result<Option<Rc<Self>>> {
+        if !revision.features.has(Features::OBJECT_MAP) || revision.parent.is_some() {
+            return Ok(None);
+        }
+        Self::load(header, snapshot, revision, layout).await
+    }
+
+    /// How many objects it describes.
+    pub fn count(&self) -> u64 {
+        self.states.borrow().count()
+    }
+
+    /// Records in the map of every snapshot that the object is about to appear there, by a copy-up.
+    pub async fn mark_in_snapshots(&self, object: u64) -> Result<()> {
+        let Revision { features, snapshots, .. } = &self.revision;
+        for (age, &snapshot) in snapshots.ids.iter().rev().enumerate() {
+            let unchanged = age > 0 && features.has(Features::FAST_DIFF);
+            let state = if unchanged { ObjectState::Unchanged } else { ObjectState::Written };
+            match MapObject::new(&self.header, snapshot)?.update(object..object + 1, state, None).await {
+                Err(error) if matches!(error.kind(), Kind::NotFound | Kind::Invalid) => {
+                    self.header.invalidate_map(snapshot, *features).await.unless(Kind::NotFound)?;
+                }
+                result => result?,
+            }
+        }
+        Ok(())
     }
 
     /// Whether the object exists, or `None` if the map cannot tell. `true` means that it may.
     pub fn exists(&self, object: u64) -> Option<bool> {
-        self.states.borrow().get(object).filter(|_| self.trusted).map(|state| state != ObjectState::Absent)
+        // One that is flagged as invalid is kept up to date, but not believed.
+        self.states
+            .borrow()
+            .get(object)
+            .filter(|_| !self.revision.map_invalid)
+            .map(|state| state != ObjectState::Absent)
     }
 
     /// Stores a new state. Callers never ask for two different states of one object at the same time.

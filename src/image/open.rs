@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::rc::Rc;
 
-use super::steward::Steward;
+use super::steward::{Hook, Steward};
 use super::{Image, Layout};
 use crate::disk::{Event, Events, Sharing, Upstream};
 use crate::error::{Context, Result, bail};
@@ -12,7 +12,18 @@ use crate::spec::Spec;
 use crate::store::Store;
 use crate::store::directory::Folder;
 use crate::store::rados::{Cluster, Options};
-use crate::store::rbd::{Catalog, Header};
+use crate::store::rbd::{Catalog, Header, Settings};
+
+/// How an image is to be used.
+#[derive(Default)]
+pub struct Access {
+    /// Refuse writes. A snapshot always does.
+    pub read_only: bool,
+    /// Keep the lock from other writers, and lend it only for maintenance.
+    pub exclusive: bool,
+    /// What to run around snapshots.
+    pub hook: Option<Rc<dyn Hook>>,
+}
 
 /// An open image.
 pub struct Opened {
@@ -20,18 +31,23 @@ pub struct Opened {
     pub image: Rc<Image>,
     /// Its news, for the cache above it. They start with what the cache may do.
     pub events: Events,
-    /// False if Ceph's configuration says `rbd_cache = false`.
-    pub cache_wanted: bool,
+    /// Ceph's options for it. The directory store has none.
+    pub settings: Option<Settings>,
 }
 
-/// Opens `spec`, whose pool is filled in. A snapshot is always read-only.
-pub async fn open(store: &Store, spec: &Spec, read_only: bool) -> Result<Opened> {
-    let read_only = read_only || !spec.snap.is_empty();
-    let opened = match store {
-        Store::Directory(root) => in_directory(root, spec, read_only),
-        Store::Ceph(options) => in_cluster(options, spec, read_only).await,
+/// Opens `spec`, whose pool is filled in.
+pub async fn open(store: &Store, spec: &Spec, mut access: Access) -> Result<Opened> {
+    let opened = async {
+        access.read_only |= spec.is_snapshot();
+        if access.read_only && access.exclusive {
+            bail!(Invalid, "--exclusive is for writers, and this is read-only");
+        }
+        match store {
+            Store::Directory(root) => in_directory(root, spec, access.read_only),
+            Store::Ceph(options) => in_cluster(options, spec, access).await,
+        }
     };
-    opened.context(|| format!("cannot open {spec}"))
+    opened.await.context(|| format!("cannot open {spec}"))
 }
 
 fn in_directory(root: &Path, spec: &Spec, read_only: bool) -> Result<Opened> {
@@ -40,22 +56,21 @@ fn in_directory(root: &Path, spec: &Spec, read_only: bool) -> Result<Opened> {
     let image = Image::new(Rc::new(files), Layout::new(header.order, None)?, header.size, read_only, None);
     let (upstream, events) = Upstream::channel();
     drop((upstream.send(Event::Sharing(Sharing::Exclusive)), upstream.send(Event::Resume)));
-    Ok(Opened { image, events, cache_wanted: true })
+    Ok(Opened { image, events, settings: None })
 }
 
-async fn in_cluster(options: &Options, spec: &Spec, read_only: bool) -> Result<Opened> {
-    let (cluster, _, header) = find(options, spec).await?;
-    let cache_wanted = cluster.setting(c"rbd_cache")? != "false";
-    let snapshot = header.snapshot_id(&spec.snap).await?;
-    let (image, events) = Steward::start(header, snapshot, read_only).await?;
-    Ok(Opened { image, events, cache_wanted })
+async fn in_cluster(options: &Options, spec: &Spec, access: Access) -> Result<Opened> {
+    let (catalog, header) = find(options, spec).await?;
+    let settings = Some(catalog.settings(Some(&header)).await?);
+    let snapshot = header.snapshot_id(spec).await?;
+    let (image, events) = Steward::start(header, snapshot, access).await?;
+    Ok(Opened { image, events, settings })
 }
 
-pub(super) async fn find(options: &Options, spec: &Spec) -> Result<(&'static Cluster, Catalog, Header)> {
-    let cluster = Cluster::connect(options).await?;
-    let catalog = Catalog::open(cluster, &spec.pool, &spec.namespace).await?;
+pub(super) async fn find(options: &Options, spec: &Spec) -> Result<(Catalog, Header)> {
+    let catalog = Catalog::open(Cluster::connect(options).await?, &spec.pool, &spec.namespace).await?;
     let header = catalog.find(&spec.image).await?;
-    Ok((cluster, catalog, header))
+    Ok((catalog, header))
 }
 
 pub(super) fn check_size(size: u64) -> Result<()> {

@@ -19,6 +19,7 @@ const FOLDER_PREFIX: &str = "mapping-";
 const RECORD_FILE: &str = "mapping.json";
 const DIRTY_FILE: &str = "dirty";
 const FAILED_FILE: &str = "failed";
+const FROZEN_FILE: &str = "frozen";
 
 /// What a mapping is. It is written once, when the device is ready.
 #[derive(Clone, Serialize, Deserialize)]
@@ -70,11 +71,11 @@ impl StateDir {
         Ok(folders)
     }
 
-    /// The mappings that still have their device or a process, by device.
+    /// The mappings that still have their device, a process, or a loss to report, by device.
     pub(super) fn mappings(&self) -> Result<Vec<(Folder, Record)>> {
         let mut mappings = Vec::new();
         for folder in self.folders()? {
-            if let Some(record) = folder.record()?.filter(|record| record.is_connected() || folder.has_process()) {
+            if let Some(record) = folder.record()?.filter(|record| !folder.is_over(record)) {
                 mappings.push((folder, record));
             }
         }
@@ -99,7 +100,7 @@ impl StateDir {
             let root = File::open(&self.0)?;
             root.lock()?;
             for folder in self.folders()?.into_iter().filter(|folder| !folder.has_process()) {
-                if folder.record().is_ok_and(|record| record.is_none_or(|record| !record.is_connected())) {
+                if folder.record().is_ok_and(|record| record.is_none_or(|record| folder.is_over(&record))) {
                     folder.remove()?;
                 }
             }
@@ -114,6 +115,7 @@ impl StateDir {
 }
 
 /// One mapping's folder.
+#[derive(Clone)]
 pub(super) struct Folder(pub PathBuf);
 
 fn is_locked(path: &Path) -> bool {
@@ -129,8 +131,17 @@ impl Folder {
         is_locked(&self.0) || self.has_worker()
     }
 
+    fn is_over(&self, record: &Record) -> bool {
+        !record.is_connected() && !self.has_process() && self.failure().is_none() && matches!(self.dirty_bytes(), Ok(0))
+    }
+
+    /// Exists while the quiesce hook may have something frozen.
+    pub fn frozen_mark(&self) -> PathBuf {
+        self.0.join(FROZEN_FILE)
+    }
+
     /// `None` until the device is ready.
-    fn record(&self) -> Result<Option<Record>> {
+    pub fn record(&self) -> Result<Option<Record>> {
         #[derive(Deserialize)]
         struct Anything {}
         let path = self.0.join(RECORD_FILE);

@@ -12,6 +12,7 @@ use uuid::Uuid;
 
 use super::channel::Channel;
 use super::folder::{Folder, Record, StateDir};
+use super::hook::Program;
 use super::worker::{Ending, Order, Ready};
 use crate::error::{Context, Result, bail};
 use crate::kernel::{self, BLOCK_BYTES, Connection, Device, Setup, process};
@@ -28,6 +29,8 @@ pub struct Request {
     pub config: Config,
     /// The device to use, or else any free one.
     pub device: Option<Device>,
+    /// What to run around snapshots.
+    pub hook: Option<Program>,
     /// Where to keep the mapping's state.
     pub state: StateDir,
     /// Where both processes log.
@@ -74,6 +77,9 @@ fn hold(mut request: Request, caller: &Channel) -> Result<()> {
     // However this ends, the kernel's socket closes or is in use, and so the worker ends or serves.
     let started = start(&request, &folder, &cookie, kernels, Channel::new(control), worker.id(), caller);
     let status = worker.wait()?;
+    if let (Some(hook), Ok(Some(record))) = (&request.hook, folder.record()) {
+        hook.thaw_after_crash(&folder, record.device);
+    }
     match Ending::of(status) {
         _ if started.is_err() => folder.remove()?,
         Some(Ending::Disconnected) => folder.remove()?,
@@ -106,7 +112,7 @@ fn start(
     worker_pid: u32,
     caller: &Channel,
 ) -> Result<()> {
-    worker.send(&Order { config: request.config.clone(), log: request.log.clone() })?;
+    worker.send(&Order { config: request.config.clone(), log: request.log.clone(), hook: request.hook.clone() })?;
     let Some(ready) = worker.receive::<Result<Ready>>()? else { bail!(Io, "the worker died while opening the image") };
     let Ready { size, read_only } = ready?;
     if size < BLOCK_BYTES {

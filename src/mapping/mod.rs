@@ -7,11 +7,13 @@
 mod channel;
 mod folder;
 mod holder;
+mod hook;
 mod unmap;
 mod worker;
 
 pub use folder::{Record, StateDir};
 pub use holder::{Request, map};
+pub use hook::Program;
 pub use unmap::{Target, Unmapped, sync_device, unmap};
 pub use worker::work;
 

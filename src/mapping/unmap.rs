@@ -45,7 +45,7 @@ pub fn unmap(state: &StateDir, target: &Target, force: bool, patience: Duration)
     kernel::require_privilege()?;
     let (device, mapping) = find(state, target)?;
     let folder = mapping.as_ref().map(|(folder, _)| folder);
-    let dirty_bytes = || folder.map_or(Ok(0), Folder::dirty_bytes);
+
     let mut drain = Drain::Done;
     if mapping.as_ref().is_none_or(|(_, record)| record.is_connected()) {
         if !force && device.is_claimed() {
@@ -53,7 +53,7 @@ pub fn unmap(state: &StateDir, target: &Target, force: bool, patience: Duration)
         }
         drain = if folder.is_none_or(Folder::has_worker) { Drain::run(device, patience)? } else { Drain::NoServer };
         if !force {
-            drain.check(device, dirty_bytes()?, patience)?;
+            drain.check(device, folder.map(Folder::dirty_bytes).transpose()?, patience)?;
         }
         device.disconnect()?;
     }
@@ -103,6 +103,11 @@ fn find(state: &StateDir, target: &Target) -> Result<(Device, Option<(Folder, Re
                     && (store.is_none() || record.store == *store)
                     && device.is_none_or(|device| device == record.device)
             });
+            if found.iter().any(|(_, record)| record.is_connected()) {
+                found.retain(|(_, record)| record.is_connected());
+            } else {
+                found.truncate(1);
+            }
             if found.len() > 1 {
                 let devices: Vec<String> = found.iter().map(|(_, record)| record.device.to_string()).collect();
                 bail!(Invalid, "{spec} is mapped on {}; name one of them", devices.join(" and "));
@@ -134,16 +139,16 @@ impl Drain {
         })
     }
 
-    /// Refuses to go on if that would give up writes. A device that is broken but holds none may go.
-    fn check(self, device: Device, dirty_bytes: u64, patience: Duration) -> Result<()> {
+    /// Refuses to go on if that may give up writes. A device that is broken may go only if it is known to hold none.
+    fn check(self, device: Device, dirty_bytes: Option<u64>, patience: Duration) -> Result<()> {
         let why = match self {
             Self::TimedOut => format!("the store did not take them within {patience:?}"),
-            Self::Failed if dirty_bytes > 0 => "the store refuses them (see the log)".into(),
-            Self::NoServer if dirty_bytes > 0 => "its worker has died".into(),
+            Self::Failed if dirty_bytes != Some(0) => "they cannot be stored (see the log)".into(),
+            Self::NoServer if dirty_bytes != Some(0) => "its worker has died".into(),
             _ => return Ok(()),
         };
-        let held = human_size(dirty_bytes);
-        bail!(Busy, "{device} stays mapped: it holds {held} of writes, and {why}; --force gives them up")
+        let holds = dirty_bytes.map_or("may hold".into(), |bytes| format!("holds {} of", human_size(bytes)));
+        bail!(Busy, "{device} stays mapped: it {holds} writes, and {why}; --force gives them up")
     }
 }
 

@@ -7,20 +7,24 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::ExitStatus;
+use std::rc::Rc;
 
 use bytes::BytesMut;
 use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
 use nix::sys::signal::{SigSet, Signal};
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
+use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::{spawn_blocking, spawn_local};
 use tracing::{error, info, warn};
 
 use super::channel::Channel;
 use super::folder::{Folder, Record};
-use crate::cache::{Mode, Slots};
+use super::hook::{Program, Runner};
+use crate::cache::{Mode, Resize, Slots, Tuning};
 use crate::disk::Disk;
 use crate::error::{Result, bail};
+use crate::image::Hook;
 use crate::log;
 use crate::protocol::Session;
 use crate::server::{Stop, transmit};
@@ -32,6 +36,7 @@ use crate::stack::{Config, Stack, event_loop};
 pub(super) struct Order {
     pub config: Config,
     pub log: log::Target,
+    pub hook: Option<Program>,
 }
 
 /// The worker's answer, once the image is open.
@@ -63,55 +68,76 @@ pub fn work(folder: PathBuf) -> Result<i32> {
     let socket = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
     // A library that prints must not reach the kernel.
     nix::unistd::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
-    let Some(Order { config, log }) = holder.receive()? else { bail!(Invalid, "only `nbd map` runs this command") };
+    let Some(Order { config, log, hook }) = holder.receive()? else {
+        bail!(Invalid, "only `nbd map` runs this command")
+    };
     let _log = log::start(&log, &config.spec)?;
     let folder = Folder(folder);
-    let served = event_loop(serve(&folder, config, socket, holder));
+    let served =
+        event_loop(serve(&folder, &config, hook.map(|program| Runner::new(program, folder.clone())), socket, holder));
     served.map(|ending| ending as i32).inspect_err(|failure| {
         error!("{failure}");
         let _ = folder.mark_failed(failure);
     })
 }
 
-async fn serve(folder: &Folder, config: Config, socket: UnixStream, holder: Channel) -> Result<Ending> {
+async fn serve(
+    folder: &Folder,
+    config: &Config,
+    hook: Option<Rc<Runner>>,
+    socket: UnixStream,
+    holder: Channel,
+) -> Result<Ending> {
     let stop = Stop::on_signal()?;
     SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]).thread_unblock()?;
     socket.set_nonblocking(true)?;
     let socket = tokio::net::UnixStream::from_std(socket)?;
-    let stack = open(folder, config).await.inspect_err(|error| drop(holder.send(&Err::<Ready, _>(error))))?;
-    let (sizes, geometry) = (stack.cache.sizes(), stack.cache.geometry());
+    let opened = Stack::open(config, hook.clone().map(|hook| hook as Rc<dyn Hook>), |tuning| slots(folder, tuning));
+    let stack = opened.await.inspect_err(|error| drop(holder.send(&Err::<Ready, _>(error))))?;
+    let (resizes, geometry) = (stack.cache.resizes(), stack.cache.geometry());
     // If the holder is gone then so is the socket's other end, and serving ends at once.
     let _ = holder.send(&Result::<Ready>::Ok(Ready { size: geometry.size, read_only: geometry.read_only }));
     let _ = std::env::set_current_dir("/");
-    spawn_local(follow_size(holder, sizes).map(|result| result.unwrap_or_else(|error| warn!("{error}"))));
+    spawn_local(
+        follow_device(holder, hook.clone(), resizes).map(|result| result.unwrap_or_else(|error| warn!("{error}"))),
+    );
 
-    transmit(socket, BytesMut::new(), Session::default(), &*stack.cache, stop.clone().wait()).await;
+    // Thawing a file system writes to it, so that comes before we stop serving.
+    let thaw = async || OptionFuture::from(hook.as_ref().map(|hook| hook.retire())).await;
+    let stopped = stop.clone().wait().then(|()| thaw()).map(drop);
+    transmit(socket, BytesMut::new(), Session::default(), &*stack.cache, stopped, &|| false).await;
+    thaw().await;
     let ending = if stop.wait().now_or_never().is_some() { Ending::Stopped } else { Ending::Disconnected };
     stack.close().await.map(|()| ending)
 }
 
-async fn open(folder: &Folder, mut config: Config) -> Result<Stack> {
+fn slots(folder: &Folder, tuning: &mut Tuning) -> Result<Slots> {
     let file = folder.create_dirty_file()?;
-    let slots = Slots::in_file(file.try_clone()?, config.cache_bytes).or_else(|error| {
+    let slots = Slots::in_file(file.try_clone()?, tuning.bytes).or_else(|error| {
         warn!("no room for dirty pages in {}, so every write waits for the store: {error}", folder.0.display());
         file.set_len(0)?;
-        if config.cache_mode != Mode::None {
-            config.cache_mode = Mode::Writethrough;
+        if tuning.mode != Mode::None {
+            tuning.mode = Mode::Writethrough;
         }
-        Slots::anonymous(config.cache_bytes)
+        Slots::anonymous(tuning.bytes)
     })?;
     // Its lock says that we are alive, up to the very end.
     std::mem::forget(file);
-    Stack::open(&config, slots).await
+    Ok(slots)
 }
 
-/// Keeps the device as large as the image.
-async fn follow_size(mut holder: Channel, mut sizes: watch::Receiver<u64>) -> Result<()> {
+/// Learns which device is ours, and keeps it as large as the image.
+async fn follow_device(
+    mut holder: Channel,
+    hook: Option<Rc<Runner>>,
+    mut resizes: UnboundedReceiver<Resize>,
+) -> Result<()> {
     let record = spawn_blocking(move || holder.receive::<Record>()).await.map_err(io::Error::from)??;
     let Some(record) = record else { return Ok(()) };
     info!("mapped on {}", record.device);
-    while sizes.changed().await.is_ok() {
-        let (size, record) = (*sizes.borrow_and_update(), record.clone());
+    hook.inspect(|hook| hook.attach(record.device));
+    while let Some((size, _followed)) = resizes.recv().await {
+        let record = record.clone();
         let resize =
             move || record.is_connected().then(|| record.device.resize(record.interface, &record.cookie, size));
         match spawn_blocking(resize).await.map_err(io::Error::from)? {

@@ -57,12 +57,16 @@ pub(super) async fn negotiate(
 }
 
 /// Serves requests until the client leaves or `stop` ends. Requests that have been started always run to their end.
+///
+/// Input that had to wait for room is dropped if the connection `is_superseded` by then: its old writes must not land
+/// on top of those that the client has sent since, on another.
 pub async fn transmit(
     socket: impl AsyncRead + AsyncWrite + Unpin,
     input: BytesMut,
     session: Session,
     disk: &dyn Disk,
     stop: impl Future<Output = ()>,
+    is_superseded: &dyn Fn() -> bool,
 ) {
     let mut connection = Connection {
         socket,
@@ -74,6 +78,8 @@ pub async fn transmit(
         running_bytes: 0,
         outbox: Outbox::default(),
         reading: true,
+        backed_up: false,
+        is_superseded,
     };
     let mut stop = pin!(stop.fuse());
     poll_fn(|cx| {
@@ -100,6 +106,9 @@ struct Connection<'a, S, F> {
     running_bytes: u64,
     outbox: Outbox,
     reading: bool,
+    /// Input has been left waiting for lack of room.
+    backed_up: bool,
+    is_superseded: &'a dyn Fn() -> bool,
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection<'_, S, F> {
@@ -133,9 +142,17 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
     /// Starts the requests that have arrived, while there is room. True if it ran out of input.
     fn admit(&mut self, start: impl Fn(Request) -> F) -> bool {
         let export = export(self.disk);
+        if self.backed_up && self.has_room() && (self.is_superseded)() {
+            warn!("dropping the unread requests of a client that has gone");
+            self.reading = false;
+        }
+        self.backed_up = true;
         while self.reading && self.has_room() {
             match self.decoder.decode(&mut self.input, export) {
-                Ok(None) => return true,
+                Ok(None) => {
+                    self.backed_up = false;
+                    return true;
+                }
                 Ok(Some(Frame::Request(request))) => {
                     self.running_bytes += weight(&request);
                     self.running.push(start(request));

@@ -1,15 +1,17 @@
 //! The socket of `nbd serve`, and the loop that accepts clients on it.
 
+use std::cell::Cell;
 use std::fmt;
 use std::fs;
 use std::net::SocketAddr;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::BytesMut;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr, setsockopt, sockopt};
 use nix::sys::stat::{Mode, fchmod};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -41,8 +43,8 @@ impl fmt::Display for Address {
     }
 }
 
-trait Stream: AsyncRead + AsyncWrite + Unpin {}
-impl<S: AsyncRead + AsyncWrite + Unpin> Stream for S {}
+trait Stream: AsyncRead + AsyncWrite + AsFd + Unpin {}
+impl<S: AsyncRead + AsyncWrite + AsFd + Unpin> Stream for S {}
 
 /// A listening socket. Dropping it removes a Unix socket's file.
 pub enum Listener {
@@ -72,7 +74,7 @@ impl Listener {
 
     /// Serves `disk` under `name` until `stop` fires and every request that was started has ended.
     pub async fn serve(self, name: Rc<str>, disk: Rc<dyn Disk>, stop: Stop) {
-        let mut clients = JoinSet::new();
+        let (mut clients, served) = (JoinSet::new(), Rc::new(Cell::new(0)));
         loop {
             let accepted = tokio::select! {
                 biased;
@@ -84,7 +86,9 @@ impl Listener {
                 Ok(_) if clients.len() >= CONNECTIONS_MAX => {
                     warn!("refusing a client: {CONNECTIONS_MAX} are connected")
                 }
-                Ok(socket) => drop(clients.spawn_local(client(socket, name.clone(), disk.clone(), stop.clone()))),
+                Ok(socket) => {
+                    drop(clients.spawn_local(client(socket, name.clone(), disk.clone(), stop.clone(), served.clone())))
+                }
                 Err(error) => {
                     warn!("cannot accept a client: {error}");
                     tokio::time::sleep(Duration::from_secs(1)).await;
@@ -146,7 +150,17 @@ fn bind_unix(path: &Path) -> Result<UnixListener> {
     Ok(UnixListener::from_std(listener.into())?)
 }
 
-async fn client(mut socket: Box<dyn Stream>, name: Rc<str>, disk: Rc<dyn Disk>, stop: Stop) {
+/// Whether the peer has closed its end, even if some of what it sent is still unread.
+fn has_hung_up(socket: &OwnedFd) -> bool {
+    let mut polled = [PollFd::new(socket.as_fd(), PollFlags::from_bits_retain(nix::libc::POLLRDHUP))];
+    poll(&mut polled, PollTimeout::ZERO) == Ok(1)
+}
+
+/// `served` counts the connections that have got past their handshake.
+async fn client(mut socket: Box<dyn Stream>, name: Rc<str>, disk: Rc<dyn Disk>, stop: Stop, served: Rc<Cell<u64>>) {
+    let Ok(probe) = socket.as_fd().try_clone_to_owned() else {
+        return warn!("dropping a client: out of file descriptors");
+    };
     let mut input = BytesMut::new();
     let handshake = tokio::time::timeout(HANDSHAKE_TIME_MAX, negotiate(&mut socket, &mut input, &name, &*disk));
     let outcome = tokio::select! {
@@ -154,7 +168,12 @@ async fn client(mut socket: Box<dyn Stream>, name: Rc<str>, disk: Rc<dyn Disk>, 
         () = stop.clone().wait() => return,
     };
     match outcome {
-        Ok(Ok(Some(session))) => transmit(socket, input, session, &*disk, stop.wait()).await,
+        Ok(Ok(Some(session))) => {
+            served.update(|count| count + 1);
+            let number = served.get();
+            transmit(socket, input, session, &*disk, stop.wait(), &|| served.get() > number && has_hung_up(&probe))
+                .await;
+        }
         Ok(Ok(None)) => {}
         Ok(Err(error)) => warn!("dropping a client: {error}"),
         Err(_) => warn!("dropping a client: no handshake within {HANDSHAKE_TIME_MAX:?}"),

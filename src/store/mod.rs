@@ -50,16 +50,29 @@ impl Store {
 /// A change to one object, in offsets within it.
 #[derive(Clone, Debug)]
 pub enum Change {
-    /// Writes extents, creating the object if need be.
+    /// Writes extents.
     Write(Vec<Extent>),
-    /// Writes zeros that take up space, creating the object if need be.
+    /// Writes zeros that take up space.
     Provision(Range<u64>),
-    /// Makes a range read as zeros. Like those below, it leaves an absent object absent.
+    /// Gives an object its parent's data, in the head and in every snapshot, unless it exists.
+    CopyUp(Vec<Extent>),
+    /// Makes a range read as zeros.
     Zero(Range<u64>),
     /// Makes everything from this offset on read as zeros.
     Truncate(u64),
     /// Removes the object.
     Remove,
+}
+
+/// What a change does if its object is absent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IfAbsent {
+    /// It creates it.
+    Create,
+    /// Nothing, as the change only drops data.
+    Skip,
+    /// Nothing, and the caller must be told.
+    Refuse,
 }
 
 /// The data objects of one image, by number.
@@ -68,8 +81,13 @@ pub trait Objects {
     /// Exactly the bytes of `range`, with zeros past what is stored, or `None` if the object is absent.
     async fn read(&self, object: u64, range: Range<u64>) -> Result<Option<Bytes>>;
 
-    /// Applies a change.
-    async fn change(&self, object: u64, change: Change) -> Result<()>;
+    /// Applies a change. False means that the object was absent and still is, which only `Refuse` always reports.
+    async fn change(&self, object: u64, change: Change, if_absent: IfAbsent) -> Result<bool>;
+
+    /// Whether changes preserve any snapshot.
+    fn has_snapshots(&self) -> bool {
+        false
+    }
 
     /// Whether the object is there.
     async fn exists(&self, object: u64) -> Result<bool>;

@@ -3,51 +3,72 @@
 //! News only updates the steward's picture of what should be. [`Steward::reconcile`] then does whatever is missing,
 //! and is simply run again if it fails. Writes are paused from any failure until a run succeeds.
 
+mod grow;
+mod lease;
+mod presence;
+mod quiesce;
 mod refresh;
 mod responder;
 mod tenure;
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Duration;
 
-use nix::errno::Errno;
+use futures_util::FutureExt;
+use futures_util::future::{LocalBoxFuture, Shared};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_local;
 use tokio::time::{Instant, timeout_at};
 use tracing::warn;
 
+pub use quiesce::Hook;
+
+use self::lease::Lease;
+use self::presence::Presence;
+use self::quiesce::{Frost, Quiesce};
+use self::responder::Responder;
 use self::tenure::Tenure;
-use super::open::check_size;
+use super::open::{Access, check_size};
 use super::{Image, Layout};
 use crate::disk::{Event, Events, Sharing, Upstream};
 use crate::error::{Error, Kind, Result, bail};
-use crate::store::rados::{Notification, Registration, Watch};
-use crate::store::rbd::{Answer, DataObjects, Features, HEAD, Header, Message, RequestId, Revision};
+use crate::store::rados::Notification;
+use crate::store::rbd::{DataObjects, Features, HEAD, Header, Job, Message, RequestId, Revision};
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
-/// A client that has died in the middle of a snapshot holds up writes for this long, as with librbd.
-const QUIESCE_TIME_MAX: Duration = Duration::from_secs(10);
+const PROBE_EVERY: Duration = Duration::from_secs(2);
 
 type Waiter = oneshot::Sender<Result<()>>;
 
 /// What the steward hears.
-enum News {
+pub enum News {
     /// A write is waiting.
     Claim(Waiter),
     Close(Waiter),
     /// From another client, with its notification if that is still to be answered.
     Message(Message, Option<Notification>),
-    WatchLost(Errno),
+    /// We have promised to grow the image to this size.
+    Grow(u64, RequestId),
+    /// The header, as somebody else has just read it.
+    Seen(Revision),
+    /// The watch was lost and is back.
+    Rewatched,
     /// Whether any other client is watching.
     Company(bool),
+    Hook(Frost),
+    Fenced(Error),
 }
 
 /// The image's line to its steward.
-pub(super) struct Handle(mpsc::UnboundedSender<News>);
+pub(super) struct Handle(Rc<Presence>);
 
 impl Handle {
+    pub fn lease(&self) -> &Lease {
+        &self.0.lease
+    }
+
     pub async fn claim(&self) -> Result<()> {
         self.ask(News::Claim).await
     }
@@ -58,31 +79,19 @@ impl Handle {
 
     async fn ask(&self, news: fn(Waiter) -> News) -> Result<()> {
         let (waiter, answered) = oneshot::channel();
-        let _ = self.0.send(news(waiter));
+        let _ = self.0.steward.send(news(waiter));
         answered.await.unwrap_or_else(|_| Err(Error::new(Kind::Fenced, "the image is closed")))
     }
-}
-
-/// What the tasks that answer and probe other clients need to know at once, while the steward may be busy.
-#[derive(Default)]
-struct Role {
-    owns_lock: Cell<bool>,
-    /// We write to an image that has no lock, so we want to know whether we are alone.
-    probes: Cell<bool>,
 }
 
 pub(super) struct Steward {
     image: Rc<Image>,
     upstream: Upstream,
-    header: Header,
-    data: Rc<DataObjects>,
-    snapshot: u64,
-    role: Rc<Role>,
-
-    watch: Watch,
-    registration: Option<Registration>,
-    watch_lost: bool,
-    company: bool,
+    presence: Rc<Presence>,
+    exclusive: bool,
+    tenure: Tenure,
+    quiesce: Quiesce,
+    fence: Option<Error>,
 
     revision: Revision,
     /// The header may have changed since `revision` was read.
@@ -91,90 +100,95 @@ pub(super) struct Steward {
     unsettled: bool,
     /// The image's object map was loaded for this revision and this tenure, or there is none to load.
     map_ready: bool,
-    tenure: Tenure,
+    /// Ends when the layers above have followed the latest resize.
+    followed: Shared<LocalBoxFuture<'static, ()>>,
 
+    /// We write to an image that has no lock, so we want to know whether we are alone.
+    probing: Rc<Cell<bool>>,
+    company: bool,
     /// What the cache was last told.
     sharing: Sharing,
+
     claims: Vec<Waiter>,
-    /// Snapshots under way, and when to give up on each.
-    quiesces: BTreeMap<RequestId, Instant>,
-    /// Notifications to answer after the next refresh, and after the next drain.
+    growths: VecDeque<(u64, RequestId)>,
+    /// Notifications to answer after the next refresh.
     awaiting_refresh: Vec<Notification>,
-    awaiting_drain: Vec<(RequestId, Notification)>,
 }
 
 impl Steward {
-    /// Opens the image. The lock is taken if it is free, but not asked for.
-    pub async fn start(header: Header, snapshot: u64, read_only: bool) -> Result<(Rc<Image>, Events)> {
+    /// Opens the image. The lock is taken if it is free.
+    pub async fn start(header: Header, snapshot: u64, access: Access) -> Result<(Rc<Image>, Events)> {
         let revision = header.revision(snapshot).await?;
-        check_supported(&revision, read_only)?;
+        check_supported(&revision, access.read_only)?;
+        if access.exclusive && !revision.features.has(Features::EXCLUSIVE_LOCK) {
+            bail!(Unsupported, "--exclusive needs the exclusive-lock feature; `rbd feature enable` turns it on");
+        }
         let shape = header.shape(revision.features).await?;
         let layout = Layout::new(revision.order, shape.striping)?;
-        let data = Rc::new(DataObjects::new(&header, shape, snapshot, &revision.snapshots)?);
-        let (sender, inbox) = mpsc::unbounded_channel();
-        let image = Image::new(data.clone(), layout, revision.size, read_only, Some(Handle(sender.clone())));
-        let (watch, notifications) = header.watch();
-        let (role, registration) = (Rc::<Role>::default(), Some(watch.register().await?));
-        spawn_local(responder::respond(watch.clone(), notifications, header.instance(), role.clone(), sender.clone()));
+        let data = DataObjects::open(&header, shape, snapshot, &revision.snapshots)?;
+        let ((sender, inbox), (watch, notifications)) = (mpsc::unbounded_channel(), header.watch());
+        let (owns_lock, watch_lost, seat) = Default::default();
+        let lease = Lease::new();
+        let presence = Presence { header, snapshot, data, watch, lease, steward: sender, owns_lock, watch_lost, seat };
+        let presence = Rc::new(presence);
+        let handle = Some(Handle(presence.clone()));
+        let image = Image::new(presence.data.clone(), layout, revision.size, access.read_only, handle);
+        spawn_local(Responder::new(presence.clone(), Rc::downgrade(&image), access.exclusive).run(notifications));
+        let quiesce = Quiesce::new(access.hook);
         let mut steward = Self {
             image: image.clone(),
             // No cache is listening yet.
             upstream: Upstream::channel().0,
-            header: header.clone(),
-            data,
-            snapshot,
-            role: role.clone(),
-            watch,
-            registration,
-            watch_lost: false,
-            company: true,
+            presence: presence.clone(),
+            exclusive: access.exclusive,
+            // A hook cannot freeze anything for a client that finds the lock free and takes it unannounced.
+            tenure: Tenure::new(Instant::now(), quiesce.has_hook()),
+            quiesce,
+            fence: None,
             revision,
             // It was read before the watch began.
             stale: true,
             unsettled: false,
             map_ready: false,
-            tenure: Tenure::new(),
+            followed: async {}.boxed_local().shared(),
+            probing: Rc::default(),
+            company: true,
             sharing: Sharing::Yielded,
             claims: Vec::new(),
-            quiesces: BTreeMap::new(),
+            growths: VecDeque::new(),
             awaiting_refresh: Vec::new(),
-            awaiting_drain: Vec::new(),
         };
-        if let Err(error) = steward.reconcile().await {
+        let started = async {
+            presence.renew().await?;
+            steward.reconcile().await
+        };
+        if let Err(error) = started.await {
             let _ = steward.close().await;
             return Err(error);
         }
         let events;
         (steward.upstream, events) = Upstream::channel();
         steward.sharing = Sharing::Yielded;
+        spawn_local(probe(presence.clone(), steward.probing.clone()));
+        spawn_local(presence.keep());
         spawn_local(steward.run(inbox));
-        spawn_local(responder::probe(header, role, sender));
         Ok((image, events))
     }
 
     async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<News>) {
-        let mut fence = None;
         loop {
-            let result = match &fence {
-                None => self.reconcile().await,
-                Some(error) => Err(Error::clone(error)),
+            let wake = match self.reconcile().await {
+                Ok(()) => self.lock_deadline(),
+                Err(error) => self.fail(error).await,
             };
-            let wake = match result {
-                Ok(()) => self.quiesces.values().copied().chain(self.lock_deadline()).min(),
-                Err(error) => {
-                    self.fail(&error).await;
-                    fence = (error.kind() == Kind::Fenced).then_some(error);
-                    fence.is_none().then(|| Instant::now() + RETRY_AFTER)
-                }
-            };
-            let mut next = match wake {
+            let mut next = match wake.into_iter().chain(self.quiesce.deadline()).min() {
                 Some(time) => timeout_at(time, inbox.recv()).await.ok().flatten(),
                 None => inbox.recv().await,
             };
             while let Some(news) = next {
                 if let Some(waiter) = self.note(news) {
-                    let _ = waiter.send(self.close().await.or_else(|error| fence.map(drop).ok_or(error)));
-                    return;
+                    let closed = self.close().await;
+                    return drop(waiter.send(if self.fence.is_some() { Ok(()) } else { closed }));
                 }
                 next = inbox.try_recv().ok();
             }
@@ -186,68 +200,71 @@ impl Steward {
         match news {
             News::Close(waiter) => return Some(waiter),
             News::Claim(waiter) => self.claims.push(waiter),
-            News::Company(company) => self.company = company,
-            News::WatchLost(errno) => {
-                warn!("the watch on the image's header was lost: {}", errno.desc());
-                self.watch_lost = true;
-            }
-            News::Message(Message::Quiesce(request), notification) => {
-                self.awaiting_drain.extend(notification.map(|notification| (request, notification)));
-            }
-            News::Message(message @ (Message::HeaderUpdate | Message::Unquiesce(_)), notification) => {
-                // UNQUIESCE comes before HEADER_UPDATE, so it too must bring the new snapshot into our writes.
-                if let Message::Unquiesce(request) = message {
-                    self.quiesces.remove(&request);
-                    self.awaiting_drain.retain(|(waiting, _)| *waiting != request);
-                }
+            News::Grow(size, request) => self.growths.push_back((size, request)),
+            News::Seen(revision) => self.stale |= revision != self.revision,
+            News::Rewatched => {
                 self.stale = true;
-                self.awaiting_refresh.extend(notification);
+                self.tenure.try_soon(Instant::now());
             }
-            News::Message(message, _) => self.tenure.note(message),
+            News::Company(company) => self.company = company,
+            News::Hook(frost) => self.quiesce.hook_ended(frost),
+            News::Fenced(error) => self.fence = Some(error),
+            News::Message(message, notification) => {
+                self.tenure.note(message, Instant::now());
+                match message {
+                    Message::Job(Job::Snapshot { quiesce: true }) => self.quiesce.expect(),
+                    Message::ReleasedLock(_) => self.quiesce.expect_none(),
+                    Message::Unquiesce(request) => self.quiesce.end(request),
+                    _ => {}
+                }
+                match (message, notification) {
+                    (Message::Quiesce(request), Some(notification)) => self.quiesce.begin(request, notification),
+                    // UNQUIESCE comes before HEADER_UPDATE, so it too must bring the new snapshot into our writes.
+                    (_, Some(notification)) => {
+                        self.stale = true;
+                        self.awaiting_refresh.push(notification);
+                    }
+                    (_, None) => {}
+                }
+            }
         }
         None
     }
 
     async fn reconcile(&mut self) -> Result<()> {
-        if self.watch_lost {
-            self.rewatch().await?;
-        }
-        self.quiesce().await?;
+        self.fence.clone().map_or(Ok(()), Err)?;
+        self.hold_still().await?;
         self.refresh().await?;
+        self.grow().await?;
         self.settle_lock().await?;
         self.load_map().await?;
-        self.role.probes.set(!self.image.read_only && !self.needs_lock());
-        self.announce_sharing().await?;
+        self.probing.set(!self.image.read_only && !self.needs_lock());
+        let owner = self.presence.owns_lock.get();
+        let sharing = match () {
+            () if owner || self.presence.snapshot != HEAD => Sharing::Exclusive,
+            () if self.needs_lock() => Sharing::Yielded,
+            () if self.company => Sharing::Watched,
+            () => Sharing::Unwatched,
+        };
+        self.tell_sharing(sharing).await?;
 
         if let Err(refusal) = check_supported(&self.revision, false) {
             self.upstream.send(Event::Pause).await?;
             self.answer_claims(&Err(refusal));
-        } else if self.quiesces.is_empty() && (self.role.owns_lock.get() || !self.needs_lock()) {
+        } else if !self.quiesce.stops_writes() && (owner || !self.needs_lock()) {
             self.upstream.send(Event::Resume).await?;
             self.answer_claims(&Ok(()));
         }
         Ok(())
     }
 
-    /// Makes everything that was answered stable before a snapshot, and lets go of snapshots that never end.
-    async fn quiesce(&mut self) -> Result<()> {
-        if !self.awaiting_drain.is_empty() {
-            self.upstream.send(Event::Drain).await?;
-        }
-        for (request, notification) in self.awaiting_drain.drain(..) {
-            self.quiesces.insert(request, Instant::now() + QUIESCE_TIME_MAX);
-            self.watch.acknowledge(&notification, &Answer::Yes.encode());
-        }
-        let before = self.quiesces.len();
-        self.quiesces.retain(|_, deadline| *deadline > Instant::now());
-        self.stale |= self.quiesces.len() < before;
-        Ok(())
-    }
-
-    async fn fail(&mut self, error: &Error) {
+    /// Pauses writes or ends all I/O, answers whoever would wait in vain, and says when to try again.
+    async fn fail(&mut self, error: Error) -> Option<Instant> {
         let event = if error.kind() == Kind::Fenced {
-            self.role.owns_lock.set(false);
-            self.role.probes.set(false);
+            self.presence.owns_lock.set(false);
+            self.presence.lease.conclude(self.presence.lease.begin(), Err(error.clone()));
+            self.probing.set(false);
+            self.fence = Some(error.clone());
             Event::Fenced(error.clone())
         } else {
             warn!("writes are paused: {error}");
@@ -256,12 +273,11 @@ impl Steward {
         let _ = self.upstream.send(event).await;
         // A failure that may pass makes writes wait, as an outage does.
         if matches!(error.kind(), Kind::Fenced | Kind::TimedOut | Kind::Denied) {
-            self.answer_claims(&Err(error.clone()));
+            self.answer_claims(&Err(error));
         }
-        for (_, notification) in self.awaiting_drain.drain(..) {
-            self.watch.acknowledge(&notification, &Answer::No(Errno::EIO).encode());
-        }
-        self.awaiting_refresh.drain(..).for_each(|notification| self.watch.acknowledge(&notification, &[]));
+        self.refuse_snapshots();
+        self.answer_updates();
+        self.fence.is_none().then(|| Instant::now() + RETRY_AFTER)
     }
 
     fn answer_claims(&mut self, answer: &Result<()>) {
@@ -272,18 +288,6 @@ impl Steward {
         self.revision.features.has(Features::EXCLUSIVE_LOCK)
     }
 
-    async fn announce_sharing(&mut self) -> Result<()> {
-        let sharing = match () {
-            () if self.snapshot != HEAD => Sharing::Exclusive,
-            () if self.watch_lost => Sharing::Yielded,
-            () if self.needs_lock() && self.role.owns_lock.get() => Sharing::Exclusive,
-            () if self.needs_lock() => Sharing::Yielded,
-            () if self.company => Sharing::Watched,
-            () => Sharing::Unwatched,
-        };
-        self.tell_sharing(sharing).await
-    }
-
     async fn tell_sharing(&mut self, sharing: Sharing) -> Result<()> {
         if std::mem::replace(&mut self.sharing, sharing) == sharing {
             return Ok(());
@@ -292,24 +296,27 @@ impl Steward {
     }
 
     async fn close(&mut self) -> Result<()> {
-        self.role.probes.set(false);
+        self.probing.set(false);
         let released = self.release().await;
-        match self.registration.take() {
-            Some(registration) => released.and(self.watch.unregister(registration).await),
-            None => released,
+        released.and(self.presence.leave().await)
+    }
+}
+
+/// Looks for other watchers now and then. A client that opens an image tells nobody.
+async fn probe(presence: Rc<Presence>, probing: Rc<Cell<bool>>) {
+    while !presence.steward.is_closed() {
+        if probing.get() {
+            let replies = presence.header.notify(Message::Progress).await;
+            let alone = replies.is_ok_and(|replies| replies.other_than(presence.header.instance()).is_none());
+            let _ = presence.steward.send(News::Company(!alone));
         }
+        tokio::time::sleep(PROBE_EVERY).await;
     }
 }
 
 /// Refuses, by name, what we would misread or harm.
-fn check_supported(revision: &Revision, read_only: bool) -> Result<()> {
+pub(super) fn check_supported(revision: &Revision, read_only: bool) -> Result<()> {
     revision.features.check_readable(revision.essential)?;
     check_size(revision.size)?;
-    if revision.overlap.is_some() {
-        bail!(
-            Unsupported,
-            "the image is a clone, which nbd cannot open yet; `rbd flatten` detaches it from its parent"
-        );
-    }
     if read_only { Ok(()) } else { revision.features.check_writable() }
 }

@@ -1,50 +1,41 @@
-//! Following the header: reading it again, watching it again, and loading the object map that it describes.
+//! Following the header: reading it again, and loading the parent and the object map that it describes.
 
-use tracing::{info, warn};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use tokio::sync::oneshot;
+use tokio::task::spawn_local;
+use tokio::time::{Instant, timeout};
+use tracing::warn;
 
 use super::{Steward, check_supported};
 use crate::disk::{Event, Sharing};
-use crate::error::{Context, Kind, Result, bail};
+use crate::error::{Context, Result};
 use crate::image::object_map::ObjectMap;
+use crate::image::parent::Parent;
 use crate::store::rbd::{Features, HEAD, MapObject, Message};
 
-impl Steward {
-    /// Registers a new watch. Until then peers take us for dead, so nothing cached can be vouched for.
-    pub(super) async fn rewatch(&mut self) -> Result<()> {
-        self.upstream.send(Event::Pause).await?;
-        self.announce_sharing().await?;
-        if let Some(lost) = self.registration.take() {
-            self.watch.unregister(lost).await?;
-        }
-        let Some(registration) = self.watch.register().await.unless(Kind::NotFound)? else {
-            bail!(Fenced, "the image was removed");
-        };
-        self.registration = Some(registration);
-        self.stale = true;
-        self.relock().await?;
-        self.watch_lost = false;
-        info!("the image's header is watched again");
-        Ok(())
-    }
+/// How long a client that has resized the image waits for our device to follow. It gives up by itself after 5 s.
+const FOLLOW_TIME_MAX: Duration = Duration::from_secs(3);
 
+impl Steward {
     /// Reads the header if it may have changed. Whoever changed it is answered only when no write of ours that knew
     /// the old one is still in flight.
     pub(super) async fn refresh(&mut self) -> Result<()> {
         if self.stale {
-            let Some(revision) = self.header.revision(self.snapshot).await.unless(Kind::NotFound)? else {
-                bail!(Fenced, "the {} was removed", if self.snapshot == HEAD { "image" } else { "snapshot" });
-            };
-            if self.snapshot == HEAD && revision.snapshots != self.revision.snapshots {
-                self.data.preserve(&revision.snapshots)?;
-            }
+            let revision = self.presence.read_header().await?;
+            let current = self.image.parent.borrow().clone();
+            self.image.parent.replace(Parent::follow(current, &self.presence.header, &revision).await?);
             if revision != self.revision {
                 (self.unsettled, self.map_ready) = (true, false);
-                self.tenure.try_soon();
+                self.tenure.try_soon(Instant::now());
             }
             self.image.unreadable.replace(check_supported(&revision, true).err());
             self.revision = revision;
             if self.image.size.replace(self.revision.size) != self.revision.size {
-                self.upstream.send(Event::Resized).await?;
+                let (follower, followed) = oneshot::channel();
+                self.followed = timeout(FOLLOW_TIME_MAX, followed).map(drop).boxed_local().shared();
+                self.upstream.send(Event::Resized(follower)).await?;
             } else if self.sharing != Sharing::Exclusive {
                 // A rollback changes the data and nothing else.
                 self.upstream.send(Event::Invalidate).await?;
@@ -55,8 +46,17 @@ impl Steward {
             self.upstream.send(Event::Drain).await?;
             self.unsettled = false;
         }
-        self.awaiting_refresh.drain(..).for_each(|notification| self.watch.acknowledge(&notification, &[]));
+        self.answer_updates();
         Ok(())
+    }
+
+    /// Answers those who changed the header, once the device has its size: callers grow a file system without waiting.
+    /// The kernel may first wait for writes that wait for us, so this does not.
+    pub(super) fn answer_updates(&mut self) {
+        for notification in self.awaiting_refresh.drain(..) {
+            let watch = self.presence.watch.clone();
+            spawn_local(self.followed.clone().map(move |()| watch.acknowledge(&notification, &[])));
+        }
     }
 
     /// Loads the map of a snapshot, or of the head once we own its lock. Writes are paused and drained meanwhile.
@@ -65,20 +65,15 @@ impl Steward {
             return Ok(());
         }
         self.image.map.take();
-        let (features, owner) = (self.revision.features, self.role.owns_lock.get());
-        if features.has(Features::OBJECT_MAP) && (owner || self.snapshot != HEAD) {
-            let stored = MapObject::new(&self.header, self.snapshot)?;
-            if owner {
-                stored.lock().await.context(|| "cannot lock the object map")?;
-            }
-            let needed = self.image.layout.object_count(self.revision.size);
-            let loaded = stored.load().await.unless(Kind::NotFound).unless(Kind::Invalid);
-            match loaded.context(|| "cannot load the object map")?.flatten().filter(|states| states.count() >= needed) {
-                Some(states) => {
-                    drop(self.image.map.replace(Some(ObjectMap::new(stored, states, !self.revision.map_invalid))))
-                }
-                None if owner => self.give_up_map().await?,
-                None => {}
+        let (header, layout) = (&self.presence.header, self.image.layout);
+        if self.presence.snapshot != HEAD {
+            let map = ObjectMap::of_snapshot(header, self.presence.snapshot, &self.revision, layout).await?;
+            self.image.map.replace(map);
+        } else if self.presence.owns_lock.get() && self.revision.features.has(Features::OBJECT_MAP) {
+            MapObject::new(header, HEAD)?.lock().await.context(|| "cannot lock the object map")?;
+            match ObjectMap::load(header, HEAD, &self.revision, layout).await? {
+                Some(map) => drop(self.image.map.replace(Some(map))),
+                None => self.give_up_map().await?,
             }
         }
         self.map_ready = true;
@@ -88,8 +83,8 @@ impl Steward {
     /// Tells everybody not to believe a map that we cannot keep up to date.
     async fn give_up_map(&mut self) -> Result<()> {
         warn!("the object map is missing or damaged, and is not used; `rbd object-map rebuild` mends it");
-        self.header.invalidate_map(self.revision.features).await?;
+        self.presence.header.invalidate_map(HEAD, self.revision.features).await?;
         self.revision.map_invalid = true;
-        self.header.notify(Message::HeaderUpdate).await.map(drop)
+        self.presence.header.notify(Message::HeaderUpdate).await.map(drop)
     }
 }

@@ -1,62 +1,96 @@
 //! Talk with the image's other clients that must go on while the steward is busy.
 
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use nix::errno::Errno;
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::Instant;
+use tracing::warn;
 
-use super::{News, Role};
-use crate::store::rados::{Watch, WatchEvent};
-use crate::store::rbd::{Answer, Header, Message};
+use super::News;
+use super::presence::Presence;
+use crate::image::Image;
+use crate::store::rados::{Notification, WatchEvent};
+use crate::store::rbd::{Answer, Features, Job, Message};
 
-const PROBE_EVERY: Duration = Duration::from_secs(2);
+/// How long after asking for a job a client may borrow an exclusive lock to do it.
+const LOAN_OFFER_TIME: Duration = Duration::from_secs(10);
 
-/// Answers what can be answered at once, and passes on what the steward must know or do first.
-pub(super) async fn respond(
-    watch: Watch,
-    mut events: UnboundedReceiver<WatchEvent>,
-    instance: u64,
-    role: Rc<Role>,
-    steward: UnboundedSender<News>,
-) {
-    while let Some(event) = events.recv().await {
-        let notification = match event {
-            WatchEvent::Notified(notification) => notification,
-            WatchEvent::Lost(errno) => {
-                let _ = steward.send(News::WatchLost(errno));
-                continue;
-            }
-        };
-        // Reading the header again is the safe response to what we cannot read.
-        let message = Message::decode(notification.payload.clone()).unwrap_or(Message::HeaderUpdate);
-        let (answer, passed_on) = match message {
-            _ if notification.sender == instance || steward.is_closed() => (Answer::Seen, false),
-            Message::HeaderUpdate | Message::Quiesce(_) | Message::Unquiesce(_) => {
-                let _ = steward.send(News::Message(message, Some(notification)));
-                continue;
-            }
-            Message::AcquiredLock(_) | Message::ReleasedLock(_) => (Answer::Seen, true),
-            Message::RequestLock(_) if role.owns_lock.get() => (Answer::Yes, true),
-            // This makes the sender ask for the lock and do the job itself. An empty answer would hang it.
-            Message::Job if role.owns_lock.get() => (Answer::No(Errno::EOPNOTSUPP), true),
-            Message::RequestLock(_) | Message::Job | Message::Progress => (Answer::Seen, false),
-        };
-        watch.acknowledge(&notification, &answer.encode());
-        if passed_on {
-            let _ = steward.send(News::Message(message, None));
-        }
-    }
+pub struct Responder {
+    presence: Rc<Presence>,
+    image: Weak<Image>,
+    exclusive: bool,
+    /// The clients whose jobs we have declined, and until when each may ask for the lock.
+    borrowers: Vec<(u64, Instant)>,
 }
 
-/// Looks for other watchers now and then. A client that opens an image tells nobody.
-pub(super) async fn probe(header: Header, role: Rc<Role>, steward: UnboundedSender<News>) {
-    while !steward.is_closed() {
-        if role.probes.get() {
-            let replies = header.notify(Message::Progress).await;
-            let alone = replies.is_ok_and(|replies| replies.other_than(header.instance()).is_none());
-            let _ = steward.send(News::Company(!alone));
+impl Responder {
+    pub fn new(presence: Rc<Presence>, image: Weak<Image>, exclusive: bool) -> Self {
+        Self { presence, image, exclusive, borrowers: Vec::new() }
+    }
+
+    pub async fn run(mut self, mut events: UnboundedReceiver<WatchEvent>) {
+        while let Some(event) = events.recv().await {
+            match event {
+                WatchEvent::Notified(notification) => self.respond(notification),
+                WatchEvent::Lost(errno) => {
+                    warn!("the watch on the image's header was lost: {}", errno.desc());
+                    self.presence.watch_lost.set(true);
+                    self.presence.lease.doubt();
+                }
+            }
         }
-        tokio::time::sleep(PROBE_EVERY).await;
+    }
+
+    /// Answers what can be answered at once, and passes on what the steward must know or do first.
+    fn respond(&mut self, notification: Notification) {
+        let presence = self.presence.clone();
+        let (owner, sender) = (presence.owns_lock.get(), notification.sender);
+        // Reading the header again is the safe response to what we cannot read.
+        let message = Message::decode(notification.payload.clone()).unwrap_or(Message::HeaderUpdate);
+        let (answer, news) = match message {
+            _ if sender == presence.header.instance() || presence.steward.is_closed() => (Answer::Seen, None),
+            Message::HeaderUpdate | Message::Quiesce(_) | Message::Unquiesce(_) => {
+                return drop(presence.steward.send(News::Message(message, Some(notification))));
+            }
+            Message::AcquiredLock(_) | Message::ReleasedLock(_) if owner => {
+                // Either this is late, or our lock was broken.
+                presence.lease.doubt();
+                (Answer::Seen, None)
+            }
+            Message::AcquiredLock(_) | Message::ReleasedLock(_) => (Answer::Seen, Some(News::Message(message, None))),
+            Message::RequestLock(_) if owner && self.exclusive && !self.may_borrow(sender) => {
+                (Answer::No(Errno::EROFS), None)
+            }
+            Message::RequestLock(_) if owner => (Answer::Yes, Some(News::Message(message, None))),
+            Message::Job(job) if owner => self.consider(job, sender),
+            _ => (Answer::Seen, None),
+        };
+        presence.watch.acknowledge(&notification, &answer.encode());
+        news.into_iter().for_each(|news| drop(presence.steward.send(news)));
+    }
+
+    fn consider(&mut self, job: Job, sender: u64) -> (Answer, Option<News>) {
+        match job {
+            Job::Resize { size, request } if self.image.upgrade().is_some_and(|image| size >= image.size.get()) => {
+                (Answer::Yes, Some(News::Grow(size, request)))
+            }
+            Job::Disable(features) if self.exclusive && features.has(Features::EXCLUSIVE_LOCK) => {
+                (Answer::No(Errno::EROFS), None)
+            }
+            _ => {
+                self.borrowers.retain(|(client, until)| *client != sender && *until > Instant::now());
+                self.borrowers.push((sender, Instant::now() + LOAN_OFFER_TIME));
+                // This makes the sender ask for the lock and do the job itself. An empty answer would hang it.
+                (Answer::No(Errno::EOPNOTSUPP), Some(News::Message(Message::Job(job), None)))
+            }
+        }
+    }
+
+    /// Each declined job is good for one loan, so a client that has taken a snapshot cannot go on to write.
+    fn may_borrow(&mut self, sender: u64) -> bool {
+        let offer = self.borrowers.iter().position(|(client, until)| *client == sender && *until > Instant::now());
+        offer.map(|index| self.borrowers.swap_remove(index)).is_some()
     }
 }

@@ -9,7 +9,7 @@ use tracing::{debug, warn};
 use super::{Steward, check_supported};
 use crate::disk::{Event, Sharing};
 use crate::error::{Error, Kind, Result};
-use crate::store::rbd::{Answer, Features, HEAD, MapObject, Message, Peer, owner_of};
+use crate::store::rbd::{Answer, Features, HEAD, MapObject, Message, owner_of};
 
 /// Of two busy writers, each keeps the lock at least this long.
 const TURN: Duration = Duration::from_millis(100);
@@ -18,97 +18,118 @@ const ASK_AGAIN_AFTER: Duration = Duration::from_secs(1);
 /// How long a free lock is left to those who need it, before we take it only to be allowed to cache.
 const IDLE_TAKE_AFTER: Duration = Duration::from_secs(1);
 /// A job such as a flatten starts over whenever its client has to return the lock. So the time that our writes wait
-/// before they ask for it doubles with each round, between these bounds.
+/// before they ask for it doubles with each round, between these bounds. Our turn in between is a quarter of it.
 const JOB_TIME_MIN: Duration = Duration::from_secs(2);
 const JOB_TIME_MAX: Duration = Duration::from_secs(64);
 
+/// When to give the lock and when to want it back. It has no clock and does no I/O.
 pub(super) struct Tenure {
-    /// The watch handle in the cookie of a lock that is ours, or may be after an attempt that failed.
-    cookie: Option<u64>,
     /// A peer has been promised the lock.
     promised: bool,
     /// The peer wants it for a job.
     for_job: bool,
     job_time: Duration,
+    /// A peer has the lock for a job that has not been seen to end, and we wait for it until this time.
+    job_until: Option<Instant>,
+    /// We have interrupted a job. One that is announced before this time is taken to be its next round.
+    next_round_by: Option<Instant>,
     keep_until: Instant,
     /// Waiting writes do not ask for the lock before this.
     ask_at: Instant,
     /// When to take the lock if it is free, although no write is waiting.
     take_at: Option<Instant>,
+    idle_take_after: Duration,
 }
 
 impl Tenure {
-    pub fn new() -> Self {
-        let now = Instant::now();
-        let (promised, for_job, job_time) = (false, false, JOB_TIME_MIN);
-        Self { cookie: None, promised, for_job, job_time, keep_until: now, ask_at: now, take_at: Some(now) }
+    /// An `eager` one leaves no free lock lying.
+    pub fn new(now: Instant, eager: bool) -> Self {
+        Self {
+            promised: false,
+            for_job: false,
+            job_time: JOB_TIME_MIN,
+            job_until: None,
+            next_round_by: None,
+            keep_until: now,
+            ask_at: now,
+            take_at: Some(now),
+            idle_take_after: if eager { Duration::ZERO } else { IDLE_TAKE_AFTER },
+        }
     }
 
-    pub fn note(&mut self, message: Message) {
+    pub fn note(&mut self, message: Message, now: Instant) {
         match message {
             Message::RequestLock(_) => self.promised = true,
-            Message::Job => self.for_job = true,
+            Message::Job(_) if !self.for_job => {
+                let again = self.next_round_by.take().is_some_and(|time| now < time);
+                self.job_time = if again { JOB_TIME_MAX.min(self.job_time * 2) } else { JOB_TIME_MIN };
+                self.for_job = true;
+            }
+            // Jobs end with this, and a client that stays open keeps the lock afterwards.
+            Message::HeaderUpdate if self.job_until.take().is_some() => self.ask_at = now + TURN,
             Message::AcquiredLock(_) => self.take_at = None,
             Message::ReleasedLock(_) => {
-                let now = Instant::now();
-                if now < self.ask_at {
-                    self.job_time = JOB_TIME_MIN;
-                }
+                self.job_until.take_if(|until| now < *until);
                 self.ask_at = now;
-                self.take_at = Some(now + IDLE_TAKE_AFTER);
+                self.take_at = Some(now + self.idle_take_after);
             }
             _ => {}
         }
     }
 
-    /// The lock may have become ours to take, without anybody releasing it.
-    pub fn try_soon(&mut self) {
-        self.take_at.get_or_insert(Instant::now() + IDLE_TAKE_AFTER);
+    /// The lock may have become ours to take, without our hearing of a release.
+    pub fn try_soon(&mut self, now: Instant) {
+        self.take_at.get_or_insert(now + self.idle_take_after);
     }
 
-    /// Gives the peer that we just made way for the time that it needs.
-    fn stand_back(&mut self) {
-        let pause = if self.for_job { self.job_time } else { TURN };
-        if self.for_job {
-            self.job_time = JOB_TIME_MAX.min(self.job_time * 2);
-        }
-        self.ask_at = Instant::now() + pause;
+    fn gained(&mut self, now: Instant, writes_wait: bool) {
+        let interrupted = self.job_until.take().is_some();
+        let turn = if interrupted { self.job_time / 4 } else { TURN };
+        self.keep_until = now + if writes_wait { turn } else { Duration::ZERO };
+        self.next_round_by = interrupted.then_some(self.keep_until + JOB_TIME_MIN);
+        (self.promised, self.for_job) = (false, false);
+    }
+
+    /// Gives the peer that we are making way for the time that it needs.
+    fn stand_back(&mut self, now: Instant) {
+        self.ask_at = now + if self.for_job { self.job_time } else { TURN };
+        self.job_until = self.for_job.then_some(self.ask_at);
         self.take_at = Some(self.ask_at + IDLE_TAKE_AFTER);
     }
 }
 
 impl Steward {
-    fn me(&self) -> Peer {
-        let handle = self.registration.as_ref().map_or(0, |registration| registration.handle());
-        Peer { instance: self.header.instance(), handle }
-    }
-
     fn may_own_lock(&self) -> bool {
         !self.image.read_only && self.needs_lock() && check_supported(&self.revision, false).is_ok()
+    }
+
+    /// Whether the lock is worth asking its owner for.
+    fn wants_lock(&self) -> bool {
+        self.exclusive || !self.claims.is_empty()
     }
 
     /// When `settle_lock` next has something to do, unless news comes first.
     pub(super) fn lock_deadline(&self) -> Option<Instant> {
         let Tenure { promised, keep_until, ask_at, take_at, .. } = self.tenure;
-        match self.role.owns_lock.get() {
-            true => promised.then_some(keep_until),
+        match self.presence.owns_lock.get() {
+            true => (promised && !self.quiesce.keeps_lock()).then_some(keep_until),
             false if !self.may_own_lock() => None,
-            false if self.claims.is_empty() => take_at,
-            false => Some(ask_at),
+            false if self.wants_lock() => Some(ask_at),
+            false => take_at,
         }
     }
 
     pub(super) async fn settle_lock(&mut self) -> Result<()> {
         if self.lock_deadline().is_some_and(|time| time <= Instant::now()) {
-            if self.role.owns_lock.get() {
+            if self.presence.owns_lock.get() {
                 self.upstream.send(Event::Drain).await?;
-                self.tenure.stand_back();
+                self.tenure.stand_back(Instant::now());
                 self.release().await?;
             } else {
                 self.acquire().await?;
             }
         }
-        if self.tenure.cookie.is_some() && !self.may_own_lock() {
+        if !self.may_own_lock() && self.presence.may_hold_lock().await {
             self.upstream.send(Event::Drain).await?;
             self.release().await?;
         }
@@ -116,44 +137,44 @@ impl Steward {
     }
 
     async fn acquire(&mut self) -> Result<()> {
-        let me = self.me();
-        self.tenure.cookie = Some(me.handle);
-        if !self.header.try_lock(me.handle).await? {
-            (self.tenure.cookie, self.tenure.take_at) = (None, None);
-            if !self.claims.is_empty() {
-                let pause = self.ask(me).await?;
+        if !self.presence.try_lock().await? {
+            self.tenure.take_at = None;
+            if self.wants_lock() {
+                let pause = self.ask().await?;
                 self.tenure.ask_at = Instant::now() + pause;
             }
             return Ok(());
         }
         debug!("took the lock");
-        self.role.owns_lock.set(true);
-        (self.tenure.promised, self.tenure.for_job) = (false, false);
-        drop(self.header.notify(Message::AcquiredLock(me)));
+        self.quiesce.expect_none();
         // The last owner may have changed anything.
         (self.stale, self.map_ready) = (true, false);
-        self.refresh().await?;
-        self.load_map().await?;
-        self.tenure.keep_until = Instant::now() + if self.claims.is_empty() { Duration::ZERO } else { TURN };
-        Ok(())
+        let prepared = async {
+            self.refresh().await?;
+            self.load_map().await
+        };
+        let prepared = prepared.await;
+        self.tenure.gained(Instant::now(), !self.claims.is_empty());
+        prepared
     }
 
     /// Asks the owner for the lock, and breaks it if the owner is dead. Says how long to wait before trying again.
-    async fn ask(&mut self, me: Peer) -> Result<Duration> {
-        let Some(locker) = self.header.locker().await? else { return Ok(Duration::ZERO) };
+    async fn ask(&mut self) -> Result<Duration> {
+        let (header, me) = (&self.presence.header, self.presence.me().await?);
+        let Some(locker) = header.locker().await? else { return Ok(Duration::ZERO) };
         let client = &locker.client;
         let Some(owner) = owner_of(&locker) else {
             return Ok(self.refuse_claims(format!("{client} has locked the image by hand; see `rbd lock ls`")));
         };
-        Ok(match self.header.notify(Message::RequestLock(me)).await?.from(owner) {
+        Ok(match header.notify(Message::RequestLock(me)).await?.from(owner) {
             Some(Some(Answer::No(Errno::EROFS))) => self.refuse_claims(format!("{client} has the image exclusively")),
             // It is alive, and between owning the lock and not.
             Some(Some(Answer::Seen)) => TURN,
             Some(_) => ASK_AGAIN_AFTER,
             None => {
-                if self.header.locker().await?.as_ref() == Some(&locker) {
+                if header.locker().await?.as_ref() == Some(&locker) {
                     warn!("{client} holds the image's lock but has stopped watching; blocklisting it");
-                    self.header.evict(&locker).await?;
+                    header.evict(&locker).await?;
                 }
                 Duration::ZERO
             }
@@ -162,43 +183,62 @@ impl Steward {
 
     fn refuse_claims(&mut self, reason: String) -> Duration {
         self.answer_claims(&Err(Error::new(Kind::ReadOnly, format!("cannot write: {reason}"))));
-        Duration::ZERO
+        if self.exclusive { ASK_AGAIN_AFTER } else { Duration::ZERO }
     }
 
     /// Gives up the lock if it may be ours. Writes are paused, and nothing is dirty or in flight.
     pub(super) async fn release(&mut self) -> Result<()> {
-        let Some(cookie) = self.tenure.cookie else { return Ok(()) };
-        self.disown().await?;
-        if self.revision.features.has(Features::OBJECT_MAP) {
-            MapObject::new(&self.header, HEAD)?.unlock().await?;
-        }
-        self.header.unlock(cookie).await?;
-        self.tenure.cookie = None;
-        debug!("gave up the lock");
-        drop(self.header.notify(Message::ReleasedLock(self.me())));
-        Ok(())
-    }
-
-    /// Drops all that only the owner may believe.
-    async fn disown(&mut self) -> Result<()> {
-        self.role.owns_lock.set(false);
-        self.image.map.take();
-        self.tell_sharing(Sharing::Yielded).await
-    }
-
-    /// Ties our lock to the new watch, or finds that it was broken meanwhile.
-    pub(super) async fn relock(&mut self) -> Result<()> {
-        let (Some(lost), me) = (self.tenure.cookie, self.me()) else { return Ok(()) };
-        if self.header.relock(lost, me.handle).await? {
-            self.tenure.cookie = Some(me.handle);
-            drop(self.header.notify(Message::AcquiredLock(me)));
+        if !self.presence.may_hold_lock().await {
             return Ok(());
         }
-        // First, so that nothing dirty is written without the lock or the map.
-        self.upstream.send(Event::Revoked).await?;
-        warn!("the image's lock was broken while we were not watching");
-        self.tenure.cookie = None;
-        self.tenure.try_soon();
-        self.disown().await
+        self.presence.owns_lock.set(false);
+        self.image.map.take();
+        self.tell_sharing(Sharing::Yielded).await?;
+        if self.revision.features.has(Features::OBJECT_MAP) {
+            MapObject::new(&self.presence.header, HEAD)?.unlock().await?;
+        }
+        self.presence.unlock().await?;
+        debug!("gave up the lock");
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::rbd::{Job, Peer};
+
+    /// Lends the lock for a job at `now`, and gets it back `after` that. Gives the seconds that it was ready to wait.
+    fn round(tenure: &mut Tenure, now: &mut Instant, after: Option<Duration>) -> u64 {
+        tenure.note(Message::Job(Job::Other), *now);
+        tenure.stand_back(*now);
+        let patience = tenure.ask_at - *now;
+        *now += after.unwrap_or(patience);
+        tenure.note(Message::ReleasedLock(Peer::default()), *now);
+        tenure.gained(*now, true);
+        patience.as_secs()
+    }
+
+    #[test]
+    fn only_a_job_that_we_interrupt_gets_more_time() {
+        let mut now = Instant::now();
+        let mut tenure = Tenure::new(now, false);
+        let rounds = [(); 7].map(|()| round(&mut tenure, &mut now, None));
+        assert_eq!(rounds, [2, 4, 8, 16, 32, 64, 64]);
+        let rounds = [(); 3].map(|()| round(&mut tenure, &mut now, Some(TURN)));
+        assert_eq!(rounds, [64, 2, 2]);
+        round(&mut tenure, &mut now, None);
+        now += JOB_TIME_MAX;
+        assert_eq!(round(&mut tenure, &mut now, None), 2);
+    }
+
+    #[test]
+    fn a_client_that_keeps_the_lock_after_its_job_is_asked_at_once() {
+        let now = Instant::now();
+        let mut tenure = Tenure::new(now, false);
+        tenure.note(Message::Job(Job::Other), now);
+        tenure.stand_back(now);
+        tenure.note(Message::HeaderUpdate, now);
+        assert_eq!(tenure.ask_at, now + TURN);
     }
 }

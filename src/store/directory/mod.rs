@@ -48,7 +48,7 @@ pub struct Folder {
 impl Folder {
     /// Where `spec` belongs in the store at `root`.
     pub fn locate(root: &Path, spec: &Spec) -> Result<Self> {
-        if !spec.snap.is_empty() {
+        if spec.is_snapshot() {
             bail!(Unsupported, "the directory store has no snapshots");
         }
         let pool = pool_path(root, &spec.pool, &spec.namespace)?;
@@ -115,13 +115,21 @@ impl Folder {
         Ok((header, files))
     }
 
-    /// Removes the image, unless it is in use.
-    pub fn remove(&self) -> Result<()> {
+    /// Removes the image, unless it is in use. `progress` is told how many files are gone, and of how many.
+    pub fn remove(&self, progress: impl Fn(u64, u64)) -> Result<()> {
         let (header, _lock) = self.open(false)?;
         let doomed = self.pool.join(format!(".removed-{}", header.id));
         fs::rename(&self.path, &doomed)?;
         File::open(&self.pool)?.sync_all()?;
-        fs::remove_dir_all(&doomed).context(|| doomed.display())
+        let empty = || -> Result<()> {
+            let total = fs::read_dir(&doomed)?.count() as u64;
+            for (done, entry) in (1..).zip(fs::read_dir(&doomed)?) {
+                fs::remove_file(entry?.path())?;
+                progress(done, total);
+            }
+            Ok(fs::remove_dir(&doomed)?)
+        };
+        empty().context(|| doomed.display())
     }
 }
 

@@ -14,8 +14,8 @@ use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, unlinkat};
 
 use crate::disk::{relative, split};
-use crate::error::{Context, Error, Kind, Result};
-use crate::store::{Change, Objects, off_loop};
+use crate::error::{Context, Error, Kind, Result, bail};
+use crate::store::{Change, IfAbsent, Objects, off_loop};
 
 /// Changed files stay open until they are synced, since only then is a failed write sure to be reported.
 /// Past this many they are synced early.
@@ -84,18 +84,19 @@ impl Shared {
         Ok(Some(data.into()))
     }
 
-    fn change(&self, object: u64, change: Change) -> Result<()> {
-        let creates = matches!(change, Change::Write(_) | Change::Provision(_));
+    fn change(&self, object: u64, change: Change, if_absent: IfAbsent) -> Result<bool> {
+        let creates = if_absent == IfAbsent::Create;
         let file = match self.open(object, OFlag::O_WRONLY).unless(Kind::NotFound)? {
             Some(file) => file,
             None if creates => self.open(object, OFlag::O_WRONLY | OFlag::O_CREAT)?,
-            None => return Ok(()),
+            None => return Ok(false),
         };
         match change {
             Change::Write(extents) => {
                 extents.iter().try_for_each(|extent| file.write_all_at(&extent.data, extent.offset))?;
             }
             Change::Provision(range) => write_zeros(&file, range)?,
+            Change::CopyUp(_) => bail!(Unsupported, "the directory store has no clones"),
             Change::Zero(range) => punch(&file, range)?,
             Change::Truncate(offset) => file.set_len(offset)?,
             Change::Remove => {
@@ -103,7 +104,7 @@ impl Shared {
                 let mut unsynced = lock(&self.unsynced);
                 unsynced.files.remove(&object);
                 unsynced.folder = true;
-                return Ok(());
+                return Ok(true);
             }
         }
         let mut unsynced = lock(&self.unsynced);
@@ -112,7 +113,7 @@ impl Shared {
         unsynced.files.entry(object).or_insert(file);
         let crowded = unsynced.files.len() >= UNSYNCED_FILES_MAX;
         drop(unsynced);
-        if crowded { self.sync() } else { Ok(()) }
+        if crowded { self.sync().map(|()| true) } else { Ok(true) }
     }
 
     fn sync(&self) -> Result<()> {
@@ -144,8 +145,8 @@ impl Objects for Files {
         self.with(object, move |files| files.read(object, range)).await
     }
 
-    async fn change(&self, object: u64, change: Change) -> Result<()> {
-        self.with(object, move |files| files.change(object, change)).await
+    async fn change(&self, object: u64, change: Change, if_absent: IfAbsent) -> Result<bool> {
+        self.with(object, move |files| files.change(object, change, if_absent)).await
     }
 
     async fn exists(&self, object: u64) -> Result<bool> {

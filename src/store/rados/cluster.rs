@@ -10,6 +10,7 @@ use ceph::rados::*;
 use nix::errno::Errno;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
+use super::completion::Output;
 use super::{Options, c_string, rados_blocklist_add, text};
 use crate::error::{Context, Kind, Result, bail};
 use crate::store::off_loop;
@@ -179,6 +180,29 @@ impl Cluster {
         // SAFETY: the handle is connected, and the string outlives the call.
         let added = off_loop(move || self.check(unsafe { rados_blocklist_add(self.handle, c_address.as_ptr(), 0) }));
         added.await.context(|| format!("cannot blocklist {address}"))
+    }
+
+    /// Asks the monitors whether a pool takes no writes for lack of space or quota.
+    pub async fn is_full(&'static self, pool: i64) -> Result<bool> {
+        #[derive(serde::Deserialize)]
+        struct Listed {
+            pool_id: i64,
+            flags_names: String,
+        }
+        let listing = off_loop(move || {
+            let mut command = cr#"{"prefix": "osd pool ls", "detail": "detail", "format": "json"}"#.as_ptr();
+            let (mut output, none) = (Output::new(), ptr::null_mut());
+            let Output { data, length } = &mut output;
+            // SAFETY: the handle is connected, there is one command and no input, and the status text is declined.
+            let code = unsafe {
+                rados_mon_command(self.handle, &mut command, 1, ptr::null(), 0, data, length, none, ptr::null_mut())
+            };
+            self.check(code).map(|()| output.to_bytes())
+        });
+        let pools: Vec<Listed> = serde_json::from_slice(&listing.await?)?;
+        Ok(pools
+            .iter()
+            .any(|listed| listed.pool_id == pool && listed.flags_names.split(',').any(|flag| flag == "full")))
     }
 
     /// Waits for the right to have an operation of `bytes` in flight.

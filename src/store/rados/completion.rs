@@ -22,9 +22,10 @@ struct Operation<C> {
 
 /// Submits an operation now.
 ///
+/// # Safety
 /// `start` gets the cells, which stay in place until then, and the completion. It must either fail or pass the
 /// completion to librados, after which it must not touch the cells.
-pub(super) fn submit<C: Send + 'static>(
+pub(super) unsafe fn submit<C: Send + 'static>(
     pool: &Pool,
     cells: C,
     start: impl FnOnce(*mut C, rados_completion_t) -> c_int,

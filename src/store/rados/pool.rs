@@ -10,7 +10,11 @@ use ceph::rados::*;
 
 use super::completion::{Output, submit};
 use super::{Cluster, c_string, rados_write_op_writesame};
-use crate::error::{Context, Result};
+use crate::error::{Context, Kind, Result};
+use crate::store::off_loop;
+
+/// librados sends the operation although the pool is full, and the OSD refuses it if it needs space.
+const FULL_TRY: i32 = 64;
 
 /// The snapshots that a write must preserve.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -44,6 +48,10 @@ pub struct Call {
 
 /// One part of a write operation. The parts apply in order, and all or none.
 pub enum Step<'a> {
+    /// Fails unless the object exists.
+    AssertExists,
+    /// Creates the object unless it exists.
+    Create,
     /// Creates the object, and fails if it exists.
     CreateNew,
     /// Writes bytes at an offset.
@@ -113,35 +121,55 @@ impl Pool {
         self.0.handle
     }
 
-    /// Submits a write now. It has landed, and is durable, when the future ends.
+    /// Submits a write now. It has landed, and is durable, when the future ends. While the pool is full, it waits.
     pub fn write(&self, object: &CStr, steps: &[Step]) -> impl Future<Output = Result<()>> + use<> {
+        self.submit_write(object, steps, 0)
+    }
+
+    /// The same, but in a full pool it waits only if it needs more space.
+    pub async fn write_even_if_full(&self, object: &CStr, steps: &[Step<'_>]) -> Result<()> {
+        match self.submit_write(object, steps, FULL_TRY).await.unless(Kind::NoSpace)? {
+            Some(()) => Ok(()),
+            None => self.write(object, steps).await,
+        }
+    }
+
+    fn submit_write(&self, object: &CStr, steps: &[Step], flags: i32) -> impl Future<Output = Result<()>> + use<> {
         // SAFETY: each step's data is copied as it is added, the operation is released only after it was submitted,
         // and no step has a result to write.
-        let submitted = submit(self, (), |_, completion| unsafe {
-            let op = rados_create_write_op();
-            steps.iter().for_each(|step| add(op, step));
-            let code = rados_aio_write_op_operate(op, self.handle(), completion, object.as_ptr(), ptr::null_mut(), 0);
-            rados_release_write_op(op);
-            code
-        });
+        let submitted = unsafe {
+            submit(self, (), |_, completion| {
+                let op = rados_create_write_op();
+                steps.iter().for_each(|step| add(op, step));
+                let code =
+                    rados_aio_write_op_operate(op, self.handle(), completion, object.as_ptr(), ptr::null_mut(), flags);
+                rados_release_write_op(op);
+                code
+            })
+        };
         async { submitted.outcome().await.0 }
     }
 
-    /// Runs a read operation whose steps `build` adds, pointing them at the cells.
-    async fn query<C: Send + 'static>(
+    /// Runs a read operation.
+    ///
+    /// # Safety
+    /// `build` adds its steps, whose results must point nowhere but into the cells.
+    async unsafe fn query<C: Send + 'static>(
         &self,
         object: &CStr,
         cells: C,
         build: impl FnOnce(rados_read_op_t, *mut C),
     ) -> Result<C> {
         // SAFETY: the operation is released only after it was submitted, and the name outlives the call.
-        let submitted = submit(self, cells, |cells, completion| unsafe {
-            let op = rados_create_read_op();
-            build(op, cells);
-            let code = rados_aio_read_op_operate(op, self.handle(), completion, object.as_ptr(), 0);
-            rados_release_read_op(op);
-            code
-        });
+        let submitted = unsafe {
+            submit(self, cells, |cells, completion| {
+                let op = rados_create_read_op();
+                build(op, cells);
+                let code = rados_aio_read_op_operate(op, self.handle(), completion, object.as_ptr(), 0);
+                rados_release_read_op(op);
+                code
+            })
+        };
         let (result, cells) = submitted.outcome().await;
         result.map(|()| cells)
     }
@@ -154,10 +182,12 @@ impl Pool {
             return Ok(Bytes::new());
         }
         // SAFETY: the buffer has room for `length` bytes, and it and the count are cells.
-        let read = self.query(object, (Vec::<u8>::with_capacity(length), 0), |op, cells| unsafe {
-            let (buffer, count) = ((*cells).0.as_mut_ptr().cast(), &raw mut (*cells).1);
-            rados_read_op_read(op, range.start, length, buffer, count, ptr::null_mut());
-        });
+        let read = unsafe {
+            self.query(object, (Vec::<u8>::with_capacity(length), 0), |op, cells| {
+                let (buffer, count) = ((*cells).0.as_mut_ptr().cast(), &raw mut (*cells).1);
+                rados_read_op_read(op, range.start, length, buffer, count, ptr::null_mut());
+            })
+        };
         let (mut data, count) = read.await?;
         // SAFETY: this spares clearing the buffer first. librados has filled `count` bytes of it.
         unsafe { data.set_len(count.min(length)) };
@@ -165,24 +195,35 @@ impl Pool {
         Ok(data.into())
     }
 
+    /// Makes and removes a snapshot of the kind that RBD uses, which fails in a pool that has the other kind.
+    pub async fn try_snapshot(&self) -> Result<()> {
+        let (pool, mut id) = (self.clone(), 0);
+        // SAFETY: the context is live, and `id` is a place for the result.
+        off_loop(move || unsafe {
+            pool.cluster().check(rados_ioctx_selfmanaged_snap_create(pool.handle(), &mut id))?;
+            pool.cluster().check(rados_ioctx_selfmanaged_snap_remove(pool.handle(), id))
+        })
+        .await
+    }
+
     /// Fails with `NotFound` unless the object exists.
     pub async fn probe(&self, object: &CStr) -> Result<()> {
         // SAFETY: the step has no result to write.
-        self.query(object, (), |op, _| unsafe { rados_read_op_assert_exists(op) }).await
+        unsafe { self.query(object, (), |op, _| rados_read_op_assert_exists(op)) }.await
     }
 
     /// Calls methods that only read, all on the same version of the object, and gives their outputs.
     pub async fn call<const N: usize>(&self, object: &CStr, calls: [Call; N]) -> Result<[Bytes; N]> {
-        let outputs = self.query(object, [(); N].map(|()| Output::new()), |op, outputs| {
-            for (index, Call { class, method, input }) in calls.iter().enumerate() {
-                // SAFETY: the names and the input are copied, and the output is a cell.
-                unsafe {
+        // SAFETY: the names and the inputs are copied, and the outputs are cells.
+        let outputs = unsafe {
+            self.query(object, [(); N].map(|()| Output::new()), |op, outputs| {
+                for (index, Call { class, method, input }) in calls.iter().enumerate() {
                     let (data, length) = (&raw mut (*outputs)[index].data, &raw mut (*outputs)[index].length);
                     let (class, method, first) = (class.as_ptr(), method.as_ptr(), input.as_ptr().cast());
                     rados_read_op_exec(op, class, method, first, input.len(), data, length, ptr::null_mut());
                 }
-            }
-        });
+            })
+        };
         Ok(outputs.await.context(|| object.to_string_lossy())?.map(|output| output.to_bytes()))
     }
 }
@@ -194,6 +235,8 @@ unsafe fn add(op: rados_write_op_t, step: &Step) {
     // SAFETY: the caller's promise, and librados copies what these pointers point to before it returns.
     unsafe {
         match step {
+            Step::AssertExists => rados_write_op_assert_exists(op),
+            Step::Create => rados_write_op_create(op, 0, ptr::null()),
             Step::CreateNew => rados_write_op_create(op, 1, ptr::null()),
             Step::Write(offset, data) => rados_write_op_write(op, data.as_ptr().cast(), data.len(), *offset),
             Step::WriteZeros(range) => {

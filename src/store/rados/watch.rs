@@ -106,10 +106,12 @@ impl Pool {
     pub fn notify(&self, object: &CStr, message: &[u8], time: Duration) -> impl Future<Output = Result<Bytes>> + use<> {
         let (first, length, millis) = (message.as_ptr().cast(), message.len() as c_int, time.as_millis() as u64);
         // SAFETY: the name and the message are copied, and the reply goes to a cell.
-        let submitted = submit(self, Output::new(), |reply, completion| unsafe {
-            let (data, data_length) = (&raw mut (*reply).data, &raw mut (*reply).length);
-            rados_aio_notify(self.handle(), object.as_ptr(), completion, first, length, millis, data, data_length)
-        });
+        let submitted = unsafe {
+            submit(self, Output::new(), |reply, completion| {
+                let (data, data_length) = (&raw mut (*reply).data, &raw mut (*reply).length);
+                rados_aio_notify(self.handle(), object.as_ptr(), completion, first, length, millis, data, data_length)
+            })
+        };
         async {
             match submitted.outcome().await {
                 (Err(error), reply) if error.kind() != Kind::TimedOut || reply.length == 0 => Err(error),

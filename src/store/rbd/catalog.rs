@@ -3,11 +3,14 @@
 use std::ffi::{CStr, CString};
 
 use super::codec::{Decode, Encoder, object_name};
-use super::{Features, HEAD, Header, MapObject};
+use super::{Features, HEAD, Header, MapObject, Settings};
 use crate::error::{Context, Kind, Result, bail};
 use crate::store::rados::{Call, Cluster, Pool, Step, View};
 
 const DIRECTORY: &CStr = c"rbd_directory";
+/// Holds a pool's settings, and in its data the result of checking it.
+const POOL_INFO: &CStr = c"rbd_info";
+const VALIDATED: &[u8] = b"overwrite validated";
 const NAMES_PER_CALL: u64 = 1024;
 const FORMAT_1_DIRECTORY_BYTES_MAX: u64 = 4 << 20;
 
@@ -17,6 +20,10 @@ pub struct NewImage {
     pub size: u64,
     /// Objects hold `1 << order` bytes.
     pub order: u8,
+    /// The stripe unit and count, unless they are the default.
+    pub striping: Option<(u64, u64)>,
+    /// The id of the pool for the data, if that is another.
+    pub data_pool: Option<i64>,
     /// How many objects that makes.
     pub objects: u64,
     /// Its features.
@@ -47,7 +54,7 @@ impl Catalog {
     }
 
     async fn is_format_1(&self, name: &str) -> Result<bool> {
-        Ok(self.pool.probe(&object_name(format!("{name}.rbd"))?).await.unless(Kind::NotFound)?.is_some())
+        Ok(self.pool.probe(&format_1_header(name)?).await.unless(Kind::NotFound)?.is_some())
     }
 
     /// The image called `name`.
@@ -55,10 +62,41 @@ impl Catalog {
         match self.pool.call(&id_object(name)?, [Encoder::new().rbd(c"get_id")]).await.unless(Kind::NotFound)? {
             Some([mut id]) => self.header(id.take_string()?),
             None if self.is_format_1(name).await? => {
-                bail!(Unsupported, "the image has format 1, which nbd cannot open yet; `rbd migration` converts it")
+                Ok(Header::of_format_1(self.pool.clone(), self.pool_id, self.namespace.clone(), format_1_header(name)?))
             }
             None => bail!(NotFound, "no such image"),
         }
+    }
+
+    /// The options of this pool, or of one of its images.
+    pub async fn settings(&self, image: Option<&Header>) -> Result<Settings> {
+        let mut settings = Settings::new(self.pool.cluster());
+        // A pool's are in its default namespace, which a user who is confined to another may not be allowed to read.
+        let pool = Pool::open(self.pool.cluster(), self.pool_id, "", View::Plain)?;
+        settings.read(&pool, POOL_INFO).await.unless(Kind::Denied)?;
+        if let Some(header) = image.filter(|header| !header.is_format_1()) {
+            settings.read(&self.pool, &header.object).await?;
+        }
+        Ok(settings)
+    }
+
+    /// Makes sure that images can keep their data in this pool, and leaves the mark that librbd looks for.
+    pub async fn validate_data_pool(&self, id: i64) -> Result<()> {
+        let pool = Pool::open(self.pool.cluster(), id, "", View::Plain)?;
+        match pool.read(POOL_INFO, 0..VALIDATED.len() as u64).await.unless(Kind::NotFound).unless(Kind::Denied)? {
+            Some(Some(mark)) if mark == VALIDATED => return Ok(()),
+            None => return Ok(()),
+            Some(_) => pool.try_snapshot().await.context(|| "it does not allow RBD's snapshots")?,
+        }
+        for mark in [b"validate", VALIDATED] {
+            if pool.write(POOL_INFO, &[Step::Write(0, mark)]).await.unless(Kind::Unsupported)?.is_none() {
+                bail!(
+                    Unsupported,
+                    "it does not allow overwrites; see `ceph osd pool set POOL allow_ec_overwrites true`"
+                );
+            }
+        }
+        Ok(())
     }
 
     /// The names of all images, sorted.
@@ -89,7 +127,7 @@ impl Catalog {
             // Refuses a namespace that is being removed.
             steps.insert(0, Step::Call(Encoder::new().u8(0).rbd(c"dir_state_assert")));
         }
-        self.pool.write(DIRECTORY, &steps).await
+        self.pool.write_even_if_full(DIRECTORY, &steps).await
     }
 
     async fn create_object(&self, object: &CStr, call: Call) -> Result<()> {
@@ -107,11 +145,17 @@ impl Catalog {
         }
         let created = async {
             let arguments = Encoder::new().u64(image.size).u8(image.order).u64(image.features.0);
-            let no_data_pool = -1i64 as u64;
-            let create = arguments.bytes(format!("rbd_data.{id}")).u64(no_data_pool).rbd(c"create");
+            let prefix = match image.data_pool {
+                Some(_) => format!("rbd_data.{}.{id}", self.pool_id),
+                None => format!("rbd_data.{id}"),
+            };
+            let create = arguments.bytes(prefix).u64(image.data_pool.unwrap_or(-1) as u64).rbd(c"create");
             self.create_object(&header.object, create).await?;
+            if let Some((unit, count)) = image.striping {
+                header.modify(Encoder::new().u64(unit).u64(count).rbd(c"set_stripe_unit_count")).await?;
+            }
             if image.features.has(Features::OBJECT_MAP) {
-                MapObject::new(&header, HEAD)?.create(image.objects).await?;
+                MapObject::new(&header, HEAD)?.resize(image.objects).await?;
             }
             // Last, so that nobody opens the image by name before it is whole.
             self.create_object(&id_object(name)?, Encoder::new().bytes(id).rbd(c"set_id")).await
@@ -125,10 +169,10 @@ impl Catalog {
 
     /// Removes all records of an image whose data is gone.
     pub async fn forget(&self, name: &str, header: &Header) -> Result<()> {
-        self.pool.write(&header.object, &[Step::Remove]).await.unless(Kind::NotFound)?;
+        self.pool.write_even_if_full(&header.object, &[Step::Remove]).await.unless(Kind::NotFound)?;
         MapObject::new(header, HEAD)?.remove().await?;
         if self.find(name).await.unless(Kind::NotFound)?.is_some_and(|named| named.id == header.id) {
-            self.pool.write(&id_object(name)?, &[Step::Remove]).await?;
+            self.pool.write_even_if_full(&id_object(name)?, &[Step::Remove]).await?;
         }
         self.modify_directory(c"dir_remove_image", name, &header.id).await
     }
@@ -136,4 +180,8 @@ impl Catalog {
 
 fn id_object(name: &str) -> Result<CString> {
     object_name(format!("rbd_id.{name}"))
+}
+
+fn format_1_header(name: &str) -> Result<CString> {
+    object_name(format!("{name}.rbd"))
 }

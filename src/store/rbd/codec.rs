@@ -16,7 +16,7 @@ impl Encoder {
         Self::default()
     }
 
-    fn raw(mut self, bytes: &[u8]) -> Self {
+    pub fn raw(mut self, bytes: &[u8]) -> Self {
         self.0.extend_from_slice(bytes);
         self
     }

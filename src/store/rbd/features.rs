@@ -1,6 +1,8 @@
 //! The feature bits of an image, and which of them we can honour.
 
-use crate::error::{Result, bail};
+use std::str::FromStr;
+
+use crate::error::{Error, Result, bail};
 
 /// A set of features.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -32,11 +34,43 @@ impl Features {
     /// The map also tells which objects have changed since the last snapshot.
     pub const FAST_DIFF: Self = Self(1 << 4);
     const JOURNALING: Self = Self(1 << 6);
+    /// The data is in another pool.
+    pub const DATA_POOL: Self = Self(1 << 7);
     const MIGRATING: Self = Self(1 << 9);
     const NON_PRIMARY: Self = Self(1 << 10);
     const DIRTY_CACHE: Self = Self(1 << 11);
-    /// What `rbd create` gives: layering, exclusive-lock, object-map, fast-diff and deep-flatten.
-    pub const DEFAULT: Self = Self(0x3d);
+    /// All that a new image of ours can have.
+    const CREATABLE: Self = Self(0xbf);
+
+    /// These and `other`.
+    pub fn with(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+
+    /// What a new image gets if these are asked for, as with `rbd create`, but for its data pool's feature.
+    pub fn for_new_image(self, shared: bool, striped: bool) -> Result<Self> {
+        let map = Self::OBJECT_MAP.with(Self::FAST_DIFF);
+        let mut features = self.without(Self::STRIPING).without(Self::DATA_POOL);
+        if shared {
+            features = features.without(map).without(Self::EXCLUSIVE_LOCK).without(Self::JOURNALING);
+        }
+        let refused = features.without(Self::CREATABLE).names().join(", ");
+        if !refused.is_empty() {
+            bail!(Unsupported, "nbd cannot create an image with {refused}; use `rbd create`");
+        }
+        if features.has(Self::FAST_DIFF) && !features.has(Self::OBJECT_MAP) {
+            bail!(Invalid, "fast-diff needs object-map");
+        }
+        if features.has(Self::OBJECT_MAP) && !features.has(Self::EXCLUSIVE_LOCK) {
+            bail!(Invalid, "object-map needs exclusive-lock");
+        }
+        let implied = [(features.has(Self::OBJECT_MAP), map), (striped, Self::STRIPING)];
+        Ok(implied.into_iter().filter(|(applies, _)| *applies).fold(features, |all, (_, more)| all.with(more)))
+    }
 
     /// Whether it has all of `other`.
     pub fn has(self, other: Self) -> bool {
@@ -95,5 +129,22 @@ impl Features {
             );
         }
         Ok(())
+    }
+}
+
+impl FromStr for Features {
+    type Err = Error;
+
+    /// Reads names with commas between them, or the sum of their bits.
+    fn from_str(text: &str) -> Result<Self> {
+        if let Ok(bits) = text.parse() {
+            return Ok(Self(bits));
+        }
+        text.split(',').map(str::trim).filter(|name| !name.is_empty()).try_fold(Self(0), |all, name| {
+            match NAMES.iter().position(|known| *known == name) {
+                Some(bit) => Ok(all.with(Self(1 << bit))),
+                None => bail!(Invalid, "{name:?} is not one of {}", Self::CREATABLE.names().join(", ")),
+            }
+        })
     }
 }

@@ -1,12 +1,15 @@
 //! The header object, which holds all of an image's metadata.
 
 use std::ffi::CString;
+use std::fmt;
 
 use bytes::{Buf, Bytes};
 
 use super::Features;
 use super::codec::{Decode, Encoder, object_name};
+use super::format1::{self, Format1};
 use crate::error::{Context, Kind, Result, bail};
+use crate::spec::Spec;
 use crate::store::rados::{Call, Pool, SnapContext, Step, View};
 
 /// The snapshot id that means the image itself.
@@ -23,7 +26,7 @@ pub struct Header {
     pub(super) pool_id: i64,
     pub(super) namespace: String,
     pub(super) object: CString,
-    /// The image's id, which stays the same when it is renamed.
+    /// The image's id, which stays the same when it is renamed. A format 1 image has none.
     pub id: String,
 }
 
@@ -31,10 +34,28 @@ pub struct Header {
 pub struct Shape {
     /// What each data object's name begins with.
     pub prefix: String,
+    /// How many hexadecimal digits follow it.
+    pub digits: usize,
     /// The id of the pool that has the data.
     pub data_pool: i64,
     /// The stripe unit and count, unless they are the default.
     pub striping: Option<(u64, u64)>,
+}
+
+/// The snapshot that a clone was made from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ParentSpec {
+    pool: i64,
+    namespace: String,
+    id: String,
+    /// The snapshot's id.
+    pub snapshot: u64,
+}
+
+impl fmt::Display for ParentSpec {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "(image id {} in pool {})", self.id, self.pool)
+    }
 }
 
 /// The head or a snapshot, as of one moment.
@@ -52,13 +73,23 @@ pub struct Revision {
     pub map_invalid: bool,
     /// The image's snapshots, of every kind.
     pub snapshots: SnapContext,
-    /// How many bytes from the start a parent shows through, if there is one.
-    pub overlap: Option<u64>,
+    /// Its parent, and how many bytes from the start that shows through.
+    pub parent: Option<(ParentSpec, u64)>,
 }
 
 impl Revision {
     /// Decodes the outputs of the methods that `Header::revision` calls.
-    pub fn decode([mut size, mut features, mut flags, mut snapshots, mut overlap]: [Bytes; 5]) -> Result<Self> {
+    pub fn decode(
+        [mut size, mut features, mut flags, mut snapshots, mut overlap, mut parent]: [Bytes; 6],
+    ) -> Result<Self> {
+        // After a flatten the header may still name a parent, for the sake of older snapshots.
+        let parent = if overlap.try_get_u8()? == 0 {
+            None
+        } else {
+            let mut spec = parent.take_versioned()?;
+            let (pool, namespace, id) = (spec.try_get_i64_le()?, spec.take_string()?, spec.take_string()?);
+            Some((ParentSpec { pool, namespace, id, snapshot: spec.try_get_u64_le()? }, overlap.try_get_u64_le()?))
+        };
         Ok(Self {
             order: size.try_get_u8()?,
             size: size.try_get_u64_le()?,
@@ -69,7 +100,7 @@ impl Revision {
                 sequence: snapshots.try_get_u64_le()?,
                 ids: snapshots.take_list(|ids| Ok(ids.try_get_u64_le()?))?,
             },
-            overlap: if overlap.try_get_u8()? == 0 { None } else { Some(overlap.try_get_u64_le()?) },
+            parent,
         })
     }
 }
@@ -77,6 +108,25 @@ impl Revision {
 impl Header {
     pub(super) fn new(pool: Pool, pool_id: i64, namespace: String, id: String) -> Result<Self> {
         Ok(Self { pool, pool_id, namespace, object: object_name(format!("rbd_header.{id}"))?, id })
+    }
+
+    pub(super) fn of_format_1(pool: Pool, pool_id: i64, namespace: String, object: CString) -> Self {
+        Self { pool, pool_id, namespace, object, id: String::new() }
+    }
+
+    /// The header of a clone's parent.
+    pub fn parent(&self, spec: &ParentSpec) -> Result<Self> {
+        let pool = Pool::open(self.pool.cluster(), spec.pool, &spec.namespace, View::Plain)?;
+        Self::new(pool, spec.pool, spec.namespace.clone(), spec.id.clone())
+    }
+
+    /// Whether the image has the format of Ceph's first releases.
+    pub fn is_format_1(&self) -> bool {
+        self.id.is_empty()
+    }
+
+    async fn format_1(&self) -> Result<Format1> {
+        Format1::decode(self.pool.read(&self.object, 0..format1::BYTES_MAX).await?)
     }
 
     /// Our global id in the cluster.
@@ -95,6 +145,14 @@ impl Header {
 
     /// Reads what never changes.
     pub async fn shape(&self, features: Features) -> Result<Shape> {
+        if self.is_format_1() {
+            return Ok(Shape {
+                prefix: self.format_1().await?.prefix,
+                digits: 12,
+                data_pool: self.pool_id,
+                striping: None,
+            });
+        }
         let calls = [c"get_object_prefix", c"get_data_pool"].map(|method| Encoder::new().rbd(method));
         let [mut prefix, mut data_pool] = self.pool.call(&self.object, calls).await?;
         let mut striping = None;
@@ -103,26 +161,42 @@ impl Header {
             striping = Some((output.try_get_u64_le()?, output.try_get_u64_le()?));
         }
         let data_pool = Some(data_pool.try_get_i64_le()?).filter(|id| *id >= 0).unwrap_or(self.pool_id);
-        Ok(Shape { prefix: prefix.take_string()?, data_pool, striping })
+        Ok(Shape { prefix: prefix.take_string()?, digits: 16, data_pool, striping })
     }
 
     /// Reads what may change, in one operation so that it agrees with itself.
     pub async fn revision(&self, snapshot: u64) -> Result<Revision> {
+        if self.is_format_1() {
+            return self.format_1().await?.revision(snapshot);
+        }
         let calls = [
             Encoder::new().u64(snapshot).rbd(c"get_size"),
             Encoder::new().u64(HEAD).u8(1).rbd(c"get_features"),
             Encoder::new().u64(snapshot).rbd(c"get_flags"),
             Encoder::new().rbd(c"get_snapcontext"),
             Encoder::new().u64(snapshot).rbd(c"parent_overlap_get"),
+            Encoder::new().rbd(c"parent_get"),
         ];
         Revision::decode(self.pool.call(&self.object, calls).await?)
     }
 
-    /// The id of the user's snapshot called `name`, or [`HEAD`] if that is empty.
-    pub async fn snapshot_id(&self, name: &str) -> Result<u64> {
-        if name.is_empty() {
-            return Ok(HEAD);
+    /// The id of the snapshot that `spec` names, or else [`HEAD`].
+    pub async fn snapshot_id(&self, spec: &Spec) -> Result<u64> {
+        let name = &spec.snap;
+        let found = match spec.snap_id {
+            Some(id) => self.revision(HEAD).await?.snapshots.ids.contains(&id).then_some(id),
+            None if name.is_empty() => Some(HEAD),
+            None if self.is_format_1() => self.format_1().await?.snapshot_id(name),
+            None => self.user_snapshot(name).await?,
+        };
+        match (found, spec.snap_id) {
+            (Some(id), _) => Ok(id),
+            (None, Some(id)) => bail!(NotFound, "the image has no snapshot with the id {id}; see `rbd snap ls --all`"),
+            (None, None) => bail!(NotFound, "the image has no snapshot named {name:?}"),
         }
+    }
+
+    async fn user_snapshot(&self, name: &str) -> Result<Option<u64>> {
         for id in self.revision(HEAD).await?.snapshots.ids {
             let Some(mut output) =
                 self.get(Encoder::new().u64(id).rbd(c"snapshot_get")).await.unless(Kind::NotFound)?
@@ -132,20 +206,25 @@ impl Header {
             let mut snapshot = output.take_versioned()?;
             snapshot.try_get_u64_le()?;
             if snapshot.take_versioned()?.try_get_u32_le()? == USER_SNAPSHOT && snapshot.take_bytes()? == name {
-                return Ok(id);
+                return Ok(Some(id));
             }
         }
-        bail!(NotFound, "the image has no snapshot named {name:?}")
+        Ok(None)
     }
 
-    /// Marks the head's object map as wrong, until `rbd object-map rebuild`.
-    pub async fn invalidate_map(&self, features: Features) -> Result<()> {
+    /// Marks an object map as wrong, until `rbd object-map rebuild`.
+    pub async fn invalidate_map(&self, snapshot: u64, features: Features) -> Result<()> {
         let flags = FLAG_MAP_INVALID | if features.has(Features::FAST_DIFF) { FLAG_FAST_DIFF_INVALID } else { 0 };
-        self.modify(Encoder::new().u64(flags).u64(flags).u64(HEAD).rbd(c"set_flags")).await
+        self.modify(Encoder::new().u64(flags).u64(flags).u64(snapshot).rbd(c"set_flags")).await
+    }
+
+    /// Changes the head's size, and nothing else.
+    pub async fn set_size(&self, size: u64) -> Result<()> {
+        self.modify(Encoder::new().u64(size).rbd(c"set_size")).await.context(|| "cannot grow the image")
     }
 
     pub(super) async fn modify(&self, call: Call) -> Result<()> {
-        self.pool.write(&self.object, &[Step::Call(call)]).await
+        self.pool.write_even_if_full(&self.object, &[Step::Call(call)]).await
     }
 
     /// What else in the cluster refers to the image and would be left dangling if it went, if anything.

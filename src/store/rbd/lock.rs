@@ -69,12 +69,15 @@ impl Header {
         unlocked.unless(Kind::NotFound).map(drop).context(|| "cannot unlock the image")
     }
 
-    /// Moves our lock from a lost watch to its successor. False if the lock is no longer ours.
-    pub async fn relock(&self, lost: u64, handle: u64) -> Result<bool> {
+    /// Whether the lock that we took for the watch `cookie` is still ours. If so, it is now tied to the watch `handle`.
+    pub async fn keep_lock(&self, cookie: u64, handle: u64) -> Result<bool> {
         let new = Holding::of_watch(handle);
-        // This is refused if the handles are equal, as they may be, or if an attempt that timed out has done it.
-        let moved = self.modify(call(c"set_cookie", Holding::of_watch(lost).identify().bytes(&new.cookie))).await;
-        Ok(is_held(moved)? || is_held(self.modify(new.assert()).await)?)
+        if cookie != handle {
+            // This is refused too if an attempt that timed out has done it already.
+            is_held(self.modify(call(c"set_cookie", Holding::of_watch(cookie).identify().bytes(&new.cookie))).await)?;
+        }
+        let held = is_held(self.get(new.assert()).await.map(drop)).unless(Kind::NotFound);
+        Ok(held.context(|| "cannot confirm the image's lock")? == Some(true))
     }
 
     /// Who holds it.

@@ -72,6 +72,7 @@ fn shift(object: u64) -> u64 {
 /// The object that holds the map of the head or of a snapshot.
 pub struct MapObject {
     pool: Pool,
+    is_head: bool,
     object: CString,
 }
 
@@ -79,17 +80,21 @@ impl MapObject {
     /// The map of this revision of the image.
     pub fn new(header: &Header, snapshot: u64) -> Result<Self> {
         let suffix = if snapshot == HEAD { String::new() } else { format!(".{snapshot:016x}") };
-        Ok(Self { pool: header.pool.clone(), object: object_name(format!("rbd_object_map.{}{suffix}", header.id))? })
+        Ok(Self {
+            pool: header.pool.clone(),
+            is_head: snapshot == HEAD,
+            object: object_name(format!("rbd_object_map.{}{suffix}", header.id))?,
+        })
     }
 
-    /// Makes a map in which all of `count` objects are absent.
-    pub(super) async fn create(&self, count: u64) -> Result<()> {
+    /// Creates or lengthens the map. The objects that it gains are absent.
+    pub async fn resize(&self, count: u64) -> Result<()> {
         let resize = Encoder::new().u64(count).u8(ObjectState::Absent as u8).rbd(c"object_map_resize");
-        self.pool.write(&self.object, &[Step::Call(resize)]).await
+        self.pool.write_even_if_full(&self.object, &[Step::Call(resize)]).await
     }
 
     pub(super) async fn remove(&self) -> Result<()> {
-        self.pool.write(&self.object, &[Step::Remove]).await.unless(Kind::NotFound).map(drop)
+        self.pool.write_even_if_full(&self.object, &[Step::Remove]).await.unless(Kind::NotFound).map(drop)
     }
 
     /// Reads all of it.
@@ -100,7 +105,7 @@ impl MapObject {
 
     /// Takes the map's lock, from a dead owner of the image if need be. Only the image's owner may call this.
     pub async fn lock(&self) -> Result<()> {
-        while !is_held(self.pool.write(&self.object, &[Step::Call(HOLDING.lock())]).await)? {
+        while !is_held(self.pool.write_even_if_full(&self.object, &[Step::Call(HOLDING.lock())]).await)? {
             let Some(locker) = self.pool.locker(&self.object, lock::NAME).await? else {
                 bail!(Busy, "the object map's lock is changing hands");
             };
@@ -111,7 +116,11 @@ impl MapObject {
 
     /// Gives up the map's lock, if we have it.
     pub async fn unlock(&self) -> Result<()> {
-        self.pool.write(&self.object, &[Step::Call(HOLDING.unlock())]).await.unless(Kind::NotFound).map(drop)
+        self.pool
+            .write_even_if_full(&self.object, &[Step::Call(HOLDING.unlock())])
+            .await
+            .unless(Kind::NotFound)
+            .map(drop)
     }
 
     /// Sets the state of `objects`, or of those among them that are in the state `only_if`.
@@ -124,7 +133,9 @@ impl MapObject {
             None => arguments.u8(0),
         };
         let steps = [Step::Call(HOLDING.assert()), Step::Call(arguments.rbd(c"object_map_update"))];
-        match self.pool.write(&self.object, &steps).await.unless(Kind::Busy) {
+        // The maps of snapshots have no lock.
+        let steps = if self.is_head { &steps[..] } else { &steps[1..] };
+        match self.pool.write_even_if_full(&self.object, steps).await.unless(Kind::Busy) {
             Ok(None) => bail!(Fenced, "another client has taken over the image's object map"),
             result => result.map(drop).context(|| "cannot update the object map"),
         }

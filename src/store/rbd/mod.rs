@@ -5,16 +5,20 @@
 mod catalog;
 mod codec;
 mod features;
+mod format1;
 mod header;
 mod lock;
 mod map;
 mod notify;
 mod objects;
+mod settings;
+mod stall;
 
 pub use catalog::{Catalog, NewImage};
 pub use features::Features;
-pub use header::{HEAD, Header, Revision};
+pub use header::{HEAD, Header, ParentSpec, Revision};
 pub use lock::owner_of;
 pub use map::{MapObject, ObjectState, States};
-pub use notify::{Answer, Message, Peer, RequestId};
+pub use notify::{Answer, Job, Message, Peer, RequestId};
 pub use objects::DataObjects;
+pub use settings::Settings;

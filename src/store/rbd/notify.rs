@@ -6,8 +6,8 @@ use bytes::{Buf, Bytes};
 use nix::errno::Errno;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::Header;
 use super::codec::{Decode, Encoder};
+use super::{Features, Header};
 use crate::error::{Context, Result};
 use crate::store::rados::{Watch, WatchEvent};
 
@@ -20,8 +20,13 @@ const REQUEST_LOCK: u32 = 2;
 const HEADER_UPDATE: u32 = 3;
 const ASYNC_PROGRESS: u32 = 4;
 const ASYNC_COMPLETE: u32 = 5;
+const RESIZE: u32 = 7;
+const SNAP_CREATE: u32 = 8;
+const UPDATE_FEATURES: u32 = 15;
 const QUIESCE: u32 = 18;
 const UNQUIESCE: u32 = 19;
+
+const SNAP_CREATE_SKIP_QUIESCE: u64 = 2;
 
 /// One client's watch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,6 +47,51 @@ impl Peer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RequestId(Peer, u64);
 
+impl RequestId {
+    fn decode(data: &mut Bytes) -> Result<Self> {
+        Ok(Self(Peer::decode(data)?, data.try_get_u64_le()?))
+    }
+}
+
+/// Something that only the lock's owner may do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Job {
+    /// Change the size.
+    Resize {
+        /// In bytes.
+        size: u64,
+        /// To report the end with.
+        request: RequestId,
+    },
+    /// Take a snapshot.
+    Snapshot {
+        /// Whether QUIESCE will come first.
+        quiesce: bool,
+    },
+    /// Turn off these features.
+    Disable(Features),
+    /// Anything else, also what we do not know.
+    Other,
+}
+
+impl Job {
+    fn decode(op: u32, body: &mut Bytes) -> Result<Self> {
+        Ok(match op {
+            RESIZE => Self::Resize { size: body.try_get_u64_le()?, request: RequestId::decode(body)? },
+            SNAP_CREATE => {
+                let _name_namespace_and_request =
+                    (body.take_bytes()?, body.take_versioned()?, RequestId::decode(body)?);
+                Self::Snapshot { quiesce: body.try_get_u64_le()? & SNAP_CREATE_SKIP_QUIESCE == 0 }
+            }
+            UPDATE_FEATURES => match (body.try_get_u64_le()?, body.try_get_u8()?) {
+                (features, 0) => Self::Disable(Features(features)),
+                _ => Self::Other,
+            },
+            _ => Self::Other,
+        })
+    }
+}
+
 /// A message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Message {
@@ -59,8 +109,10 @@ pub enum Message {
     Quiesce(RequestId),
     /// It has been taken, or given up.
     Unquiesce(RequestId),
-    /// The lock's owner is asked to do a job, such as a snapshot or a resize. Unknown messages count as that.
-    Job,
+    /// The lock's owner is asked to do this.
+    Job(Job),
+    /// A job that we agreed to has ended. Those of others are read as `Progress`.
+    Complete(RequestId, Answer),
 }
 
 impl Message {
@@ -76,9 +128,10 @@ impl Message {
             REQUEST_LOCK => Self::RequestLock(Peer::decode(body)?),
             HEADER_UPDATE => Self::HeaderUpdate,
             ASYNC_PROGRESS | ASYNC_COMPLETE => Self::Progress,
-            QUIESCE => Self::Quiesce(RequestId(Peer::decode(body)?, body.try_get_u64_le()?)),
-            UNQUIESCE => Self::Unquiesce(RequestId(Peer::decode(body)?, body.try_get_u64_le()?)),
-            _ => Self::Job,
+            QUIESCE => Self::Quiesce(RequestId::decode(body)?),
+            UNQUIESCE => Self::Unquiesce(RequestId::decode(body)?),
+            // An older client sends fewer fields.
+            op => Self::Job(Job::decode(op, body).unwrap_or(Job::Other)),
         })
     }
 
@@ -91,8 +144,11 @@ impl Message {
             Self::HeaderUpdate => Encoder::new().u32(HEADER_UPDATE),
             Self::Quiesce(RequestId(peer, number)) => from(QUIESCE, peer).u64(number),
             Self::Unquiesce(RequestId(peer, number)) => from(UNQUIESCE, peer).u64(number),
+            Self::Complete(RequestId(peer, number), answer) => {
+                from(ASYNC_COMPLETE, peer).u64(number).u32(answer.code())
+            }
             // No client has the global id 0, so this is nobody's job.
-            Self::Progress | Self::Job => from(ASYNC_PROGRESS, Peer::default()).u64(0).u64(0).u64(0),
+            Self::Progress | Self::Job(_) => from(ASYNC_PROGRESS, Peer::default()).u64(0).u64(0).u64(0),
         };
         body.versioned(2).0
     }
@@ -112,10 +168,13 @@ pub enum Answer {
 impl Answer {
     /// The acknowledgement's payload.
     pub fn encode(self) -> Vec<u8> {
+        if self == Self::Seen { Vec::new() } else { Encoder::new().u32(self.code()).versioned(1).0 }
+    }
+
+    fn code(self) -> u32 {
         match self {
-            Self::Seen => Vec::new(),
-            Self::Yes => Encoder::new().u32(0).versioned(1).0,
-            Self::No(errno) => Encoder::new().u32(-(errno as i32) as u32).versioned(1).0,
+            Self::Seen | Self::Yes => 0,
+            Self::No(errno) => -(errno as i32) as u32,
         }
     }
 

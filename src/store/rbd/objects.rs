@@ -3,88 +3,130 @@
 use std::cell::RefCell;
 use std::ffi::CString;
 use std::ops::Range;
+use std::rc::Rc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use super::codec::object_name;
+use super::codec::{Encoder, object_name};
 use super::header::Shape;
+use super::stall::Stalls;
 use super::{HEAD, Header};
+use crate::disk::Extent;
 use crate::error::{Context, Kind, Result};
-use crate::store::rados::{Cluster, Lane, Pool, SnapContext, Step, View};
-use crate::store::{Change, Objects};
+use crate::store::rados::{Call, Cluster, Lane, Pool, SnapContext, Step, View};
+use crate::store::{Change, IfAbsent, Objects};
 
 /// The data of the head or of one snapshot.
 pub struct DataObjects {
     header: Header,
-    pool_id: i64,
-    prefix: String,
+    shape: Shape,
     /// Replaced whenever the image's snapshots change.
-    pool: RefCell<Pool>,
+    view: RefCell<(SnapContext, Pool)>,
+    /// Preserves no snapshot, so that what it creates is in all of them.
+    plain: Pool,
+    stalls: Rc<Stalls>,
 }
 
 impl DataObjects {
     /// The objects of `snapshot`, or of the head, whose writes are to preserve `snapshots`.
-    pub fn new(header: &Header, shape: Shape, snapshot: u64, snapshots: &SnapContext) -> Result<Self> {
-        let view = if snapshot == HEAD { View::Preserving(snapshots) } else { View::Snapshot(snapshot) };
-        let pool = header.open_pool(shape.data_pool, view).context(|| "cannot open the image's data pool")?;
-        Ok(Self { header: header.clone(), pool_id: shape.data_pool, prefix: shape.prefix, pool: pool.into() })
+    pub fn open(header: &Header, shape: Shape, snapshot: u64, snapshots: &SnapContext) -> Result<Rc<Self>> {
+        let open = |view: View| header.open_pool(shape.data_pool, view).context(|| "cannot open the image's data pool");
+        let pool = open(if snapshot == HEAD { View::Preserving(snapshots) } else { View::Snapshot(snapshot) })?;
+        let (plain, stalls) = (open(View::Plain)?, Stalls::start(pool.cluster(), shape.data_pool));
+        Ok(Rc::new(Self { header: header.clone(), shape, view: (snapshots.clone(), pool).into(), plain, stalls }))
     }
 
-    /// Makes the head's writes from now on preserve `snapshots`.
+    /// Makes the head's writes from now on preserve `snapshots`, unless newer ones are known already.
     pub fn preserve(&self, snapshots: &SnapContext) -> Result<()> {
-        self.pool.replace(self.header.open_pool(self.pool_id, View::Preserving(snapshots))?);
+        let mut view = self.view.borrow_mut();
+        if snapshots.sequence >= view.0.sequence && *snapshots != view.0 {
+            *view = (snapshots.clone(), self.header.open_pool(self.shape.data_pool, View::Preserving(snapshots))?);
+        }
         Ok(())
     }
 
     fn name(&self, object: u64) -> Result<CString> {
-        object_name(format!("{}.{object:016x}", self.prefix))
+        object_name(format!("{}.{object:01$x}", self.shape.prefix, self.shape.digits))
     }
 
     fn cluster(&self) -> &'static Cluster {
-        self.header.pool.cluster()
+        self.plain.cluster()
     }
 
     fn pool(&self) -> Pool {
-        self.pool.borrow().clone()
+        self.view.borrow().1.clone()
     }
+}
+
+fn total_bytes(extents: &[Extent]) -> u64 {
+    extents.iter().map(|extent| extent.data.len() as u64).sum()
+}
+
+/// Creates the object with these extents, and does nothing if it exists.
+fn copy_up(extents: &[Extent]) -> Call {
+    let map = extents.iter().fold(Encoder::new().u32(extents.len() as u32), |map, extent| {
+        map.u64(extent.offset).u64(extent.data.len() as u64)
+    });
+    let data = extents.iter().fold(map.u32(total_bytes(extents) as u32), |data, extent| data.raw(&extent.data));
+    data.rbd(c"sparse_copyup")
+}
+
+fn steps(change: &Change, if_absent: IfAbsent) -> Vec<Step<'_>> {
+    let mut steps = match (if_absent, change) {
+        (IfAbsent::Refuse, _) => vec![Step::AssertExists],
+        (IfAbsent::Create, Change::Zero(_) | Change::Truncate(_)) => vec![Step::Create],
+        _ => Vec::new(),
+    };
+    match change {
+        Change::Write(extents) => steps.extend(extents.iter().map(|extent| Step::Write(extent.offset, &extent.data))),
+        Change::Provision(range) => steps.push(Step::WriteZeros(range.clone())),
+        Change::CopyUp(extents) => steps.push(Step::Call(copy_up(extents))),
+        Change::Zero(range) => steps.push(Step::Zero(range.clone())),
+        Change::Truncate(length) => steps.push(Step::Truncate(*length)),
+        Change::Remove => steps.push(Step::Remove),
+    }
+    steps
 }
 
 #[async_trait(?Send)]
 impl Objects for DataObjects {
     async fn read(&self, object: u64, range: Range<u64>) -> Result<Option<Bytes>> {
         let name = self.name(object)?;
-        let _permit = self.cluster().enter(Lane::Read, range.end - range.start).await;
+        let _entered = (self.cluster().enter(Lane::Read, range.end - range.start).await, self.stalls.enter());
         self.pool().read(&name, range).await.unless(Kind::NotFound).context(|| format!("cannot read {name:?}"))
     }
 
-    async fn change(&self, object: u64, change: Change) -> Result<()> {
+    async fn change(&self, object: u64, change: Change, if_absent: IfAbsent) -> Result<bool> {
         let name = self.name(object)?;
-        let (lane, bytes, steps) = match &change {
-            Change::Write(extents) => (
-                Lane::Write,
-                extents.iter().map(|extent| extent.data.len() as u64).sum(),
-                extents.iter().map(|extent| Step::Write(extent.offset, &extent.data)).collect(),
-            ),
-            Change::Provision(range) => (Lane::Write, range.end - range.start, vec![Step::WriteZeros(range.clone())]),
-            Change::Zero(range) => (Lane::Free, 0, vec![Step::Zero(range.clone())]),
-            Change::Truncate(length) => (Lane::Free, 0, vec![Step::Truncate(*length)]),
-            Change::Remove => (Lane::Free, 0, vec![Step::Remove]),
+        let (lane, bytes) = match &change {
+            Change::Write(extents) | Change::CopyUp(extents) => (Lane::Write, total_bytes(extents)),
+            Change::Provision(range) => (Lane::Write, range.end - range.start),
+            Change::Zero(_) | Change::Truncate(_) | Change::Remove => (Lane::Free, 0),
         };
-        let _permit = self.cluster().enter(lane, bytes).await;
-        let landed = self.pool().write(&name, &steps);
-        // librados has made its own copy.
-        drop(steps);
-        drop(change);
-        match (landed.await, lane) {
-            (Err(error), Lane::Free) if error.kind() == Kind::NotFound => Ok(()),
-            (result, _) => result.context(|| format!("cannot write {name:?}")),
-        }
+        let _entered = (self.cluster().enter(lane, bytes).await, self.stalls.enter());
+        // A parent's data was always there, so it belongs in the snapshots too. They can do without its zeros.
+        let in_all_snapshots = matches!(&change, Change::CopyUp(extents) if !extents.is_empty());
+        let pool = if in_all_snapshots { self.plain.clone() } else { self.pool() };
+        let result = if let Lane::Free = lane {
+            pool.write_even_if_full(&name, &steps(&change, if_absent)).await
+        } else {
+            let landed = pool.write(&name, &steps(&change, if_absent));
+            // librados has made its own copy.
+            drop(change);
+            landed.await
+        };
+        let applied = if if_absent == IfAbsent::Create { result.map(Some) } else { result.unless(Kind::NotFound) };
+        Ok(applied.context(|| format!("cannot write {name:?}"))?.is_some())
+    }
+
+    fn has_snapshots(&self) -> bool {
+        !self.view.borrow().0.ids.is_empty()
     }
 
     async fn exists(&self, object: u64) -> Result<bool> {
         let name = self.name(object)?;
-        let _permit = self.cluster().enter(Lane::Read, 0).await;
+        let _entered = (self.cluster().enter(Lane::Read, 0).await, self.stalls.enter());
         Ok(self.pool().probe(&name).await.unless(Kind::NotFound).context(|| format!("cannot find {name:?}"))?.is_some())
     }
 

@@ -1,0 +1,180 @@
+//! Clones: reading through to the parent, and copying an object up before its first change.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use tokio::sync::{Notify, Semaphore};
+
+use super::object_map::ObjectMap;
+use super::steward::check_supported;
+use super::{Image, Layout};
+use crate::disk::{Disk, Extent, concat, finish_all, overlap, relative, split};
+use crate::error::{Context, Result};
+use crate::limits::{KIB, MIB};
+use crate::store::rbd::{DataObjects, Header, ObjectState, ParentSpec, Revision};
+use crate::store::{Change, IfAbsent};
+
+/// The most memory that objects being copied up take, unless a single one is larger.
+const COPY_BYTES_MAX: u64 = 32 * MIB;
+/// Runs of zeros this long and so aligned are left out of a copy.
+const SPARSE_BYTES: u64 = 16 * KIB;
+
+/// A clone's view of its parent. A new one replaces it whenever any of this changes.
+pub struct Parent {
+    spec: ParentSpec,
+    image: Rc<Image>,
+    /// The parent shows through below this offset.
+    overlap: u64,
+}
+
+impl Parent {
+    /// The parent that `revision` names, with all of its ancestors. `current` is reused as far as it fits.
+    pub async fn follow(current: Option<Rc<Self>>, child: &Header, revision: &Revision) -> Result<Option<Rc<Self>>> {
+        let Some((spec, overlap)) = revision.parent.clone().filter(|(_, overlap)| *overlap > 0) else {
+            return Ok(None);
+        };
+        let image = match current.filter(|current| current.spec == spec) {
+            Some(current) if current.overlap == overlap => return Ok(Some(current)),
+            Some(current) => current.image.clone(),
+            None => Box::pin(open(child, &spec)).await.context(|| format!("cannot open its parent {spec}"))?,
+        };
+        Ok(Some(Rc::new(Self { spec, overlap: overlap.min(image.size.get()), image })))
+    }
+
+    /// The part of `range` that shows through.
+    fn visible(&self, range: &Range<u64>) -> Option<Range<u64>> {
+        overlap(range, &(0..self.overlap))
+    }
+
+    /// Exactly the bytes of `range`, with zeros past the overlap.
+    pub async fn read(&self, range: Range<u64>) -> Result<Bytes> {
+        let data = match self.visible(&range) {
+            Some(visible) if visible == range => return self.image.read(range).await,
+            Some(visible) => self.image.read(visible).await?,
+            None => Bytes::new(),
+        };
+        let mut data = Vec::from(data);
+        data.resize((range.end - range.start) as usize, 0);
+        Ok(data.into())
+    }
+
+    /// Whether anything but holes may show through in `range`.
+    pub async fn has_data(&self, range: &Range<u64>) -> Result<bool> {
+        let Some(visible) = self.visible(range) else { return Ok(false) };
+        let runs = self.image.allocation(visible.clone()).await?;
+        Ok(!matches!(runs[..], [run] if run.hole && run.length == visible.end - visible.start))
+    }
+}
+
+/// A parent is found by ids, since it may have been renamed or trashed, and its snapshot deleted. It cannot change,
+/// so it needs no watch.
+async fn open(child: &Header, spec: &ParentSpec) -> Result<Rc<Image>> {
+    let header = child.parent(spec)?;
+    let revision = header.revision(spec.snapshot).await?;
+    check_supported(&revision, true)?;
+    let shape = header.shape(revision.features).await?;
+    let layout = Layout::new(revision.order, shape.striping)?;
+    let data = DataObjects::open(&header, shape, spec.snapshot, &revision.snapshots)?;
+    let image = Image::new(data, layout, revision.size, true, None);
+    image.map.replace(ObjectMap::of_snapshot(&header, spec.snapshot, &revision, layout).await?);
+    image.parent.replace(Parent::follow(None, &header, &revision).await?);
+    Ok(image)
+}
+
+/// The copy-ups in flight.
+pub struct Copies {
+    running: RefCell<BTreeMap<u64, Rc<Notify>>>,
+    room: Semaphore,
+}
+
+impl Copies {
+    pub fn new(layout: Layout) -> Self {
+        let at_once = (COPY_BYTES_MAX / layout.object_bytes()).clamp(1, 128);
+        Self { running: RefCell::default(), room: Semaphore::new(at_once as usize) }
+    }
+}
+
+impl Image {
+    /// The parent, if any of it shows through `object`.
+    pub(super) fn parent_behind(&self, object: u64) -> Option<Rc<Parent>> {
+        self.parent.borrow().clone().filter(|parent| self.layout.bytes_below(object, parent.overlap) > 0)
+    }
+
+    /// Changes an object that would hide the parent's data by coming to exist, and expose it by being removed.
+    pub(super) async fn change_over_parent(&self, object: u64, change: Change) -> Result<()> {
+        let length = self.layout.bytes_below(object, self.size.get());
+        let (change, replaces_all) = match &change {
+            Change::Remove => (Change::Truncate(0), true),
+            Change::Provision(range) => (change.clone(), range.end - range.start == length),
+            Change::Write(extents) => {
+                (change.clone(), extents.iter().map(|extent| extent.data.len() as u64).sum::<u64>() == length)
+            }
+            _ => (change, false),
+        };
+        // Snapshots share the object, so with any the parent's data must go in even if we then replace it all.
+        if replaces_all && !self.objects.has_snapshots() {
+            return self.apply(object, change, IfAbsent::Create).await.map(drop);
+        }
+        let mut absent = false;
+        loop {
+            if (absent || self.exists(object) == Some(false)) && !self.copy_up(object).await? {
+                absent = false;
+            } else if self.apply(object, change.clone(), IfAbsent::Refuse).await? {
+                return Ok(());
+            } else {
+                absent = true;
+            }
+        }
+    }
+
+    /// Makes the object exist. False if somebody else was at it instead, and has now succeeded or failed.
+    async fn copy_up(&self, object: u64) -> Result<bool> {
+        let running = self.copies.running.borrow().get(&object).cloned();
+        if let Some(done) = running {
+            done.notified().await;
+            return Ok(false);
+        }
+        let done = Rc::new(Notify::new());
+        self.copies.running.borrow_mut().insert(object, done.clone());
+        let result = self.copy(object).await;
+        self.copies.running.borrow_mut().remove(&object);
+        done.notify_waiters();
+        result.map(|()| true)
+    }
+
+    async fn copy(&self, object: u64) -> Result<()> {
+        let _room = self.copies.room.acquire().await;
+        // If a flatten has overtaken us, the object exists or held only zeros, and either way the copy is harmless.
+        let extents = match self.parent_behind(object) {
+            Some(parent) => self.read_behind(object, &parent).await?,
+            None => Vec::new(),
+        };
+        self.confirm().await?;
+        // Only now: a flatten skips objects that the map says exist.
+        if let Some(map) = self.map() {
+            if !extents.is_empty() {
+                map.mark_in_snapshots(object).await?;
+            }
+            map.set(object, ObjectState::Written).await?;
+        }
+        self.objects.change(object, Change::CopyUp(extents), IfAbsent::Create).await.map(drop)
+    }
+
+    /// The parent's data behind `object`, at the object's offsets, but for its zeros.
+    async fn read_behind(&self, object: u64, parent: &Parent) -> Result<Vec<Extent>> {
+        let units = self.layout.units(object, self.layout.bytes_below(object, parent.overlap));
+        let data = concat(finish_all(units.map(|unit| parent.read(unit))).await?);
+        let mut runs: Vec<Range<u64>> = Vec::new();
+        for (_, block) in split(&(0..data.len() as u64), SPARSE_BYTES) {
+            match runs.last_mut() {
+                _ if data[relative(&block, 0)].iter().fold(0, |bits, byte| bits | byte) == 0 => {}
+                Some(last) if last.end == block.start => last.end = block.end,
+                _ => runs.push(block),
+            }
+        }
+        Ok(runs.iter().map(|run| Extent { offset: run.start, data: data.slice(relative(run, 0)) }).collect())
+    }
+}

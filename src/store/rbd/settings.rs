@@ -1,0 +1,52 @@
+//! Ceph's `rbd_*` options as they apply to one image: its own beat its pool's, which beat the configuration.
+
+use std::collections::BTreeMap;
+use std::ffi::CStr;
+
+use super::codec::{Decode, Encoder};
+use crate::error::{Context, Kind, Result};
+use crate::store::rados::{Cluster, Pool};
+
+const PREFIX: &str = "conf_";
+const KEYS_PER_CALL: u64 = 64;
+
+/// The options, as of the time when they were read.
+pub struct Settings {
+    cluster: &'static Cluster,
+    overrides: BTreeMap<String, String>,
+}
+
+impl Settings {
+    pub(super) fn new(cluster: &'static Cluster) -> Self {
+        Self { cluster, overrides: BTreeMap::new() }
+    }
+
+    /// Lays the options in an object's metadata over those so far.
+    pub(super) async fn read(&mut self, pool: &Pool, object: &CStr) -> Result<()> {
+        let mut after = PREFIX.to_owned();
+        while after.starts_with(PREFIX) {
+            let call = Encoder::new().bytes(&after).u64(KEYS_PER_CALL).rbd(c"metadata_list");
+            let Some([mut page]) = pool.call(object, [call]).await.unless(Kind::NotFound)? else { break };
+            let page = page.take_list(|entry| Ok((entry.take_string()?, entry.take_string()?)))?;
+            after = page.last().map(|(key, _)| key.clone()).unwrap_or_default();
+            let options = page.into_iter().filter_map(|(key, value)| Some((key.strip_prefix(PREFIX)?.into(), value)));
+            self.overrides.extend(options);
+        }
+        Ok(())
+    }
+
+    /// Whether the pool or the image sets this option.
+    pub fn is_overridden(&self, option: &CStr) -> bool {
+        self.overrides.contains_key(&*option.to_string_lossy())
+    }
+
+    /// An option's value.
+    pub fn get(&self, option: &CStr) -> Result<String> {
+        self.overrides.get(&*option.to_string_lossy()).cloned().map_or_else(|| self.cluster.setting(option), Ok)
+    }
+
+    /// An option's value, as `parse` reads it.
+    pub fn parsed<T>(&self, option: &CStr, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
+        parse(self.get(option)?.trim()).context(|| format!("the Ceph option {}", option.to_string_lossy()))
+    }
+}

@@ -1,0 +1,255 @@
+"""Daemons restart, the cluster pauses or fills up, and clients die, stall or are cut off. Nothing may be lost."""
+
+import concurrent.futures
+import contextlib
+import json
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import nbd as libnbd
+import pytest
+
+from model import Model, Workload, assert_exported
+from support import (KIB, MIB, Server, assert_object_map_valid, block, error_of, lock_holder, rbd, rbd_json, run,
+                     stored_objects, wait_for)
+
+# Longer than the 30 s for which an OSD keeps a silent watch.
+PAUSE_SECONDS = int(os.environ.get("PAUSE_SECONDS", 40))
+
+
+class Load:
+    """The byte-model workload in a thread, on an image of its own. Any error or wrong read ends it."""
+
+    def __init__(self, spec, server):
+        self.spec, self.server, self.model, self.rounds = spec, server, Model(24 * MIB), 0
+        self.finished = threading.Event()
+        self.result = concurrent.futures.ThreadPoolExecutor().submit(self.work)
+
+    def work(self):
+        workload = Workload(self.model, [self.server.connect(), self.server.connect()], seed=1)
+        while not self.finished.wait(0.02):
+            workload.run(1)
+            self.rounds += 1
+
+    def advance(self):
+        goal = self.rounds + 10
+        wait_for(lambda: self.rounds >= goal or (self.result.done() and self.result.result()), 90)
+
+
+@pytest.fixture
+def loads(name):
+    """One image with the lock and one without, both busy. What they hold is checked afterwards."""
+    with contextlib.ExitStack() as stack:
+        loads = []
+        for spec, features in [(name, "61"), (f"{name}-plain", "1")]:
+            rbd("create", spec, "--size", "24M", "--rbd-default-features", features)
+            loads.append(Load(spec, stack.enter_context(Server(spec, "--id", "user", "--cache-size", "4M"))))
+            stack.callback(loads[-1].finished.set)
+            loads[-1].advance()
+        yield loads
+        for load in loads:
+            load.advance()
+            load.finished.set()
+            load.result.result(60)
+            # This finishes only if the watch, the lock and the snapshot context are all in order again.
+            rbd("snap", "create", "--no-progress", f"{load.spec}@end")
+            load.server.connect().pwrite(block(1), 0)
+    for load in loads:
+        assert_exported(f"{load.spec}@end", load.model)
+    assert_object_map_valid(name)
+
+
+def kill_daemon(cluster, daemon):
+    pid = int(Path(cluster, f"run/{daemon}.pid").read_text())
+    os.kill(pid, signal.SIGKILL)
+    wait_for(lambda: not os.path.exists(f"/proc/{pid}/task") or len(os.listdir(f"/proc/{pid}/task")) == 1)
+
+
+def start_daemon(cluster, daemon):
+    kind, number = daemon.split(".")
+    run(f"ceph-{kind}", "-c", f"{cluster}/ceph.conf", "-i", number)
+
+
+def test_osds_and_the_monitor_restart(loads, cluster):
+    for daemons in (["osd.0", "osd.1", "osd.2"], ["mon.a"]):
+        for daemon in daemons:
+            kill_daemon(cluster, daemon)
+        time.sleep(7)
+        for daemon in daemons:
+            start_daemon(cluster, daemon)
+        for load in loads:
+            load.advance()
+    assert all("I/O is waiting: the OSDs do not answer" in load.server.log() for load in loads)
+
+
+@pytest.mark.timeout(PAUSE_SECONDS + 180)
+def test_a_long_pause(loads, name):
+    rbd("create", f"{name}-flood", "--size", "1G")
+    with Server(f"{name}-flood", "--cache-size", "16M") as server:
+        client, data = server.connect(), libnbd.Buffer.from_bytearray(bytearray(block(1) * 256))
+        run("ceph", "osd", "pause")
+        try:
+            cookies = [client.aio_pwrite(data, number * MIB) for number in range(400)]
+            end = time.monotonic() + PAUSE_SECONDS
+            while time.monotonic() < end:
+                client.poll(100)
+            assert client.aio_in_flight() > 300 and server.peak_memory() < 130 * MIB
+        finally:
+            run("ceph", "osd", "unpause")
+        while client.aio_in_flight():
+            client.poll(-1)
+        assert all(client.aio_command_completed(cookie) for cookie in cookies)
+        client.flush()
+        assert len(stored_objects(f"{name}-flood")) == 100
+
+
+def test_a_stall_past_the_watchs_timeout(loads, name, open_image):
+    """Three clients stall. Two find their images as they left them. The third has been replaced, and by the time it
+    wakes its blocklist entry is gone, as it would be after an hour."""
+    taken = f"{name}-taken"
+    rbd("create", taken, "--size", "8M")
+    with Server(taken, status=1) as server:
+        client, holder = server.connect(), lock_holder(taken)
+        client.pread(4 * KIB, 4 * MIB)
+        client.pwrite(block(1), 0)
+        with server.stopped(), loads[0].server.stopped(), loads[1].server.stopped():
+            for spec in (taken, loads[0].spec, loads[1].spec):
+                wait_for(lambda: rbd_json("status", spec)["watchers"] == [], 60)
+            with open_image(taken) as peer:
+                peer.write(block(2), 0)
+                peer.write(block(2), 4 * MIB)
+            run("ceph", "osd", "blocklist", "rm", holder["address"])
+            buffer = libnbd.Buffer(4 * KIB)
+            cookie = client.aio_pread(buffer, 4 * MIB)
+        client.poll(-1)
+        with contextlib.suppress(libnbd.Error):
+            assert client.aio_command_completed(cookie) and buffer.to_bytearray() == block(2)
+        assert error_of(client.flush) == "EIO"
+    with open_image(taken) as image:
+        assert image.read(0, 4 * KIB) == block(2)
+    for load in loads:
+        wait_for(lambda: "watched again" in load.server.log())
+    [watcher] = rbd_json("status", name)["watchers"]
+    assert lock_holder(name)["id"] == f"auto {watcher['cookie']}"
+
+
+@contextlib.contextmanager
+def full_osds(_cluster):
+    run("ceph", "osd", "set-full-ratio", "0.0001")
+    try:
+        yield
+    finally:
+        run("ceph", "osd", "set-full-ratio", "0.95")
+
+
+@contextlib.contextmanager
+def full_quota(cluster):
+    # Only a manager adds up a pool's usage. It needs none of its modules for that, and they would open ports.
+    run("ceph", "auth", "get-or-create", "mgr.a", "mon", "allow profile mgr", "osd", "allow *", "-o", f"{cluster}/mgr")
+    run("ceph-mgr", "-i", "a", "--keyring", f"{cluster}/mgr", "--pid-file", f"{cluster}/run/mgr.a.pid",
+        "--public-addr", "127.0.0.1", "--mgr-module-path", f"{cluster}/run", "--log-file", f"{cluster}/log/mgr.log",
+        "-c", f"{cluster}/ceph.conf")
+    run("ceph", "osd", "pool", "set-quota", "rbd", "max_objects", "1")
+    try:
+        yield
+    finally:
+        run("ceph", "osd", "pool", "set-quota", "rbd", "max_objects", "0")
+        wait_for(lambda: not is_full(), 60)
+        kill_daemon(cluster, "mgr.a")
+
+
+def is_full():
+    pools = json.loads(run("ceph", "osd", "pool", "ls", "detail", "--format", "json"))
+    return any("full" in pool["flags_names"].split(",") for pool in pools if pool["pool_name"] == "rbd")
+
+
+@pytest.mark.parametrize("fill", [full_osds, full_quota])
+def test_a_full_pool_holds_writes_and_lets_discards_through(loads, name, cluster, fill):
+    spec = f"{name}-trimmed"
+    rbd("create", spec, "--size", "64M")
+    with Server(spec, "--id", "user", "--cache-size", "4M") as server:
+        client, other = server.connect(), server.connect()
+        client.pwrite(block(1) * 3072, 0, libnbd.CMD_FLAG_FUA)
+        with fill(cluster):
+            wait_for(is_full, 90)
+            # More than the cache takes, so that it is still waiting for room when the discards come.
+            cookie = other.aio_pwrite(libnbd.Buffer.from_bytearray(bytearray(block(2) * 2048)), 32 * MIB)
+            wait_for(lambda: other.poll(100) >= 0 and "the pool is full" in server.log())
+            client.trim(6 * MIB, 2 * MIB)
+            client.trim(MIB, 9 * MIB)
+            assert len(stored_objects(spec)) == 2 and client.pread(4 * KIB, 0) == block(1)
+            assert not other.aio_command_completed(cookie)
+        while not other.aio_command_completed(cookie):
+            other.poll(-1)
+        other.flush()
+        assert len(stored_objects(spec)) == 4
+        wait_for(lambda: "I/O is moving again" in server.log())
+    assert_object_map_valid(spec)
+
+
+def test_a_lock_broken_without_blocklisting_fences_too(name, open_image):
+    rbd("create", name, "--size", "16M")
+    with Server(name) as server, open_image(name, conf={"rbd_blocklist_on_break_lock": "false"}) as peer:
+        client = server.connect()
+        client.pwrite(block(1), 0, libnbd.CMD_FLAG_FUA)
+        peer.lock_break(0, next(iter(peer.lock_get_owners()))["owner"])
+        peer.write(block(2), 0)
+        wait_for(lambda: "lock was taken from us" in server.log())
+        assert error_of(lambda: client.pread(512, 0)) == error_of(lambda: client.pwrite(block(3), 0)) == "EIO"
+
+
+def test_a_dead_connections_backlog_does_not_land_on_its_replacements_writes(name):
+    rbd("create", name, "--size", "8M")
+    with Server(name, "--listen", "127.0.0.1:0") as server:
+        dead = server.connect()
+        run("ceph", "osd", "pause")
+        try:
+            for number in range(300):
+                dead.aio_pwrite(libnbd.Buffer.from_bytearray(bytearray(512)), MIB + number * 512, flags=1)
+            dead.aio_pwrite(libnbd.Buffer.from_bytearray(bytearray(block(1))), 0)
+            while dead.poll(200):
+                pass
+            del dead
+            replacement = server.connect()
+            replacement.pwrite(block(2), 0)
+        finally:
+            run("ceph", "osd", "unpause")
+        replacement.flush()
+        wait_for(lambda: "a client that has gone" in server.log())
+        assert replacement.pread(4 * KIB, 0) == block(2)
+
+
+def test_a_dead_owners_lock_is_broken_after_blocklisting_it(name, open_image):
+    rbd("create", name, "--size", "8M")
+    with Server(name) as server:
+        server.connect().pwrite(block(1), 0, libnbd.CMD_FLAG_FUA)
+        dead = lock_holder(name)
+        server.kill()
+    with Server(name, "--id", "user") as server:
+        client = server.connect()
+        client.pwrite(block(2), 4 * MIB)
+        assert client.pread(4 * KIB, 0) == block(1)
+        assert dead["address"] in run("ceph", "osd", "blocklist", "ls")
+    assert_object_map_valid(name)
+
+
+def test_a_fenced_server_fails_everything_and_writes_nothing(name, open_image):
+    rbd("create", name, "--size", "8M")
+    with Server(name, status=1) as server:
+        client = server.connect()
+        client.pwrite(block(1), 0)
+        with server.stopped():
+            holder = lock_holder(name)
+            rbd("lock", "rm", name, holder["id"], holder["locker"])
+            with open_image(name) as peer:
+                peer.write(block(2), 0)
+        assert error_of(client.flush) == "EIO"
+        run("ceph", "osd", "blocklist", "rm", holder["address"])
+        for request in (client.flush, lambda: client.pread(512, 0), lambda: client.pwrite(block(3), 0)):
+            assert error_of(request) == "EIO"
+    assert "4 KiB of writes did not reach the store: " in server.last_log and "blocklisted" in server.last_log
+    with open_image(name) as image:
+        assert image.read(0, 4 * KIB) == block(2)
