@@ -37,6 +37,13 @@ def rbd_json(*arguments):
     return json.loads(rbd(*arguments, "--format", "json"))
 
 
+def clone(snapshot, spec, *flags):
+    """Unless `flags` say otherwise, the clone does not inherit its parent's stripes, which its objects may not fit."""
+    if "--object-size" in flags and "--stripe-unit" not in flags:
+        flags += ("--stripe-unit", flags[flags.index("--object-size") + 1], "--stripe-count", "1")
+    rbd("clone", "--rbd-default-clone-format", "2", snapshot, spec, *flags)
+
+
 def wait_for(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -48,8 +55,8 @@ def wait_for(condition, seconds=30):
 def assert_object_map_valid(*specs):
     for spec in specs:
         # The check exits with 0 whatever it finds, and sets a flag.
-        rbd("object-map", "check", "--no-progress", spec)
-        assert rbd_json("info", spec)["flags"] == [], spec
+        check = subprocess.run(["rbd", "object-map", "check", "--no-progress", spec], capture_output=True, check=True)
+        assert rbd_json("info", spec)["flags"] == [], (spec, check.stderr)
 
 
 def block(number):
@@ -122,6 +129,19 @@ class Server:
             self.last_log = self.log()
             print(self.last_log)
             self.folder.cleanup()
+
+
+@contextlib.contextmanager
+def paused_cluster(server):
+    """Clients learn of a pause a little late, so this writes to the image's last bytes until one write hangs."""
+    client, zeros = server.connect(), libnbd.Buffer.from_bytearray(bytearray(512))
+    run("ceph", "osd", "pause")
+    try:
+        wait_for(lambda: client.aio_pwrite(zeros, client.get_size() - 512, flags=libnbd.CMD_FLAG_FUA)
+                 and not client.poll(1000))
+        yield
+    finally:
+        run("ceph", "osd", "unpause")
 
 
 def error_of(request):

@@ -13,8 +13,8 @@ import nbd as libnbd
 import pytest
 
 from model import Model, Workload, assert_exported
-from support import (KIB, MIB, Server, assert_object_map_valid, block, error_of, lock_holder, rbd, rbd_json, run,
-                     stored_objects, wait_for)
+from support import (KIB, MIB, Server, assert_object_map_valid, block, error_of, lock_holder, paused_cluster, rbd,
+                     rbd_json, run, stored_objects, wait_for)
 
 # Longer than the 30 s for which an OSD keeps a silent watch.
 PAUSE_SECONDS = int(os.environ.get("PAUSE_SECONDS", 40))
@@ -90,20 +90,17 @@ def test_a_long_pause(loads, name):
     rbd("create", f"{name}-flood", "--size", "1G")
     with Server(f"{name}-flood", "--cache-size", "16M") as server:
         client, data = server.connect(), libnbd.Buffer.from_bytearray(bytearray(block(1) * 256))
-        run("ceph", "osd", "pause")
-        try:
+        with paused_cluster(server):
             cookies = [client.aio_pwrite(data, number * MIB) for number in range(400)]
             end = time.monotonic() + PAUSE_SECONDS
             while time.monotonic() < end:
                 client.poll(100)
-            assert client.aio_in_flight() > 300 and server.peak_memory() < 130 * MIB
-        finally:
-            run("ceph", "osd", "unpause")
+            assert client.aio_in_flight() > 380 and server.peak_memory() < 130 * MIB
         while client.aio_in_flight():
             client.poll(-1)
         assert all(client.aio_command_completed(cookie) for cookie in cookies)
         client.flush()
-        assert len(stored_objects(f"{name}-flood")) == 100
+        assert len(stored_objects(f"{name}-flood")) == 101
 
 
 def test_a_stall_past_the_watchs_timeout(loads, name, open_image):
@@ -138,11 +135,15 @@ def test_a_stall_past_the_watchs_timeout(loads, name, open_image):
 
 @contextlib.contextmanager
 def full_osds(_cluster):
-    run("ceph", "osd", "set-full-ratio", "0.0001")
+    def set_ratios(*ratios):
+        for level, ratio in zip(["nearfull", "backfillfull", "full"], ratios):
+            run("ceph", "osd", f"set-{level}-ratio", ratio)
+
+    set_ratios(0.0001, 0.0001, 0.0001)
     try:
         yield
     finally:
-        run("ceph", "osd", "set-full-ratio", "0.95")
+        set_ratios(0.85, 0.9, 0.95)
 
 
 @contextlib.contextmanager
@@ -205,8 +206,7 @@ def test_a_dead_connections_backlog_does_not_land_on_its_replacements_writes(nam
     rbd("create", name, "--size", "8M")
     with Server(name, "--listen", "127.0.0.1:0") as server:
         dead = server.connect()
-        run("ceph", "osd", "pause")
-        try:
+        with paused_cluster(server):
             for number in range(300):
                 dead.aio_pwrite(libnbd.Buffer.from_bytearray(bytearray(512)), MIB + number * 512, flags=1)
             dead.aio_pwrite(libnbd.Buffer.from_bytearray(bytearray(block(1))), 0)
@@ -215,8 +215,6 @@ def test_a_dead_connections_backlog_does_not_land_on_its_replacements_writes(nam
             del dead
             replacement = server.connect()
             replacement.pwrite(block(2), 0)
-        finally:
-            run("ceph", "osd", "unpause")
         replacement.flush()
         wait_for(lambda: "a client that has gone" in server.log())
         assert replacement.pread(4 * KIB, 0) == block(2)

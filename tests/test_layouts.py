@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from model import Model, assert_exported, exercise
-from support import KIB, MIB, Server, allocation, assert_object_map_valid, block, nbd, rbd, rbd_json
+from support import KIB, MIB, Server, allocation, assert_object_map_valid, block, clone, nbd, rbd, rbd_json
 
 SIZE = 19 * MIB + 512
 STRIPED = "--object-size 1M --stripe-unit 64K --stripe-count 3"
@@ -40,7 +40,7 @@ def build(name, chain, open_image):
         spec = f"{pool}/{name}-{depth}"
         if specs:
             rbd("snap", "create", "--no-progress", f"{specs[-1]}@base")
-            rbd("clone", "--rbd-default-clone-format", "2", f"{specs[-1]}@base", spec, *flags.split())
+            clone(f"{specs[-1]}@base", spec, *flags.split())
         else:
             rbd("create", spec, "--size", f"{SIZE}B", *flags.split())
         with open_image(spec) as image:
@@ -108,7 +108,7 @@ def test_a_discard_hides_the_parent_and_holes_show_through(name, open_image):
     with open_image(name) as parent:
         parent.write(block(1) * 3072, 0)
         parent.create_snap("base")
-    rbd("clone", "--rbd-default-clone-format", "2", f"{name}@base", f"{name}-child")
+    clone(f"{name}@base", f"{name}-child")
     with Server(f"{name}-child") as server:
         client = server.connect()
         assert allocation(client, 0, 20 * MIB) == [(0, 12 * MIB, False), (12 * MIB, 8 * MIB, True)]

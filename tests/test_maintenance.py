@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from support import KIB, MIB, Server, assert_object_map_valid, block, rbd, rbd_json, wait_for
+from support import KIB, MIB, Server, assert_object_map_valid, block, clone, rbd, rbd_json, wait_for
 
 BLOCKS = 4096
 BUSY_BYTES = BLOCKS * 4 * KIB
@@ -143,8 +143,7 @@ def test_random_maintenance(name, pools, open_image, seed, features, flags):
     with open_image(parent) as image:
         image.write(block(PARENT) * BLOCKS, 0)
         image.create_snap("base")
-        image.protect_snap("base")
-    rbd("clone", f"{parent}@base", spec, "--object-size", "256K", "--rbd-default-features", features)
+    clone(f"{parent}@base", spec, "--object-size", "256K", "--rbd-default-features", features)
     for mirrored in (parent, spec):
         rbd("mirror", "image", "enable", mirrored, "snapshot")
 

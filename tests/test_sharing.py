@@ -8,8 +8,8 @@ import pytest
 import rados
 import rbd as librbd
 
-from support import (KIB, MIB, Server, assert_object_map_valid, block, error_of, lock_holder, nbd, rbd, rbd_json, run,
-                     stored_objects, wait_for)
+from support import (KIB, MIB, Server, assert_object_map_valid, block, error_of, lock_holder, nbd, paused_cluster,
+                     rbd, rbd_json, run, stored_objects, wait_for)
 
 FEATURES = {"default": [], "none": ["--image-feature", "layering"]}
 
@@ -85,6 +85,17 @@ def test_fast_diff_sees_exactly_the_changed_objects(name):
         (4, "true"), (12, "true"), (20, "false"), (36, "true")]
 
 
+def test_zeroing_what_was_never_written_keeps_the_map_valid(name):
+    rbd("create", name, "--size", "8M")
+    with Server(name) as server:
+        client = server.connect()
+        client.pwrite(block(1) * 2, 4 * MIB - 4 * KIB)
+        rbd("snap", "create", "--no-progress", f"{name}@s")
+        client.zero(4 * KIB, 5 * MIB)
+        client.trim(4 * MIB - 4 * KIB, 4 * MIB + 4 * KIB)
+    assert_object_map_valid(name)
+
+
 def test_the_lock_is_taken_when_free_and_never_asked_for_to_read(name, open_image):
     rbd("create", name, "--size", "8M")
     with Server(name, "--read-only"):
@@ -122,14 +133,10 @@ def test_without_a_lock_a_second_watcher_means_write_through(name, open_image):
 
         def is_answered_early():
             time.sleep(3)
-            run("ceph", "osd", "pause")
-            try:
+            with paused_cluster(server):
                 cookie = client.aio_pwrite(libnbd.Buffer.from_bytearray(bytearray(block(1))), 0)
                 client.poll(1000)
                 return client.aio_command_completed(cookie)
-            finally:
-                run("ceph", "osd", "unpause")
-                client.flush()
 
         assert is_answered_early()
         with open_image(name):

@@ -50,10 +50,11 @@ pub struct Call {
 pub enum Step<'a> {
     /// Fails unless the object exists.
     AssertExists,
-    /// Creates the object unless it exists.
-    Create,
+
     /// Creates the object, and fails if it exists.
     CreateNew,
+    /// Changes no data, yet counts as a change, so that snapshots get their own copy. It creates an absent object.
+    Touch,
     /// Writes bytes at an offset.
     Write(u64, &'a [u8]),
     /// Writes zeros without sending them.
@@ -236,7 +237,8 @@ unsafe fn add(op: rados_write_op_t, step: &Step) {
     unsafe {
         match step {
             Step::AssertExists => rados_write_op_assert_exists(op),
-            Step::Create => rados_write_op_create(op, 0, ptr::null()),
+
+            Step::Touch => rados_write_op_set_alloc_hint(op, 0, 0),
             Step::CreateNew => rados_write_op_create(op, 1, ptr::null()),
             Step::Write(offset, data) => rados_write_op_write(op, data.as_ptr().cast(), data.len(), *offset),
             Step::WriteZeros(range) => {

@@ -73,9 +73,12 @@ fn copy_up(extents: &[Extent]) -> Call {
 }
 
 fn steps(change: &Change, if_absent: IfAbsent) -> Vec<Step<'_>> {
+    // A zero past the stored end would change nothing, although the object map now says that the object has changed.
+    // `rbd object-map check` would flag the map as invalid for that.
     let mut steps = match (if_absent, change) {
+        (IfAbsent::Create, Change::Zero(_) | Change::Truncate(_)) => vec![Step::Touch],
+        (_, Change::Zero(_) | Change::Truncate(_)) => vec![Step::AssertExists, Step::Touch],
         (IfAbsent::Refuse, _) => vec![Step::AssertExists],
-        (IfAbsent::Create, Change::Zero(_) | Change::Truncate(_)) => vec![Step::Create],
         _ => Vec::new(),
     };
     match change {
