@@ -35,6 +35,11 @@ impl Extent {
     }
 }
 
+/// How many bytes the extents hold.
+pub fn total_bytes(extents: &[Extent]) -> u64 {
+    extents.iter().map(|extent| extent.data.len() as u64).sum()
+}
+
 /// Whether a change must be on stable storage before it is answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Durability {

@@ -19,7 +19,9 @@ os.environ["CEPH_CONF"] = "/dev/null"
 
 
 def free_port_pair():
-    for port in range(16800, 17000, 2):
+    """Each of pytest's workers has a cluster, and a range of its own to look in."""
+    start = 16800 + 100 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+    for port in range(start, start + 100, 2):
         with contextlib.suppress(OSError), socket.socket() as first, socket.socket() as second:
             first.bind(("127.0.0.1", port))
             second.bind(("127.0.0.1", port + 1))

@@ -13,8 +13,8 @@ import nbd as libnbd
 import pytest
 
 from model import Model, Workload, assert_exported
-from support import (KIB, MIB, Server, assert_object_map_valid, block, error_of, lock_holder, paused_cluster, rbd,
-                     rbd_json, run, stored_objects, wait_for)
+from support import (KIB, MIB, Server, assert_object_map_valid, block, clone, error_of, lock_holder, paused_cluster,
+                     rbd, rbd_json, run, stored_objects, wait_for)
 
 # Longer than the 30 s for which an OSD keeps a silent watch.
 PAUSE_SECONDS = int(os.environ.get("PAUSE_SECONDS", 40))
@@ -189,6 +189,28 @@ def test_a_full_pool_holds_writes_and_lets_discards_through(loads, name, cluster
         assert len(stored_objects(spec)) == 4
         wait_for(lambda: "I/O is moving again" in server.log())
     assert_object_map_valid(spec)
+
+
+def test_a_copy_up_that_never_lands_costs_a_flatten_nothing(name, cluster, open_image):
+    rbd("create", name, "--size", "8M")
+    with open_image(name) as parent:
+        parent.write(block(1) * 2048, 0)
+        parent.create_snap("base")
+    clone(f"{name}@base", f"{name}-child")
+    with Server(f"{name}-child") as server, full_osds(cluster):
+        wait_for(is_full, 90)
+        client, holder = server.connect(), lock_holder(f"{name}-child")
+        # The first read brings the news that the pool is full.
+        client.pread(512, 0)
+        time.sleep(1)
+        client.pwrite(block(2) * 1025, 0)
+        wait_for(lambda: "the pool is full" in server.log())
+        server.kill()
+    wait_for(lambda: not is_full(), 60)
+    rbd("lock", "rm", f"{name}-child", holder["id"], holder["locker"])
+    rbd("flatten", "--no-progress", f"{name}-child")
+    with open_image(f"{name}-child") as image:
+        assert image.read(0, 8 * MIB) == block(1) * 2048
 
 
 def test_a_lock_broken_without_blocklisting_fences_too(name, open_image):

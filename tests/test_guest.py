@@ -20,7 +20,7 @@ CASES = [(file, case) for file in KERNELS
 def boot(file, cases):
     """Each case's log, which ends in a line that says whether it passed."""
     with tempfile.TemporaryDirectory() as out:
-        environment = {**os.environ, "KERNEL": KERNELS[file], "OUT": out, "LIMIT": "700"}
+        environment = {**os.environ, "KERNEL": KERNELS[file], "OUT": out, "LIMIT": "840"}
         environment["PATH"] = f"{Path(NBD).parent}:/usr/sbin:/usr/bin:/sbin:/bin"
         try:
             run(ROOT / "scripts/guest", f"tests/guest/run {file} {' '.join(cases)}", env=environment, cwd=ROOT)

@@ -254,6 +254,21 @@ def test_features_that_appear_are_refused_by_name_until_they_go(name, pools, clu
         client.pwrite(block(7), 0)
 
 
+def test_a_format_1_image_is_followed_through_a_rename(name, monkeypatch, open_image):
+    monkeypatch.setenv("RBD_FORCE_ALLOW_V1", "1")
+    rbd("create", name, "--size", "8M", "--image-format", "1")
+    with Server(name, "--cache", "writeback") as server:
+        client = server.connect()
+        client.pwrite(block(1), 0)
+        rbd("rename", name, f"{name}-new")
+        wait_for(lambda: "watched again" in server.log())
+        client.pwrite(block(2), 4 * KIB)
+        rbd("snap", "create", "--no-progress", f"{name}-new@s")
+        client.pwrite(block(3) * 2, 0)
+    with open_image(f"{name}-new", snapshot="s", read_only=True) as image:
+        assert image.read(0, 8 * KIB) == block(1) + block(2)
+
+
 def test_a_real_migration_is_refused(name, tmp_path):
     rbd("create", name, "--size", "8M")
     rbd("migration", "prepare", name, f"{name}-target")

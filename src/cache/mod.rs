@@ -78,6 +78,8 @@ struct State {
     arrivals: BTreeMap<u64, Range<u64>>,
     /// Whether changes are admitted.
     open: bool,
+    /// A drain is under way.
+    draining: bool,
     /// Changes that were admitted, and are neither wholly staged nor committed yet.
     admitted: usize,
     /// Flushes have asked for all batches numbered below this.
@@ -131,6 +133,7 @@ impl Cache {
             dirty_age_max,
             arrivals: BTreeMap::new(),
             open: false,
+            draining: false,
             admitted: 0,
             flushed_before: 0,
             failures: None,

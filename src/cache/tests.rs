@@ -341,6 +341,20 @@ fn a_discard_passes_writes_that_wait_for_space_unless_they_overlap() {
 }
 
 #[test]
+fn a_discard_passes_a_drain_that_waits_for_space() {
+    run_alone(async |rig| {
+        rig.disk.full.set(true);
+        rig.write(0, 1, 512).await.unwrap();
+        let discard = async {
+            sleep(Duration::from_secs(5)).await;
+            rig.cache.clear(MIB..2 * MIB, Clear::Discard, Durability::OnFlush).await.map(|()| rig.disk.full.set(false))
+        };
+        tokio::try_join!(rig.upstream.send(Event::Drain), discard).unwrap();
+        assert_eq!(rig.stable(0), 1);
+    });
+}
+
+#[test]
 fn copies_are_not_used_while_the_lock_is_in_doubt() {
     run_alone(async |rig| {
         rig.cache.read(0..512).await.unwrap();

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use tokio::task::coop::unconstrained;
 
-use super::Cache;
 use super::page::SECTOR_BYTES;
 use super::policy::Writes;
+use super::{Cache, State};
 use crate::disk::{Durability, Extent, overlap};
 use crate::error::{Result, bail};
 
@@ -30,10 +30,11 @@ impl<'a> Ticket<'a> {
         Ok(ticket)
     }
 
-    /// Waits until the disk may be changed.
-    async fn admit(&mut self) -> Result<()> {
+    /// Waits until the disk may be changed. A change with no data may join a drain, which could be waiting for space.
+    async fn admit(&mut self, has_data: bool) -> Result<()> {
         let cache = self.cache;
-        while !cache.state().open {
+        let may_pass = |state: &State| state.open || (!has_data && state.draining && !state.dirty.is_empty());
+        while !may_pass(&cache.state()) {
             cache.vet(cache.disk.claim().await)?;
             if !cache.state().open {
                 tokio::task::yield_now().await;
@@ -67,7 +68,7 @@ impl Cache {
         let mut ticket = Ticket::take(self, &range).await?;
         // A forced yield here would let a later write take this one's place in the queue.
         let turn = unconstrained(self.staging.lock()).await;
-        ticket.admit().await?;
+        ticket.admit(true).await?;
         let waits = durability == Durability::Now || self.state().policy.writes == Writes::Through;
         let (mut landings, mut done) = (Vec::new(), 0);
         while done < extent.data.len() {
@@ -100,7 +101,7 @@ impl Cache {
         commit: impl Future<Output = Result<()>>,
     ) -> Result<()> {
         let mut ticket = Ticket::take(self, range).await?;
-        ticket.admit().await?;
+        ticket.admit(data.is_some()).await?;
         self.state().dirty.hold(range);
         let result = match self.wait(|state| !state.dirty.is_sealed(range)).await {
             Ok(()) => self.vet(commit.await),
@@ -120,24 +121,21 @@ impl Cache {
 
     /// Makes stable what has been answered so far. Later writes are not waited for, unless they share a batch.
     pub(super) async fn flush_answered(&self) -> Result<()> {
-        let barrier = self.hurry();
+        let barrier = self.state().dirty.barrier();
+        self.state().flushed_before = barrier;
+        self.work.notify_one();
         self.wait(|state| state.dirty.has_landed(barrier)).await?;
         self.vet(self.disk.flush().await)
-    }
-
-    /// Sends off all that is dirty now, and returns the barrier that it lies below.
-    fn hurry(&self) -> u64 {
-        let mut state = self.state();
-        state.flushed_before = state.dirty.barrier();
-        self.work.notify_one();
-        state.flushed_before
     }
 
     /// Stops admitting changes, and makes stable all that were admitted.
     pub(super) async fn drain(&self) -> Result<()> {
         self.state().open = false;
-        self.hurry();
-        self.wait(|state| state.admitted == 0).await?;
-        self.flush_answered().await
+        self.state().draining = true;
+        self.work.notify_one();
+        let drained = self.wait(|state| state.admitted == 0 && state.dirty.is_empty()).await;
+        self.state().draining = false;
+        drained?;
+        self.vet(self.disk.flush().await)
     }
 }

@@ -73,7 +73,8 @@ impl State {
             return None;
         }
         let opened_by = now.checked_sub(self.age_max());
-        let due = Due { flushed_before: self.flushed_before, opened_by, crowded: self.is_crowded() };
+        let flushed_before = if self.draining { u64::MAX } else { self.flushed_before };
+        let due = Due { flushed_before, opened_by, crowded: self.is_crowded() };
         let id = match self.traffic.retries.front() {
             Some((time, _)) if *time <= now => self.traffic.retries.pop_front()?.1,
             _ => self.dirty.pick(&due).inspect(|id| self.dirty.seal(*id))?,

@@ -59,9 +59,9 @@ impl Image {
         size: u64,
         read_only: bool,
         steward: Option<steward::Handle>,
-    ) -> Rc<Self> {
+    ) -> Self {
         let ((map, parent, unreadable), copies) = (Default::default(), Copies::new(layout));
-        Rc::new(Self { objects, layout, read_only, size: size.into(), map, parent, copies, unreadable, steward })
+        Self { objects, layout, read_only, size: size.into(), map, parent, copies, unreadable, steward }
     }
 
     /// Gives up the lock and the watch. Nothing may be dirty or in flight.
@@ -132,7 +132,7 @@ impl Image {
         }
     }
 
-    /// The map is updated first, so that it never denies an object that exists, whenever we die.
+    /// The map is updated first, so that it never hides a change, whenever we die.
     async fn apply(&self, object: u64, change: Change, if_absent: IfAbsent) -> Result<bool> {
         let Some(map) = self.map() else { return self.objects.change(object, change, if_absent).await };
         let removes = matches!(change, Change::Remove);

@@ -12,7 +12,7 @@ use crate::spec::Spec;
 use crate::store::Store;
 use crate::store::directory::Folder;
 use crate::store::rados::{Cluster, Options};
-use crate::store::rbd::{Catalog, Header, Settings};
+use crate::store::rbd::{Catalog, DataObjects, Header, Revision, Settings};
 
 /// How an image is to be used.
 #[derive(Default)]
@@ -56,7 +56,7 @@ fn in_directory(root: &Path, spec: &Spec, read_only: bool) -> Result<Opened> {
     let image = Image::new(Rc::new(files), Layout::new(header.order, None)?, header.size, read_only, None);
     let (upstream, events) = Upstream::channel();
     drop((upstream.send(Event::Sharing(Sharing::Exclusive)), upstream.send(Event::Resume)));
-    Ok(Opened { image, events, settings: None })
+    Ok(Opened { image: image.into(), events, settings: None })
 }
 
 async fn in_cluster(options: &Options, spec: &Spec, access: Access) -> Result<Opened> {
@@ -71,6 +71,20 @@ pub(super) async fn find(options: &Options, spec: &Spec) -> Result<(Catalog, Hea
     let catalog = Catalog::open(Cluster::connect(options).await?, &spec.pool, &spec.namespace).await?;
     let header = catalog.find(&spec.image).await?;
     Ok((catalog, header))
+}
+
+/// The layout and the objects of one revision of an RBD image.
+pub(super) async fn objects(header: &Header, snapshot: u64, revision: &Revision) -> Result<(Layout, Rc<DataObjects>)> {
+    let shape = header.shape(revision.features).await?;
+    let layout = Layout::new(revision.order, shape.striping)?;
+    Ok((layout, DataObjects::open(header, shape, snapshot, &revision.snapshots)?))
+}
+
+/// Refuses, by name, what we would misread or harm.
+pub(super) fn check_supported(revision: &Revision, read_only: bool) -> Result<()> {
+    revision.features.check_readable(revision.essential)?;
+    check_size(revision.size)?;
+    if read_only { Ok(()) } else { revision.features.check_writable() }
 }
 
 pub(super) fn check_size(size: u64) -> Result<()> {

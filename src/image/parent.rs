@@ -6,15 +6,15 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::{OnceCell, Semaphore};
 
 use super::object_map::ObjectMap;
-use super::steward::check_supported;
+use super::open::{check_supported, objects};
 use super::{Image, Layout};
-use crate::disk::{Disk, Extent, concat, finish_all, overlap, relative, split};
+use crate::disk::{Disk, Extent, concat, finish_all, overlap, relative, split, total_bytes};
 use crate::error::{Context, Result};
 use crate::limits::{KIB, MIB};
-use crate::store::rbd::{DataObjects, Header, ObjectState, ParentSpec, Revision};
+use crate::store::rbd::{Header, ParentSpec, Revision};
 use crate::store::{Change, IfAbsent};
 
 /// The most memory that objects being copied up take, unless a single one is larger.
@@ -75,18 +75,16 @@ async fn open(child: &Header, spec: &ParentSpec) -> Result<Rc<Image>> {
     let header = child.parent(spec)?;
     let revision = header.revision(spec.snapshot).await?;
     check_supported(&revision, true)?;
-    let shape = header.shape(revision.features).await?;
-    let layout = Layout::new(revision.order, shape.striping)?;
-    let data = DataObjects::open(&header, shape, spec.snapshot, &revision.snapshots)?;
+    let (layout, data) = objects(&header, spec.snapshot, &revision).await?;
     let image = Image::new(data, layout, revision.size, true, None);
     image.map.replace(ObjectMap::of_snapshot(&header, spec.snapshot, &revision, layout).await?);
     image.parent.replace(Parent::follow(None, &header, &revision).await?);
-    Ok(image)
+    Ok(image.into())
 }
 
 /// The copy-ups in flight.
 pub struct Copies {
-    running: RefCell<BTreeMap<u64, Rc<Notify>>>,
+    running: RefCell<BTreeMap<u64, Rc<OnceCell<Result<()>>>>>,
     room: Semaphore,
 }
 
@@ -106,12 +104,13 @@ impl Image {
     /// Changes an object that would hide the parent's data by coming to exist, and expose it by being removed.
     pub(super) async fn change_over_parent(&self, object: u64, change: Change) -> Result<()> {
         let length = self.layout.bytes_below(object, self.size.get());
+        // With a map, a write that never lands would leave the object marked and absent, and a flatten would drop the
+        // parent's data. For a discard that is the very result.
+        let unmapped = self.map().is_none();
         let (change, replaces_all) = match &change {
             Change::Remove => (Change::Truncate(0), true),
             Change::Provision(range) => (change.clone(), range.end - range.start == length),
-            Change::Write(extents) => {
-                (change.clone(), extents.iter().map(|extent| extent.data.len() as u64).sum::<u64>() == length)
-            }
+            Change::Write(extents) => (change.clone(), unmapped && total_bytes(extents) == length),
             _ => (change, false),
         };
         // Snapshots share the object, so with any the parent's data must go in even if we then replace it all.
@@ -120,46 +119,42 @@ impl Image {
         }
         let mut absent = false;
         loop {
-            if (absent || self.exists(object) == Some(false)) && !self.copy_up(object).await? {
-                absent = false;
-            } else if self.apply(object, change.clone(), IfAbsent::Refuse).await? {
-                return Ok(());
-            } else {
-                absent = true;
+            self.confirm().await?;
+            if absent || self.exists(object) == Some(false) {
+                self.copy_up(object).await?;
             }
+            if self.apply(object, change.clone(), IfAbsent::Refuse).await? {
+                return Ok(());
+            }
+            absent = true;
         }
     }
 
-    /// Makes the object exist. False if somebody else was at it instead, and has now succeeded or failed.
-    async fn copy_up(&self, object: u64) -> Result<bool> {
-        let running = self.copies.running.borrow().get(&object).cloned();
-        if let Some(done) = running {
-            done.notified().await;
-            return Ok(false);
+    /// Makes the object exist. Changes that need this at the same time share one copy.
+    async fn copy_up(&self, object: u64) -> Result<()> {
+        let shared = self.copies.running.borrow_mut().entry(object).or_default().clone();
+        let result = shared.get_or_init(|| self.copy(object)).await.clone();
+        let mut running = self.copies.running.borrow_mut();
+        if running.get(&object).is_some_and(|current| Rc::ptr_eq(current, &shared)) {
+            running.remove(&object);
         }
-        let done = Rc::new(Notify::new());
-        self.copies.running.borrow_mut().insert(object, done.clone());
-        let result = self.copy(object).await;
-        self.copies.running.borrow_mut().remove(&object);
-        done.notify_waiters();
-        result.map(|()| true)
+        result
     }
 
     async fn copy(&self, object: u64) -> Result<()> {
         let _room = self.copies.room.acquire().await;
+        self.check_readable()?;
         // If a flatten has overtaken us, the object exists or held only zeros, and either way the copy is harmless.
         let extents = match self.parent_behind(object) {
             Some(parent) => self.read_behind(object, &parent).await?,
             None => Vec::new(),
         };
         self.confirm().await?;
-        // Only now: a flatten skips objects that the map says exist.
-        if let Some(map) = self.map() {
-            if !extents.is_empty() {
-                map.mark_in_snapshots(object).await?;
-            }
-            map.set(object, ObjectState::Written).await?;
+        if let Some(map) = self.map().filter(|_| !extents.is_empty()) {
+            map.mark_in_snapshots(object).await?;
         }
+        // The head's map is marked only afterwards, by the change itself. A flatten skips what that map says exists,
+        // and the copy may wait long for space. Until it is changed, the object reads the same as if it were absent.
         self.objects.change(object, Change::CopyUp(extents), IfAbsent::Create).await.map(drop)
     }
 

@@ -78,7 +78,7 @@ fn hold(mut request: Request, caller: &Channel) -> Result<()> {
     let started = start(&request, &folder, &cookie, kernels, Channel::new(control), worker.id(), caller);
     let status = worker.wait()?;
     if let (Some(hook), Ok(Some(record))) = (&request.hook, folder.record()) {
-        hook.thaw_after_crash(&folder, record.device);
+        hook.thaw(&folder, record.device);
     }
     match Ending::of(status) {
         _ if started.is_err() => folder.remove()?,

@@ -6,6 +6,7 @@ use std::io::{Read, Seek};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::rc::Rc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -14,11 +15,14 @@ use tokio::sync::Mutex;
 use tracing::warn;
 
 use super::folder::Folder;
-use crate::error::{Context, Result, bail};
+use crate::error::{Context, Kind, Result, bail};
 use crate::image::Hook;
 use crate::kernel::Device;
 
 const OUTPUT_BYTES_LOGGED: u64 = 4096;
+/// After this the hook is killed, with all that it has started.
+const RUN_TIME_MAX: Duration = Duration::from_secs(120);
+const THAW_ATTEMPTS: usize = 3;
 
 /// Which program.
 #[derive(Clone, Serialize, Deserialize)]
@@ -36,8 +40,9 @@ impl Program {
     }
 
     /// Runs it to its end. What it prints goes into the error, or the log.
-    fn run(&self, device: Device, verb: &str) -> Result<()> {
-        let mut shell = Command::new("/bin/sh");
+    fn run(&self, device: Device, verb: &str, input: Stdio) -> Result<()> {
+        let mut shell = Command::new("timeout");
+        shell.args(["--signal=KILL", &RUN_TIME_MAX.as_secs().to_string(), "/bin/sh"]);
         match self {
             Self::Ours => shell.args(["-c", include_str!("../../scripts/quiesce-hook"), "quiesce-hook"]),
             // Through a shell, a script without a `#!` line runs too.
@@ -45,11 +50,14 @@ impl Program {
         };
         // Not a pipe: a hook may leave a process behind that holds a database still until it is thawed.
         let mut errors = fs::File::from(memfd_create("hook", MFdFlags::MFD_CLOEXEC)?);
-        shell.arg(device.path()).arg(verb).stdin(Stdio::null()).stdout(Stdio::null()).stderr(errors.try_clone()?);
+        shell.arg(device.path()).arg(verb).stdin(input).stdout(Stdio::null()).stderr(errors.try_clone()?);
         let status = shell.status().context(|| "cannot run the quiesce hook")?;
         let mut text = Vec::new();
         errors.rewind().and_then(|()| errors.take(OUTPUT_BYTES_LOGGED).read_to_end(&mut text))?;
         let text = String::from_utf8_lossy(text.trim_ascii());
+        if status.code().is_none() {
+            bail!(TimedOut, "the hook was killed before it could {verb}: {text:?}");
+        }
         if !status.success() {
             bail!(Io, "the hook failed to {verb} ({status}): {text:?}");
         }
@@ -59,10 +67,31 @@ impl Program {
         Ok(())
     }
 
-    /// For the holder: thaws what a worker that has died left frozen.
-    pub(super) fn thaw_after_crash(&self, folder: &Folder, device: Device) {
-        if fs::remove_file(folder.frozen_mark()).is_ok() {
-            self.run(device, "unquiesce").unwrap_or_else(|error| warn!("{error}"));
+    fn freeze(&self, folder: &Folder, device: Device) -> Result<()> {
+        // The hook holds this lock as its standard input, so whoever thaws after our death can wait for its end.
+        let mark = fs::File::create(folder.frozen_mark())?;
+        mark.lock()?;
+        let result = self.run(device, "quiesce", mark.try_clone()?.into());
+        mark.unlock()?;
+        match &result {
+            Ok(()) => {}
+            // It had no chance to undo its own work.
+            Err(error) if error.kind() == Kind::TimedOut => self.thaw(folder, device),
+            Err(_) => fs::remove_file(folder.frozen_mark())?,
+        }
+        result
+    }
+
+    /// Thaws if anything may be frozen. If that fails the mark stays, so the next to come by tries again.
+    pub(super) fn thaw(&self, folder: &Folder, device: Device) {
+        let Ok(mark) = fs::File::open(folder.frozen_mark()) else { return };
+        super::wait_until(RUN_TIME_MAX, || mark.try_lock().is_ok());
+        for _ in 0..THAW_ATTEMPTS {
+            match self.run(device, "unquiesce", Stdio::null()) {
+                Ok(()) => return drop(fs::remove_file(folder.frozen_mark())),
+                Err(error) => warn!("{error}"),
+            }
+            std::thread::sleep(Duration::from_secs(1));
         }
     }
 }
@@ -73,13 +102,13 @@ pub(super) struct Runner {
     folder: Folder,
     device: OnceCell<Device>,
     /// Held while the program runs.
-    frozen: Mutex<bool>,
+    running: Mutex<()>,
     retired: Cell<bool>,
 }
 
 impl Runner {
     pub fn new(program: Program, folder: Folder) -> Rc<Self> {
-        Rc::new(Self { program, folder, device: OnceCell::new(), frozen: Mutex::new(false), retired: false.into() })
+        Rc::new(Self { program, folder, device: OnceCell::new(), running: Mutex::new(()), retired: false.into() })
     }
 
     /// Until this is called there is no device, and so nothing to freeze.
@@ -93,9 +122,10 @@ impl Runner {
         self.thaw().await;
     }
 
-    async fn run(&self, device: Device, verb: &'static str) -> Result<()> {
-        let (program, span) = (self.program.clone(), tracing::Span::current());
-        let ran = tokio::task::spawn_blocking(move || span.in_scope(|| program.run(device, verb)));
+    async fn run(&self, step: fn(&Program, &Folder, Device) -> Result<()>) -> Result<()> {
+        let Some(&device) = self.device.get() else { return Ok(()) };
+        let (program, folder, span) = (self.program.clone(), self.folder.clone(), tracing::Span::current());
+        let ran = tokio::task::spawn_blocking(move || span.in_scope(|| step(&program, &folder, device)));
         ran.await.map_err(std::io::Error::from)?
     }
 }
@@ -103,23 +133,23 @@ impl Runner {
 #[async_trait(?Send)]
 impl Hook for Runner {
     async fn freeze(&self) -> Result<()> {
-        let mut frozen = self.frozen.lock().await;
-        let Some(&device) = self.device.get() else { return Ok(()) };
+        let _running = self.running.lock().await;
         if self.retired.get() {
             bail!(Busy, "the mapping is stopping");
         }
-        fs::write(self.folder.frozen_mark(), "")?;
-        self.run(device, "quiesce").await.inspect_err(|_| drop(fs::remove_file(self.folder.frozen_mark())))?;
-        *frozen = true;
-        Ok(())
+        self.run(|program, folder, device| {
+            program.thaw(folder, device);
+            program.freeze(folder, device)
+        })
+        .await
     }
 
     async fn thaw(&self) {
-        let mut frozen = self.frozen.lock().await;
-        if let (true, Some(&device)) = (*frozen, self.device.get()) {
-            self.run(device, "unquiesce").await.unwrap_or_else(|error| warn!("{error}"));
-            let _ = fs::remove_file(self.folder.frozen_mark());
-            *frozen = false;
-        }
+        let _running = self.running.lock().await;
+        let thawed = self.run(|program, folder, device| {
+            program.thaw(folder, device);
+            Ok(())
+        });
+        thawed.await.unwrap_or_else(|error| warn!("{error}"));
     }
 }

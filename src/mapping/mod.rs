@@ -19,10 +19,24 @@ pub use worker::work;
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
 
 /// This very binary, to be run with one of its hidden commands.
 fn helper(command: &str) -> Command {
     let mut helper = Command::new("/proc/self/exe");
     helper.arg0("nbd").arg(command).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
     helper
+}
+
+/// Whether `done` came true within `time`.
+fn wait_until(time: Duration, mut done: impl FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    while !done() {
+        if start.elapsed() >= time {
+            return false;
+        }
+        thread::sleep(Duration::from_millis(5));
+    }
+    true
 }

@@ -3,13 +3,13 @@
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::folder::{Folder, Record, StateDir};
+use super::wait_until;
 use crate::error::{Result, bail};
 use crate::kernel::{self, Device};
 use crate::spec::{Spec, human_size};
@@ -164,15 +164,4 @@ fn kill_worker(folder: &Folder, record: &Record) {
     if command_line.split(|byte| *byte == 0).any(|argument| argument.ends_with(name)) {
         let _ = kill(Pid::from_raw(record.worker_pid as i32), Signal::SIGKILL);
     }
-}
-
-fn wait_until(time: Duration, mut done: impl FnMut() -> bool) -> bool {
-    let start = Instant::now();
-    while !done() {
-        if start.elapsed() >= time {
-            return false;
-        }
-        thread::sleep(Duration::from_millis(5));
-    }
-    true
 }

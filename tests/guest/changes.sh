@@ -80,17 +80,17 @@ test_a_quiesced_snapshot_needs_no_journal_replay() {
 
 test_hooks_that_fail_dawdle_or_are_interrupted_leave_nothing_frozen() {
   rbd create hooked --size 64M
-  device=$(nbd map hooked --quiesce --quiesce-hook hook)
+  device=$(nbd map hooked --exclusive --quiesce --quiesce-hook hook)
   mkfs.ext4 -q "$device"
   mount "$device" mnt
   if rbd snap create --no-progress hooked@missing; then false; fi
 
-  # These have no `#!` line, and the second outlasts the 5 s for which a notification waits.
+  # These have no `#!` line, and the second outlasts the 10 s after which librbd asks for the lock again.
   echo "echo \$* >>$PWD/calls; echo not today >&2; false" >hook
   chmod +x hook
   if rbd snap create --no-progress hooked@refused; then false; fi
   grep "not today" log
-  echo "echo \$* >>$PWD/calls; [ \$2 = unquiesce ] || sleep 7" >hook
+  echo "echo \$* >>$PWD/calls; [ \$2 = unquiesce ] || sleep 12" >hook
   rbd snap create --no-progress hooked@slow
   wait_for grep -q unquiesce calls
   [[ $(<calls) == "$device quiesce"$'\n'"$device quiesce"$'\n'"$device unquiesce" ]]

@@ -9,7 +9,7 @@ use std::time::Duration;
 use nix::time::{ClockId, clock_gettime};
 use tokio::sync::{Notify, watch};
 
-use crate::error::{Kind, Result};
+use crate::error::{Error, Kind, Result};
 
 /// The OSD's 30 s, less the 5 s between librados's pings of the watch, and a margin.
 const TERM: Duration = Duration::from_secs(20);
@@ -28,6 +28,11 @@ pub struct Attempt {
     doubts: u64,
 }
 
+/// Whether writes fail for this. Any other failure may pass, so they wait as they do in an outage.
+pub fn ends_waiting(error: &Error) -> bool {
+    matches!(error.kind(), Kind::Fenced | Kind::TimedOut | Kind::Denied)
+}
+
 /// This clock also runs while the machine is suspended.
 fn now() -> Duration {
     clock_gettime(ClockId::CLOCK_BOOTTIME).expect("Linux has this clock").into()
@@ -42,16 +47,19 @@ impl Lease {
         now() < self.until.get()
     }
 
-    /// Waits until it is valid, or until an attempt to confirm it fails.
+    /// Waits until it is valid, or until an attempt to confirm it fails in a way that waiting writes must hear of.
     pub async fn wait(&self) -> Result<()> {
         while !self.is_valid() {
-            let mut outcomes = self.outcome.subscribe();
-            if !outcomes.borrow().as_ref().is_err_and(|error| error.kind() == Kind::Fenced) {
-                let _ = outcomes.changed().await;
-            }
-            outcomes.borrow().clone()?;
+            self.fence().map_or(Ok(()), Err)?;
+            let _ = self.outcome.subscribe().changed().await;
+            self.outcome.borrow().clone().or_else(|error| if ends_waiting(&error) { Err(error) } else { Ok(()) })?;
         }
         Ok(())
+    }
+
+    /// Why it has ended for good, if it has.
+    pub fn fence(&self) -> Option<Error> {
+        self.outcome.borrow().clone().err().filter(|error| error.kind() == Kind::Fenced)
     }
 
     /// Ends it until an attempt that begins after now has succeeded.
@@ -72,6 +80,7 @@ impl Lease {
 
     pub fn conclude(&self, attempt: Attempt, result: Result<()>) {
         match &result {
+            _ if self.fence().is_some() => return,
             Ok(()) if attempt.doubts == self.doubts.get() => self.until.set(attempt.began + TERM),
             Err(error) if error.kind() == Kind::Fenced => self.until.set(Duration::ZERO),
             _ => {}

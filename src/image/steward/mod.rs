@@ -25,17 +25,17 @@ use tracing::warn;
 
 pub use quiesce::Hook;
 
-use self::lease::Lease;
+use self::lease::{Lease, ends_waiting};
 use self::presence::Presence;
 use self::quiesce::{Frost, Quiesce};
 use self::responder::Responder;
 use self::tenure::Tenure;
-use super::open::{Access, check_size};
-use super::{Image, Layout};
+use super::Image;
+use super::open::{Access, check_supported, objects};
 use crate::disk::{Event, Events, Sharing, Upstream};
 use crate::error::{Error, Kind, Result, bail};
 use crate::store::rados::Notification;
-use crate::store::rbd::{DataObjects, Features, HEAD, Header, Job, Message, RequestId, Revision};
+use crate::store::rbd::{Features, HEAD, Header, Job, Message, RequestId, Revision};
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 const PROBE_EVERY: Duration = Duration::from_secs(2);
@@ -58,7 +58,8 @@ pub enum News {
     /// Whether any other client is watching.
     Company(bool),
     Hook(Frost),
-    Fenced(Error),
+    /// The lease has ended for good.
+    Fenced,
 }
 
 /// The image's line to its steward.
@@ -91,7 +92,6 @@ pub(super) struct Steward {
     exclusive: bool,
     tenure: Tenure,
     quiesce: Quiesce,
-    fence: Option<Error>,
 
     revision: Revision,
     /// The header may have changed since `revision` was read.
@@ -103,7 +103,7 @@ pub(super) struct Steward {
     /// Ends when the layers above have followed the latest resize.
     followed: Shared<LocalBoxFuture<'static, ()>>,
 
-    /// We write to an image that has no lock, so we want to know whether we are alone.
+    /// We want to know whether we are alone: the image has no lock, or its borrower may have died.
     probing: Rc<Cell<bool>>,
     company: bool,
     /// What the cache was last told.
@@ -123,17 +123,27 @@ impl Steward {
         if access.exclusive && !revision.features.has(Features::EXCLUSIVE_LOCK) {
             bail!(Unsupported, "--exclusive needs the exclusive-lock feature; `rbd feature enable` turns it on");
         }
-        let shape = header.shape(revision.features).await?;
-        let layout = Layout::new(revision.order, shape.striping)?;
-        let data = DataObjects::open(&header, shape, snapshot, &revision.snapshots)?;
+        let (layout, data) = objects(&header, snapshot, &revision).await?;
         let ((sender, inbox), (watch, notifications)) = (mpsc::unbounded_channel(), header.watch());
-        let (owns_lock, watch_lost, seat) = Default::default();
-        let lease = Lease::new();
-        let presence = Presence { header, snapshot, data, watch, lease, steward: sender, owns_lock, watch_lost, seat };
-        let presence = Rc::new(presence);
-        let handle = Some(Handle(presence.clone()));
-        let image = Image::new(presence.data.clone(), layout, revision.size, access.read_only, handle);
-        spawn_local(Responder::new(presence.clone(), Rc::downgrade(&image), access.exclusive).run(notifications));
+        let image = Rc::new_cyclic(|image| {
+            let presence = Presence {
+                header,
+                snapshot,
+                image: image.clone(),
+                features: revision.features.into(),
+                data: data.clone(),
+                watch,
+                lease: Lease::new(),
+                steward: sender,
+                owns_lock: false.into(),
+                tenures: 0.into(),
+                watch_lost: false.into(),
+                seat: Default::default(),
+            };
+            Image::new(data, layout, revision.size, access.read_only, Some(Handle(Rc::new(presence))))
+        });
+        let presence = image.steward.as_ref().expect("it was just given one").0.clone();
+        spawn_local(Responder::new(presence.clone(), access.exclusive).run(notifications));
         let quiesce = Quiesce::new(access.hook);
         let mut steward = Self {
             image: image.clone(),
@@ -144,7 +154,7 @@ impl Steward {
             // A hook cannot freeze anything for a client that finds the lock free and takes it unannounced.
             tenure: Tenure::new(Instant::now(), quiesce.has_hook()),
             quiesce,
-            fence: None,
+
             revision,
             // It was read before the watch began.
             stale: true,
@@ -160,6 +170,7 @@ impl Steward {
         };
         let started = async {
             presence.renew().await?;
+            image.check_readable()?;
             steward.reconcile().await
         };
         if let Err(error) = started.await {
@@ -188,7 +199,7 @@ impl Steward {
             while let Some(news) = next {
                 if let Some(waiter) = self.note(news) {
                     let closed = self.close().await;
-                    return drop(waiter.send(if self.fence.is_some() { Ok(()) } else { closed }));
+                    return drop(waiter.send(if self.presence.lease.fence().is_some() { Ok(()) } else { closed }));
                 }
                 next = inbox.try_recv().ok();
             }
@@ -206,9 +217,14 @@ impl Steward {
                 self.stale = true;
                 self.tenure.try_soon(Instant::now());
             }
-            News::Company(company) => self.company = company,
+            News::Company(company) => {
+                self.company = company;
+                if !company {
+                    self.tenure.end_job(Instant::now());
+                }
+            }
             News::Hook(frost) => self.quiesce.hook_ended(frost),
-            News::Fenced(error) => self.fence = Some(error),
+            News::Fenced => {}
             News::Message(message, notification) => {
                 self.tenure.note(message, Instant::now());
                 match message {
@@ -232,13 +248,13 @@ impl Steward {
     }
 
     async fn reconcile(&mut self) -> Result<()> {
-        self.fence.clone().map_or(Ok(()), Err)?;
+        self.presence.lease.fence().map_or(Ok(()), Err)?;
         self.hold_still().await?;
         self.refresh().await?;
         self.grow().await?;
         self.settle_lock().await?;
         self.load_map().await?;
-        self.probing.set(!self.image.read_only && !self.needs_lock());
+        self.probing.set(!self.image.read_only && (!self.needs_lock() || self.tenure.waits_for_job()));
         let owner = self.presence.owns_lock.get();
         let sharing = match () {
             () if owner || self.presence.snapshot != HEAD => Sharing::Exclusive,
@@ -248,7 +264,7 @@ impl Steward {
         };
         self.tell_sharing(sharing).await?;
 
-        if let Err(refusal) = check_supported(&self.revision, false) {
+        if let Err(refusal) = self.check_writable() {
             self.upstream.send(Event::Pause).await?;
             self.answer_claims(&Err(refusal));
         } else if !self.quiesce.stops_writes() && (owner || !self.needs_lock()) {
@@ -264,24 +280,27 @@ impl Steward {
             self.presence.owns_lock.set(false);
             self.presence.lease.conclude(self.presence.lease.begin(), Err(error.clone()));
             self.probing.set(false);
-            self.fence = Some(error.clone());
+
             Event::Fenced(error.clone())
         } else {
             warn!("writes are paused: {error}");
             Event::Pause
         };
         let _ = self.upstream.send(event).await;
-        // A failure that may pass makes writes wait, as an outage does.
-        if matches!(error.kind(), Kind::Fenced | Kind::TimedOut | Kind::Denied) {
+        if ends_waiting(&error) {
             self.answer_claims(&Err(error));
         }
         self.refuse_snapshots();
         self.answer_updates();
-        self.fence.is_none().then(|| Instant::now() + RETRY_AFTER)
+        self.presence.lease.fence().is_none().then(|| Instant::now() + RETRY_AFTER)
     }
 
     fn answer_claims(&mut self, answer: &Result<()>) {
         self.claims.drain(..).for_each(|claim| drop(claim.send(answer.clone())));
+    }
+
+    fn check_writable(&self) -> Result<()> {
+        check_supported(&self.revision, false).and(self.image.check_readable())
     }
 
     fn needs_lock(&self) -> bool {
@@ -312,11 +331,4 @@ async fn probe(presence: Rc<Presence>, probing: Rc<Cell<bool>>) {
         }
         tokio::time::sleep(PROBE_EVERY).await;
     }
-}
-
-/// Refuses, by name, what we would misread or harm.
-pub(super) fn check_supported(revision: &Revision, read_only: bool) -> Result<()> {
-    revision.features.check_readable(revision.essential)?;
-    check_size(revision.size)?;
-    if read_only { Ok(()) } else { revision.features.check_writable() }
 }

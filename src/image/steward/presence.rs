@@ -3,7 +3,7 @@
 //! It runs apart from the steward, which may be waiting for a drain that in turn waits for the lease.
 
 use std::cell::Cell;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use tokio::sync::Mutex;
@@ -14,8 +14,11 @@ use tracing::{info, warn};
 use super::lease::Lease;
 use super::{News, RETRY_AFTER};
 use crate::error::{Context, Kind, Result, bail};
+use crate::image::Image;
+use crate::image::open::check_supported;
+use crate::image::parent::Parent;
 use crate::store::rados::{Registration, Watch};
-use crate::store::rbd::{DataObjects, HEAD, Header, Message, Peer, Revision};
+use crate::store::rbd::{DataObjects, Features, HEAD, Header, Message, Peer, Revision};
 
 const CONFIRM_EVERY: Duration = Duration::from_secs(5);
 
@@ -23,12 +26,17 @@ const CONFIRM_EVERY: Duration = Duration::from_secs(5);
 pub struct Presence {
     pub header: Header,
     pub snapshot: u64,
+    pub image: Weak<Image>,
+    /// The features as last read. It is held while the header is read and applied, so that no older reading wins.
+    pub features: Mutex<Features>,
     pub data: Rc<DataObjects>,
     pub watch: Watch,
     pub lease: Lease,
     pub steward: UnboundedSender<News>,
     /// Whether we act as the lock's owner.
     pub owns_lock: Cell<bool>,
+    /// How often we have taken the lock.
+    pub tenures: Cell<u64>,
     pub watch_lost: Cell<bool>,
     /// Held during each operation on the watch or the lock, since the lock's cookie must name the watch.
     pub seat: Mutex<Seat>,
@@ -55,14 +63,29 @@ impl Presence {
         self.peer(&*self.seat.lock().await)
     }
 
-    /// Reads the header, and makes writes from now on preserve the snapshots that it names.
+    /// Reads the header, and makes I/O from now on follow its snapshots, size and parent.
     pub async fn read_header(&self) -> Result<Revision> {
+        let mut features = self.features.lock().await;
+        let Some(image) = self.image.upgrade() else { bail!(Fenced, "the image is closed") };
         let Some(revision) = self.header.revision(self.snapshot).await.unless(Kind::NotFound)? else {
             bail!(Fenced, "the {} was removed", if self.snapshot == HEAD { "image" } else { "snapshot" });
         };
         if self.snapshot == HEAD {
             self.data.preserve(&revision.snapshots)?;
         }
+        let gained_map = revision.features.has(Features::OBJECT_MAP) && !features.has(Features::OBJECT_MAP);
+        if gained_map && !image.read_only && !self.lease.is_valid() {
+            // It was built while we were away, and the writes that have waited for us will not be in it.
+            self.header.invalidate_map(HEAD, revision.features).await?;
+        }
+        let current = image.parent.borrow().clone();
+        let readable = match Parent::follow(current, &self.header, &revision).await {
+            Err(error) if matches!(error.kind(), Kind::Fenced | Kind::TimedOut | Kind::Io) => return Err(error),
+            parent => parent.map(|parent| drop(image.parent.replace(parent))),
+        };
+        image.unreadable.replace(check_supported(&revision, true).and(readable).err());
+        image.size.set(revision.size);
+        *features = revision.features;
         Ok(revision)
     }
 
@@ -73,6 +96,7 @@ impl Presence {
         seat.cookie = Some(me.handle);
         if self.header.try_lock(me.handle).await? {
             self.owns_lock.set(true);
+            self.tenures.update(|count| count + 1);
             drop(self.header.notify(Message::AcquiredLock(me)));
         } else {
             seat.cookie = None;
@@ -115,7 +139,7 @@ impl Presence {
             let pause = if self.lease.is_valid() { CONFIRM_EVERY } else { RETRY_AFTER };
             let _ = timeout(pause, self.lease.doubted()).await;
             match self.renew().await {
-                Err(error) if error.kind() == Kind::Fenced => return drop(self.steward.send(News::Fenced(error))),
+                Err(error) if error.kind() == Kind::Fenced => return drop(self.steward.send(News::Fenced)),
                 Err(error) => warn!("{error}"),
                 Ok(()) => {}
             }
@@ -140,7 +164,9 @@ impl Presence {
             self.unwatch(&mut seat).await?;
         }
         if seat.registration.is_none() {
-            let registration = self.watch.register().await.unless(Kind::NotFound)?;
+            // This finds a format 1 header that has moved.
+            self.read_header().await?;
+            let registration = self.watch.register(&self.header.object()).await.unless(Kind::NotFound)?;
             let Some(registration) = registration else { bail!(Fenced, "the image was removed") };
             seat.registration = Some(registration);
         }

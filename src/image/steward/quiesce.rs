@@ -82,6 +82,11 @@ impl Quiesce {
 
     pub fn hook_ended(&mut self, frost: Frost) {
         self.frost = frost;
+        self.go_on_expecting();
+    }
+
+    /// Time that we have kept the client waiting does not count against it.
+    pub fn go_on_expecting(&mut self) {
         if self.expected.is_some() {
             self.expect();
         }
@@ -108,7 +113,14 @@ impl Steward {
     /// Makes everything that was answered stable before a snapshot.
     pub(super) async fn hold_still(&mut self) -> Result<()> {
         self.steer_hook();
-        if self.quiesce.waiting.is_empty() || !self.quiesce.is_prepared() {
+        if self.quiesce.waiting.is_empty() {
+            return Ok(());
+        }
+        if !self.quiesce.is_prepared() {
+            if self.needs_lock() && !self.presence.owns_lock.get() && !self.claims.is_empty() {
+                warn!("refusing a snapshot: the hook must write, and the snapshot's client took the lock unannounced");
+                self.refuse_snapshots();
+            }
             return Ok(());
         }
         self.upstream.send(Event::Drain).await?;

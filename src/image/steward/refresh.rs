@@ -1,4 +1,4 @@
-//! Following the header: reading it again, and loading the parent and the object map that it describes.
+//! Following the header: telling the cache what has changed, and loading the object map that it describes.
 
 use std::time::Duration;
 
@@ -8,11 +8,11 @@ use tokio::task::spawn_local;
 use tokio::time::{Instant, timeout};
 use tracing::warn;
 
-use super::{Steward, check_supported};
+use super::Steward;
 use crate::disk::{Event, Sharing};
 use crate::error::{Context, Result};
 use crate::image::object_map::ObjectMap;
-use crate::image::parent::Parent;
+
 use crate::store::rbd::{Features, HEAD, MapObject, Message};
 
 /// How long a client that has resized the image waits for our device to follow. It gives up by itself after 5 s.
@@ -24,17 +24,13 @@ impl Steward {
     pub(super) async fn refresh(&mut self) -> Result<()> {
         if self.stale {
             let revision = self.presence.read_header().await?;
-            let current = self.image.parent.borrow().clone();
-            self.image.parent.replace(Parent::follow(current, &self.presence.header, &revision).await?);
             if revision != self.revision {
                 (self.unsettled, self.map_ready) = (true, false);
                 self.tenure.try_soon(Instant::now());
             }
-            self.image.unreadable.replace(check_supported(&revision, true).err());
-            self.revision = revision;
-            if self.image.size.replace(self.revision.size) != self.revision.size {
+            if std::mem::replace(&mut self.revision, revision).size != self.revision.size {
                 let (follower, followed) = oneshot::channel();
-                self.followed = timeout(FOLLOW_TIME_MAX, followed).map(drop).boxed_local().shared();
+                self.followed = followed.map(drop).boxed_local().shared();
                 self.upstream.send(Event::Resized(follower)).await?;
             } else if self.sharing != Sharing::Exclusive {
                 // A rollback changes the data and nothing else.
@@ -55,7 +51,9 @@ impl Steward {
     pub(super) fn answer_updates(&mut self) {
         for notification in self.awaiting_refresh.drain(..) {
             let watch = self.presence.watch.clone();
-            spawn_local(self.followed.clone().map(move |()| watch.acknowledge(&notification, &[])));
+            spawn_local(
+                timeout(FOLLOW_TIME_MAX, self.followed.clone()).map(move |_| watch.acknowledge(&notification, &[])),
+            );
         }
     }
 
@@ -83,7 +81,11 @@ impl Steward {
     /// Tells everybody not to believe a map that we cannot keep up to date.
     async fn give_up_map(&mut self) -> Result<()> {
         warn!("the object map is missing or damaged, and is not used; `rbd object-map rebuild` mends it");
-        self.presence.header.invalidate_map(HEAD, self.revision.features).await?;
+        // A copy-up would have to be recorded in the maps of a clone's snapshots too.
+        let snapshots = self.revision.snapshots.ids.iter().filter(|_| self.revision.parent.is_some());
+        for snapshot in snapshots.chain([&HEAD]) {
+            self.presence.header.invalidate_map(*snapshot, self.revision.features).await?;
+        }
         self.revision.map_invalid = true;
         self.presence.header.notify(Message::HeaderUpdate).await.map(drop)
     }

@@ -1,6 +1,6 @@
 //! Talk with the image's other clients that must go on while the steward is busy.
 
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -10,7 +10,7 @@ use tracing::warn;
 
 use super::News;
 use super::presence::Presence;
-use crate::image::Image;
+
 use crate::store::rados::{Notification, WatchEvent};
 use crate::store::rbd::{Answer, Features, Job, Message};
 
@@ -19,15 +19,16 @@ const LOAN_OFFER_TIME: Duration = Duration::from_secs(10);
 
 pub struct Responder {
     presence: Rc<Presence>,
-    image: Weak<Image>,
     exclusive: bool,
     /// The clients whose jobs we have declined, and until when each may ask for the lock.
     borrowers: Vec<(u64, Instant)>,
+    /// The client that was promised the lock, and in which of our tenures. It asks again until it has it.
+    promised: Option<(u64, u64)>,
 }
 
 impl Responder {
-    pub fn new(presence: Rc<Presence>, image: Weak<Image>, exclusive: bool) -> Self {
-        Self { presence, image, exclusive, borrowers: Vec::new() }
+    pub fn new(presence: Rc<Presence>, exclusive: bool) -> Self {
+        Self { presence, exclusive, borrowers: Vec::new(), promised: None }
     }
 
     pub async fn run(mut self, mut events: UnboundedReceiver<WatchEvent>) {
@@ -73,7 +74,9 @@ impl Responder {
 
     fn consider(&mut self, job: Job, sender: u64) -> (Answer, Option<News>) {
         match job {
-            Job::Resize { size, request } if self.image.upgrade().is_some_and(|image| size >= image.size.get()) => {
+            Job::Resize { size, request }
+                if self.presence.image.upgrade().is_some_and(|image| size >= image.size.get()) =>
+            {
                 (Answer::Yes, Some(News::Grow(size, request)))
             }
             Job::Disable(features) if self.exclusive && features.has(Features::EXCLUSIVE_LOCK) => {
@@ -91,6 +94,11 @@ impl Responder {
     /// Each declined job is good for one loan, so a client that has taken a snapshot cannot go on to write.
     fn may_borrow(&mut self, sender: u64) -> bool {
         let offer = self.borrowers.iter().position(|(client, until)| *client == sender && *until > Instant::now());
-        offer.map(|index| self.borrowers.swap_remove(index)).is_some()
+        let loan = Some((sender, self.presence.tenures.get()));
+        if let Some(index) = offer {
+            self.borrowers.swap_remove(index);
+            self.promised = loan;
+        }
+        self.promised == loan
     }
 }

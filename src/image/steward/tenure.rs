@@ -6,7 +6,7 @@ use nix::errno::Errno;
 use tokio::time::Instant;
 use tracing::{debug, warn};
 
-use super::{Steward, check_supported};
+use super::Steward;
 use crate::disk::{Event, Sharing};
 use crate::error::{Error, Kind, Result};
 use crate::store::rbd::{Answer, Features, HEAD, MapObject, Message, owner_of};
@@ -18,9 +18,8 @@ const ASK_AGAIN_AFTER: Duration = Duration::from_secs(1);
 /// How long a free lock is left to those who need it, before we take it only to be allowed to cache.
 const IDLE_TAKE_AFTER: Duration = Duration::from_secs(1);
 /// A job such as a flatten starts over whenever its client has to return the lock. So the time that our writes wait
-/// before they ask for it doubles with each round, between these bounds. Our turn in between is a quarter of it.
+/// before they ask for it doubles with each round, until the job fits. Our turn in between is a quarter of it.
 const JOB_TIME_MIN: Duration = Duration::from_secs(2);
-const JOB_TIME_MAX: Duration = Duration::from_secs(64);
 
 /// When to give the lock and when to want it back. It has no clock and does no I/O.
 pub(super) struct Tenure {
@@ -33,6 +32,8 @@ pub(super) struct Tenure {
     job_until: Option<Instant>,
     /// We have interrupted a job. One that is announced before this time is taken to be its next round.
     next_round_by: Option<Instant>,
+    /// The lock is away on loan for a job, ended or not.
+    lent: bool,
     keep_until: Instant,
     /// Waiting writes do not ask for the lock before this.
     ask_at: Instant,
@@ -50,6 +51,7 @@ impl Tenure {
             job_time: JOB_TIME_MIN,
             job_until: None,
             next_round_by: None,
+            lent: false,
             keep_until: now,
             ask_at: now,
             take_at: Some(now),
@@ -62,11 +64,11 @@ impl Tenure {
             Message::RequestLock(_) => self.promised = true,
             Message::Job(_) if !self.for_job => {
                 let again = self.next_round_by.take().is_some_and(|time| now < time);
-                self.job_time = if again { JOB_TIME_MAX.min(self.job_time * 2) } else { JOB_TIME_MIN };
+                self.job_time = if again { self.job_time * 2 } else { JOB_TIME_MIN };
                 self.for_job = true;
             }
             // Jobs end with this, and a client that stays open keeps the lock afterwards.
-            Message::HeaderUpdate if self.job_until.take().is_some() => self.ask_at = now + TURN,
+            Message::HeaderUpdate => self.end_job(now),
             Message::AcquiredLock(_) => self.take_at = None,
             Message::ReleasedLock(_) => {
                 self.job_until.take_if(|until| now < *until);
@@ -74,6 +76,16 @@ impl Tenure {
                 self.take_at = Some(now + self.idle_take_after);
             }
             _ => {}
+        }
+    }
+
+    pub fn waits_for_job(&self) -> bool {
+        self.job_until.is_some()
+    }
+
+    pub fn end_job(&mut self, now: Instant) {
+        if self.job_until.take().is_some() {
+            self.ask_at = now + TURN;
         }
     }
 
@@ -87,25 +99,26 @@ impl Tenure {
         let turn = if interrupted { self.job_time / 4 } else { TURN };
         self.keep_until = now + if writes_wait { turn } else { Duration::ZERO };
         self.next_round_by = interrupted.then_some(self.keep_until + JOB_TIME_MIN);
-        (self.promised, self.for_job) = (false, false);
+        (self.promised, self.for_job, self.lent) = (false, false, false);
     }
 
     /// Gives the peer that we are making way for the time that it needs.
     fn stand_back(&mut self, now: Instant) {
         self.ask_at = now + if self.for_job { self.job_time } else { TURN };
         self.job_until = self.for_job.then_some(self.ask_at);
+        self.lent = self.for_job;
         self.take_at = Some(self.ask_at + IDLE_TAKE_AFTER);
     }
 }
 
 impl Steward {
     fn may_own_lock(&self) -> bool {
-        !self.image.read_only && self.needs_lock() && check_supported(&self.revision, false).is_ok()
+        !self.image.read_only && self.needs_lock() && self.check_writable().is_ok()
     }
 
-    /// Whether the lock is worth asking its owner for.
+    /// Whether the lock is worth asking its owner for. A hook needs it before the next snapshot is announced.
     fn wants_lock(&self) -> bool {
-        self.exclusive || !self.claims.is_empty()
+        self.exclusive || !self.claims.is_empty() || (self.tenure.lent && self.quiesce.has_hook())
     }
 
     /// When `settle_lock` next has something to do, unless news comes first.
@@ -124,6 +137,7 @@ impl Steward {
             if self.presence.owns_lock.get() {
                 self.upstream.send(Event::Drain).await?;
                 self.tenure.stand_back(Instant::now());
+                self.quiesce.go_on_expecting();
                 self.release().await?;
             } else {
                 self.acquire().await?;
@@ -183,7 +197,7 @@ impl Steward {
 
     fn refuse_claims(&mut self, reason: String) -> Duration {
         self.answer_claims(&Err(Error::new(Kind::ReadOnly, format!("cannot write: {reason}"))));
-        if self.exclusive { ASK_AGAIN_AFTER } else { Duration::ZERO }
+        if self.wants_lock() { ASK_AGAIN_AFTER } else { Duration::ZERO }
     }
 
     /// Gives up the lock if it may be ours. Writes are paused, and nothing is dirty or in flight.
@@ -224,11 +238,11 @@ mod tests {
         let mut now = Instant::now();
         let mut tenure = Tenure::new(now, false);
         let rounds = [(); 7].map(|()| round(&mut tenure, &mut now, None));
-        assert_eq!(rounds, [2, 4, 8, 16, 32, 64, 64]);
+        assert_eq!(rounds, [2, 4, 8, 16, 32, 64, 128]);
         let rounds = [(); 3].map(|()| round(&mut tenure, &mut now, Some(TURN)));
-        assert_eq!(rounds, [64, 2, 2]);
+        assert_eq!(rounds, [256, 2, 2]);
         round(&mut tenure, &mut now, None);
-        now += JOB_TIME_MAX;
+        now += 2 * JOB_TIME_MIN;
         assert_eq!(round(&mut tenure, &mut now, None), 2);
     }
 

@@ -1,6 +1,8 @@
 //! Watching an object, and notifying its watchers.
 
+use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_int, c_void};
+use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -37,21 +39,23 @@ type Sink = UnboundedSender<WatchEvent>;
 #[derive(Clone)]
 pub struct Watch {
     pool: Pool,
-    object: CString,
+    /// The one that it was last registered on.
+    object: Rc<RefCell<CString>>,
     /// Never freed, since a callback may still be queued after the watch has ended.
     sink: &'static Sink,
 }
 
 impl Watch {
     /// A watch that is not registered yet, and where its events will arrive.
-    pub fn new(pool: Pool, object: CString) -> (Self, UnboundedReceiver<WatchEvent>) {
+    pub fn new(pool: Pool) -> (Self, UnboundedReceiver<WatchEvent>) {
         let (sink, events) = unbounded_channel();
-        (Self { pool, object, sink: Box::leak(Box::new(sink)) }, events)
+        (Self { pool, object: Rc::default(), sink: Box::leak(Box::new(sink)) }, events)
     }
 
     /// Registers it with the OSD.
-    pub async fn register(&self) -> Result<Registration> {
-        let Self { pool, object, sink } = self.clone();
+    pub async fn register(&self, object: &CStr) -> Result<Registration> {
+        self.object.replace(object.into());
+        let (pool, object, sink) = (self.pool.clone(), object.to_owned(), self.sink);
         let registered = off_loop(move || {
             let (mut handle, sink) = (0, std::ptr::from_ref(sink).cast_mut().cast());
             pool.cluster().check(0)?;
@@ -74,7 +78,8 @@ impl Watch {
 
     /// Answers a notification, without waiting. If that fails the sender times out, which it must expect anyway.
     pub fn acknowledge(&self, notification: &Notification, answer: &[u8]) {
-        let (io, object, length) = (self.pool.handle(), self.object.as_ptr(), answer.len() as c_int);
+        let name = self.object.borrow();
+        let (io, object, length) = (self.pool.handle(), name.as_ptr(), answer.len() as c_int);
         // SAFETY: the context is live, the answer is copied, and the handle is only sent on, as a number.
         unsafe { rados_notify_ack(io, object, notification.id, notification.handle, answer.as_ptr().cast(), length) };
     }

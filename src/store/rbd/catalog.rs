@@ -3,16 +3,15 @@
 use std::ffi::{CStr, CString};
 
 use super::codec::{Decode, Encoder, object_name};
-use super::{Features, HEAD, Header, MapObject, Settings};
+use super::{Features, HEAD, Header, MapObject, Settings, format1};
 use crate::error::{Context, Kind, Result, bail};
 use crate::store::rados::{Call, Cluster, Pool, Step, View};
 
-const DIRECTORY: &CStr = c"rbd_directory";
+pub(super) const DIRECTORY: &CStr = c"rbd_directory";
 /// Holds a pool's settings, and in its data the result of checking it.
 const POOL_INFO: &CStr = c"rbd_info";
 const VALIDATED: &[u8] = b"overwrite validated";
 const NAMES_PER_CALL: u64 = 1024;
-const FORMAT_1_DIRECTORY_BYTES_MAX: u64 = 4 << 20;
 
 /// What to create.
 pub struct NewImage {
@@ -54,16 +53,19 @@ impl Catalog {
     }
 
     async fn is_format_1(&self, name: &str) -> Result<bool> {
-        Ok(self.pool.probe(&format_1_header(name)?).await.unless(Kind::NotFound)?.is_some())
+        Ok(self.pool.probe(&format1::header_name(name)?).await.unless(Kind::NotFound)?.is_some())
     }
 
     /// The image called `name`.
     pub async fn find(&self, name: &str) -> Result<Header> {
         match self.pool.call(&id_object(name)?, [Encoder::new().rbd(c"get_id")]).await.unless(Kind::NotFound)? {
             Some([mut id]) => self.header(id.take_string()?),
-            None if self.is_format_1(name).await? => {
-                Ok(Header::of_format_1(self.pool.clone(), self.pool_id, self.namespace.clone(), format_1_header(name)?))
-            }
+            None if self.is_format_1(name).await? => Ok(Header::of_format_1(
+                self.pool.clone(),
+                self.pool_id,
+                self.namespace.clone(),
+                format1::header_name(name)?,
+            )),
             None => bail!(NotFound, "no such image"),
         }
     }
@@ -75,7 +77,7 @@ impl Catalog {
         let pool = Pool::open(self.pool.cluster(), self.pool_id, "", View::Plain)?;
         settings.read(&pool, POOL_INFO).await.unless(Kind::Denied)?;
         if let Some(header) = image.filter(|header| !header.is_format_1()) {
-            settings.read(&self.pool, &header.object).await?;
+            settings.read(&self.pool, &header.object()).await?;
         }
         Ok(settings)
     }
@@ -113,10 +115,7 @@ impl Catalog {
             }
             names.extend(page);
         }
-        // Format 1 names are in the object's data. If it has none, the padding reads as an empty list.
-        let mut old = self.pool.read(DIRECTORY, 0..FORMAT_1_DIRECTORY_BYTES_MAX).await?;
-        old.take_bytes()?;
-        names.extend(old.take_list(|entry| Ok((entry.take_string()?, entry.take_bytes()?).0))?);
+        names.extend(format1::names(&self.pool).await?);
         names.sort();
         Ok(names)
     }
@@ -150,7 +149,7 @@ impl Catalog {
                 None => format!("rbd_data.{id}"),
             };
             let create = arguments.bytes(prefix).u64(image.data_pool.unwrap_or(-1) as u64).rbd(c"create");
-            self.create_object(&header.object, create).await?;
+            self.create_object(&header.object(), create).await?;
             if let Some((unit, count)) = image.striping {
                 header.modify(Encoder::new().u64(unit).u64(count).rbd(c"set_stripe_unit_count")).await?;
             }
@@ -169,7 +168,7 @@ impl Catalog {
 
     /// Removes all records of an image whose data is gone.
     pub async fn forget(&self, name: &str, header: &Header) -> Result<()> {
-        self.pool.write_even_if_full(&header.object, &[Step::Remove]).await.unless(Kind::NotFound)?;
+        self.pool.write_even_if_full(&header.object(), &[Step::Remove]).await.unless(Kind::NotFound)?;
         MapObject::new(header, HEAD)?.remove().await?;
         if self.find(name).await.unless(Kind::NotFound)?.is_some_and(|named| named.id == header.id) {
             self.pool.write_even_if_full(&id_object(name)?, &[Step::Remove]).await?;
@@ -180,8 +179,4 @@ impl Catalog {
 
 fn id_object(name: &str) -> Result<CString> {
     object_name(format!("rbd_id.{name}"))
-}
-
-fn format_1_header(name: &str) -> Result<CString> {
-    object_name(format!("{name}.rbd"))
 }

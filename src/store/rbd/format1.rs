@@ -1,13 +1,18 @@
 //! The header of a format 1 image: a fixed record in the object's data, with no features, parent or striping.
 
+use std::ffi::{CStr, CString};
+
 use bytes::{Buf, Bytes};
 
+use super::catalog::DIRECTORY;
+use super::codec::{Decode, object_name};
 use super::{Features, HEAD, Revision};
 use crate::error::{Result, bail};
-use crate::store::rados::SnapContext;
+use crate::store::rados::{Pool, SnapContext};
 
 /// Enough for some ten thousand snapshots.
-pub const BYTES_MAX: u64 = 1 << 20;
+const BYTES_MAX: u64 = 1 << 20;
+const DIRECTORY_BYTES_MAX: u64 = 4 << 20;
 const BANNER: &[u8] = b"<<< Rados Block Device Image >>>\n";
 const FIXED_BYTES: usize = 112;
 
@@ -28,6 +33,17 @@ pub struct Format1 {
     snapshots: Vec<Snapshot>,
 }
 
+pub fn header_name(image: &str) -> Result<CString> {
+    object_name(format!("{image}.rbd"))
+}
+
+/// The pool's format 1 images. They are listed in the directory's data, and none at all reads as an empty list.
+pub async fn names(pool: &Pool) -> Result<Vec<String>> {
+    let mut data = pool.read(DIRECTORY, 0..DIRECTORY_BYTES_MAX).await?;
+    data.take_bytes()?;
+    data.take_list(|entry| Ok((entry.take_string()?, entry.take_bytes()?).0))
+}
+
 fn take_until_nul(data: &mut Bytes) -> Bytes {
     let text = data.split_to(data.iter().position(|byte| *byte == 0).unwrap_or(data.len()));
     data.advance(data.len().min(1));
@@ -35,8 +51,11 @@ fn take_until_nul(data: &mut Bytes) -> Bytes {
 }
 
 impl Format1 {
-    /// Reads the object's data.
-    pub fn decode(mut data: Bytes) -> Result<Self> {
+    pub async fn read(pool: &Pool, object: &CStr) -> Result<Self> {
+        Self::decode(pool.read(object, 0..BYTES_MAX).await?)
+    }
+
+    fn decode(mut data: Bytes) -> Result<Self> {
         if data.len() < FIXED_BYTES || !data.starts_with(BANNER) {
             bail!(
                 Unsupported,

@@ -1,7 +1,9 @@
 //! The header object, which holds all of an image's metadata.
 
+use std::cell::{OnceCell, RefCell};
 use std::ffi::CString;
 use std::fmt;
+use std::rc::Rc;
 
 use bytes::{Buf, Bytes};
 
@@ -25,7 +27,9 @@ pub struct Header {
     pub(super) pool: Pool,
     pub(super) pool_id: i64,
     pub(super) namespace: String,
-    pub(super) object: CString,
+    /// A format 1 header moves when the image is renamed, and is then known by its objects' prefix.
+    object: Rc<RefCell<CString>>,
+    prefix: Rc<OnceCell<String>>,
     /// The image's id, which stays the same when it is renamed. A format 1 image has none.
     pub id: String,
 }
@@ -107,11 +111,17 @@ impl Revision {
 
 impl Header {
     pub(super) fn new(pool: Pool, pool_id: i64, namespace: String, id: String) -> Result<Self> {
-        Ok(Self { pool, pool_id, namespace, object: object_name(format!("rbd_header.{id}"))?, id })
+        let object = object_name(format!("rbd_header.{id}"))?;
+        Ok(Self { id, ..Self::of_format_1(pool, pool_id, namespace, object) })
     }
 
     pub(super) fn of_format_1(pool: Pool, pool_id: i64, namespace: String, object: CString) -> Self {
-        Self { pool, pool_id, namespace, object, id: String::new() }
+        Self { pool, pool_id, namespace, object: Rc::new(object.into()), prefix: Rc::default(), id: String::new() }
+    }
+
+    /// Its name in the pool.
+    pub fn object(&self) -> CString {
+        self.object.borrow().clone()
     }
 
     /// The header of a clone's parent.
@@ -126,7 +136,19 @@ impl Header {
     }
 
     async fn format_1(&self) -> Result<Format1> {
-        Format1::decode(self.pool.read(&self.object, 0..format1::BYTES_MAX).await?)
+        let is_ours = |found: &Format1| *self.prefix.get_or_init(|| found.prefix.clone()) == found.prefix;
+        if let Some(found) = Format1::read(&self.pool, &self.object()).await.unless(Kind::NotFound)?.filter(is_ours) {
+            return Ok(found);
+        }
+        for name in format1::names(&self.pool).await?.into_iter().filter(|_| self.prefix.get().is_some()) {
+            let object = format1::header_name(&name)?;
+            let found = Format1::read(&self.pool, &object).await.unless(Kind::NotFound).unless(Kind::Unsupported)?;
+            if let Some(found) = found.flatten().filter(is_ours) {
+                self.object.replace(object);
+                return Ok(found);
+            }
+        }
+        bail!(NotFound, "no such image")
     }
 
     /// Our global id in the cluster.
@@ -135,7 +157,7 @@ impl Header {
     }
 
     pub(super) async fn get(&self, call: Call) -> Result<Bytes> {
-        self.pool.call(&self.object, [call]).await.map(|[output]| output)
+        self.pool.call(&self.object(), [call]).await.map(|[output]| output)
     }
 
     /// Another pool, or another view, in the image's namespace.
@@ -154,7 +176,7 @@ impl Header {
             });
         }
         let calls = [c"get_object_prefix", c"get_data_pool"].map(|method| Encoder::new().rbd(method));
-        let [mut prefix, mut data_pool] = self.pool.call(&self.object, calls).await?;
+        let [mut prefix, mut data_pool] = self.pool.call(&self.object(), calls).await?;
         let mut striping = None;
         if features.has(Features::STRIPING) {
             let mut output = self.get(Encoder::new().rbd(c"get_stripe_unit_count")).await?;
@@ -177,7 +199,7 @@ impl Header {
             Encoder::new().u64(snapshot).rbd(c"parent_overlap_get"),
             Encoder::new().rbd(c"parent_get"),
         ];
-        Revision::decode(self.pool.call(&self.object, calls).await?)
+        Revision::decode(self.pool.call(&self.object(), calls).await?)
     }
 
     /// The id of the snapshot that `spec` names, or else [`HEAD`].
@@ -224,7 +246,7 @@ impl Header {
     }
 
     pub(super) async fn modify(&self, call: Call) -> Result<()> {
-        self.pool.write_even_if_full(&self.object, &[Step::Call(call)]).await
+        self.pool.write_even_if_full(&self.object(), &[Step::Call(call)]).await
     }
 
     /// What else in the cluster refers to the image and would be left dangling if it went, if anything.

@@ -82,7 +82,7 @@ impl Header {
 
     /// Who holds it.
     pub async fn locker(&self) -> Result<Option<Locker>> {
-        self.pool.locker(&self.object, NAME).await.context(|| "cannot look up the image's lock")
+        self.pool.locker(&self.object(), NAME).await.context(|| "cannot look up the image's lock")
     }
 
     /// Cuts a dead holder off from the cluster, so that none of its writes can land after ours, and frees the lock.
@@ -90,7 +90,7 @@ impl Header {
         if owner_of(locker).is_none_or(|owner| owner.instance != self.instance()) {
             self.pool.cluster().blocklist(&locker.address).await?;
         }
-        let broken = self.pool.break_lock(&self.object, NAME, locker).await;
+        let broken = self.pool.break_lock(&self.object(), NAME, locker).await;
         broken.unless(Kind::NotFound).map(drop).context(|| "cannot break the image's lock")
     }
 }

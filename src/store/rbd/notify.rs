@@ -219,12 +219,12 @@ impl Replies {
 impl Header {
     /// A watch on the header, not yet registered.
     pub fn watch(&self) -> (Watch, UnboundedReceiver<WatchEvent>) {
-        Watch::new(self.pool.clone(), self.object.clone())
+        Watch::new(self.pool.clone())
     }
 
     /// Sends a message now, to our own watch too. The future may be dropped if the replies do not matter.
     pub fn notify(&self, message: Message) -> impl Future<Output = Result<Replies>> + use<> {
-        let replies = self.pool.notify(&self.object, &message.encode(), ANSWER_TIME_MAX);
+        let replies = self.pool.notify(&self.object(), &message.encode(), ANSWER_TIME_MAX);
         async { replies.await.and_then(Replies::decode).context(|| "cannot notify the image's other clients") }
     }
 }

@@ -12,7 +12,7 @@ use super::codec::{Encoder, object_name};
 use super::header::Shape;
 use super::stall::Stalls;
 use super::{HEAD, Header};
-use crate::disk::Extent;
+use crate::disk::{Extent, total_bytes};
 use crate::error::{Context, Kind, Result};
 use crate::store::rados::{Call, Cluster, Lane, Pool, SnapContext, Step, View};
 use crate::store::{Change, IfAbsent, Objects};
@@ -57,10 +57,6 @@ impl DataObjects {
     fn pool(&self) -> Pool {
         self.view.borrow().1.clone()
     }
-}
-
-fn total_bytes(extents: &[Extent]) -> u64 {
-    extents.iter().map(|extent| extent.data.len() as u64).sum()
 }
 
 /// Creates the object with these extents, and does nothing if it exists.
