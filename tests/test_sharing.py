@@ -17,6 +17,7 @@ FEATURES = {"default": [], "none": ["--image-feature", "layering"]}
 @pytest.mark.parametrize("features, mode", [("default", "auto"), ("none", "writeback")])
 def test_a_snapshot_takes_in_dirty_data(name, open_image, features, mode):
     rbd("create", name, "--size", "64M", *FEATURES[features])
+    rbd("config", "image", "set", name, "rbd_cache_max_dirty_age", "600")
     with Server(name, "--cache", mode) as server, open_image(name, read_only=True) as reader:
         client = server.connect()
         for number in range(16):
