@@ -120,8 +120,9 @@ def test_connections_are_limited(server):
     clients = [Raw(server).transmit() for _ in range(63)]
     with pytest.raises(libnbd.Error):
         server.connect()
-    clients.pop().send(request(2))
     wait_for(lambda: "refusing a client" in server.log())
+    clients[0].send(request(2))
+    assert clients[0].is_closed()
     assert server.connect().get_size() == SIZE
 
 
