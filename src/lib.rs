@@ -16,6 +16,7 @@ mod server;
 mod spec;
 mod stack;
 mod store;
+mod volume;
 
 pub use cli::main;
 

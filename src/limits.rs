@@ -31,3 +31,6 @@ pub const CACHE_BYTES_MAX: u64 = 64 << 30;
 pub const IMAGE_BYTES_MAX: u64 = i64::MAX as u64;
 /// The most objects that Ceph's object map can describe.
 pub const MAPPED_OBJECTS_MAX: u64 = 256_000_000;
+
+/// One file of Kubernetes manifests.
+pub const MANIFEST_BYTES_MAX: u64 = 4 * MIB;

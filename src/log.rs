@@ -4,7 +4,7 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::net::UnixDatagram;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use tracing::Level;
@@ -39,14 +39,33 @@ pub fn start(target: &Target, spec: &Spec) -> Result<Log> {
         Target::Stderr => Box::new(io::stderr()),
         Target::System => Box::new(SystemLog(UnixDatagram::unbound()?)),
         Target::File(path) => {
-            let file = File::options().create(true).append(true).open(path);
-            Box::new(file.context(|| format!("cannot open the log file {}", path.display()))?)
+            open(path)?;
+            Box::new(LogFile(std::path::absolute(path)?))
         }
     };
     let (writer, _writer) = NonBlockingBuilder::default().buffered_lines_limit(QUEUED_LINES_MAX).finish(sink);
     let level = if std::env::var_os("NBD_DEBUG").is_some() { Level::DEBUG } else { Level::INFO };
     tracing_subscriber::fmt().with_writer(writer).with_target(false).with_max_level(level).init();
     Ok(Log { _span: tracing::error_span!("nbd", image = %spec).entered(), _writer })
+}
+
+/// Opens a log file, and creates it if need be.
+pub fn open(path: &Path) -> Result<File> {
+    let file = File::options().create(true).append(true).open(path);
+    file.context(|| format!("cannot open the log file {}", path.display()))
+}
+
+/// It is opened for each line, so it can be rotated with or without a signal.
+struct LogFile(PathBuf);
+
+impl Write for LogFile {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        open(&self.0).map_err(io::Error::other)?.write(line)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 struct SystemLog(UnixDatagram);

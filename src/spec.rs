@@ -34,6 +34,14 @@ impl Spec {
         self.snap_id.map_or_else(|| self.snap.clone(), |id| format!("@{id}"))
     }
 
+    /// This spec, for the snapshot with this id if there is one.
+    pub fn with_snap_id(self, snap_id: Option<u64>) -> Result<Self> {
+        if self.is_snapshot() && snap_id.is_some() {
+            bail!(Invalid, "give either @{} or --snap-id, not both", self.snap);
+        }
+        Ok(Self { snap_id, ..self })
+    }
+
     /// This spec, with the pool from `default` if it names none.
     pub fn in_pool(mut self, default: impl FnOnce() -> Result<String>) -> Result<Self> {
         if self.pool.is_empty() {

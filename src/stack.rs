@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::cache::{Cache, Mode, Slots, Tuning};
 use crate::disk::Disk;
 use crate::error::{Context, Result, bail};
-use crate::image::{self, Access, Hook, Image, Opened};
+use crate::image::{self, Access, Hook, Identity, Image, Opened};
 use crate::limits::{CACHE_BYTES_MAX, CACHE_BYTES_MIN, MIB};
 use crate::spec::{Spec, parse_size};
 use crate::store::Store;
@@ -39,6 +39,8 @@ pub struct Config {
 /// The open layers.
 pub struct Stack {
     image: Rc<Image>,
+    /// Which image it is.
+    pub identity: Identity,
     /// The top layer.
     pub cache: Rc<Cache>,
 }
@@ -51,7 +53,7 @@ impl Stack {
         slots: impl FnOnce(&mut Tuning) -> Result<Slots>,
     ) -> Result<Self> {
         let access = Access { read_only: config.read_only, exclusive: config.exclusive, hook };
-        let Opened { image, events, settings } = image::open(&config.store, &config.spec, access).await?;
+        let Opened { image, identity, events, settings } = image::open(&config.store, &config.spec, access).await?;
         let cache = async {
             let mut tuning = settings.as_ref().map_or(Ok(Tuning::default()), tuning)?;
             tuning.bytes = config.cache_bytes.unwrap_or(tuning.bytes);
@@ -61,7 +63,7 @@ impl Stack {
             if config.exclusive { image.claim().await.map(|()| cache) } else { Ok(cache) }
         };
         match cache.await.context(|| format!("cannot open {}", config.spec)) {
-            Ok(cache) => Ok(Self { image, cache }),
+            Ok(cache) => Ok(Self { image, identity, cache }),
             Err(error) => {
                 let _ = image.close().await;
                 Err(error)

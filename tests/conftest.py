@@ -18,6 +18,15 @@ for variable in [name for name in os.environ if name.startswith(("CEPH_", "NBD_"
 os.environ["CEPH_CONF"] = "/dev/null"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker runs all of a file, or all of a guest's boot. The boots take longest, and so start first."""
+    items.sort(key=lambda item: not item.get_closest_marker("xdist_group"))
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
 def free_port_pair():
     """Each of pytest's workers has a cluster, and a range of its own to look in."""
     start = 16800 + 100 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])

@@ -61,6 +61,8 @@ pub struct Cache {
     progress: Notify,
     /// Fires when there may be something to write back.
     work: Notify,
+    /// Fires when we are fenced.
+    fencing: Notify,
     resizes: RefCell<Option<mpsc::UnboundedSender<Resize>>>,
 }
 
@@ -148,6 +150,7 @@ impl Cache {
             staging: Mutex::new(()),
             progress: Notify::new(),
             work: Notify::new(),
+            fencing: Notify::new(),
             resizes: RefCell::new(None),
         });
         spawn_local(cache.clone().write_back());
@@ -160,6 +163,16 @@ impl Cache {
         let (sender, resizes) = mpsc::unbounded_channel();
         self.resizes.replace(Some(sender));
         resizes
+    }
+
+    /// Why all I/O fails for good, once it does.
+    pub async fn fenced(&self) -> Error {
+        loop {
+            if let Some(error) = &self.state().fenced {
+                return error.clone();
+            }
+            self.fencing.notified().await;
+        }
     }
 
     /// Writes everything back and stops. No request may be running. An error means that answered writes are lost.
@@ -213,6 +226,7 @@ impl Cache {
             tracing::error!("all I/O fails from now on: {error}");
             state.fenced = Some(error.clone());
             state.dirty.fail_waiters(0..u64::MAX, error);
+            self.fencing.notify_waiters();
             self.progress.notify_waiters();
         }
     }

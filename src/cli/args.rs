@@ -1,27 +1,44 @@
 //! The command line's grammar.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 
+use super::device::{MapArgs, StateArgs, TargetArgs};
 use super::store::StoreArgs;
+use super::volume::{MountArgs, ProvisionArgs};
 use crate::cache::Mode;
 use crate::error::{Result, bail};
 use crate::image::Blueprint;
 use crate::kernel::Device;
 use crate::limits::{CACHE_BYTES_MAX, CACHE_BYTES_MIN, MIB};
+use crate::log;
 use crate::spec::{Spec, human_size, parse_size};
+use crate::stack::Config;
+use crate::store::Store;
 use crate::store::rbd::Features;
+
+/// ceph-csi looks for `--cookie` here.
+const FLAGS: &str = "\
+Flags may stand on either side of the command, and any Ceph option is a flag too, such as --rbd-cache=false.
+
+`map --help` explains the flags that map and attach share with rbd-nbd: --device, --read-only, --exclusive, \
+--cookie, --show-cookie, --io-timeout, --reattach-timeout, --try-netlink, --quiesce, --quiesce-hook, --notrim, \
+--snap-id, --nbds_max and --max_part.";
 
 /// Maps Ceph RBD images to /dev/nbdN, or serves them over NBD, through a write-back cache.
 ///
 /// SPEC is [pool/[namespace/]]image[@snap].
 #[derive(Parser)]
-#[command(name = "nbd", version, max_term_width = 110)]
+#[command(name = "nbd", version, disable_version_flag = true, args_override_self = true, max_term_width = 110, after_help = FLAGS)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
+    /// Print the version
+    #[arg(short, long, short_alias = 'V', action = ArgAction::Version)]
+    version: (),
     #[command(flatten)]
     pub store: StoreArgs,
 }
@@ -30,24 +47,30 @@ pub struct Cli {
 pub enum Command {
     /// Map an image to a block device, and print the device
     #[command(after_help = "Example:\n  nbd map rbd/disk --id kube --keyfile /etc/ceph/kube.key")]
-    Map {
-        #[command(flatten)]
-        export: ExportArgs,
-        /// Use this device, such as /dev/nbd3
-        #[arg(long)]
-        device: Option<Device>,
-        /// Freeze the device's file systems for each snapshot
-        #[arg(long)]
-        quiesce: bool,
-        /// With --quiesce, run `PROGRAM DEVICE quiesce` and then `PROGRAM DEVICE unquiesce` instead
-        #[arg(long, value_name = "PROGRAM")]
-        quiesce_hook: Option<PathBuf>,
-        #[command(flatten)]
-        state: StateArgs,
-    },
+    Map(MapArgs),
     /// Write everything back and free a device
     #[command(after_help = "Example:\n  nbd unmap /dev/nbd0")]
-    Unmap(UnmapArgs),
+    Unmap {
+        #[command(flatten)]
+        target: TargetArgs,
+        /// Unmap even if it is mounted, and give up writes that cannot be stored
+        #[arg(long)]
+        force: bool,
+    },
+    /// Write everything back and stop serving a device, which then waits for `attach`
+    #[command(after_help = "Example:\n  nbd detach /dev/nbd0")]
+    Detach(TargetArgs),
+    /// Serve a device whose server has been detached or has died
+    #[command(
+        after_help = "Example:\n  nbd attach rbd/disk --device /dev/nbd0 --cookie \"$(cat /sys/block/nbd0/backend)\""
+    )]
+    Attach {
+        #[command(flatten)]
+        args: MapArgs,
+        /// Go on even if writes that the device has answered may be lost
+        #[arg(long)]
+        force: bool,
+    },
     /// List the mapped devices
     #[command(after_help = "Example:\n  nbd list-mapped --format json")]
     ListMapped {
@@ -60,6 +83,22 @@ pub enum Command {
         #[command(flatten)]
         state: StateArgs,
     },
+    /// Map an image, give it a file system if it is blank, mount it, and print the device
+    #[command(
+        after_help = "Examples:\n  nbd mount rbd/disk /mnt/disk --fs-type xfs\n  nbd mount -f pv.yaml secret.yaml /mnt/rescue --read-only"
+    )]
+    Mount(MountArgs),
+    /// Undo `mount`, and unmap the image after its last user
+    #[command(after_help = "Example:\n  nbd umount /mnt/disk")]
+    Umount {
+        /// The directory that was given to `mount`
+        dir: PathBuf,
+        #[command(flatten)]
+        state: StateArgs,
+    },
+    /// Create the image for a Kubernetes claim, and print its PersistentVolume
+    #[command(after_help = "Example:\n  nbd provision -f secret.yaml class.yaml claim.yaml --csi | kubectl apply -f -")]
+    Provision(ProvisionArgs),
     /// Serve an image to NBD clients, until SIGTERM or Ctrl-C
     #[command(after_help = "Example:\n  nbd serve rbd/disk --socket /tmp/disk.sock")]
     Serve(ServeArgs),
@@ -112,6 +151,12 @@ pub struct ExportArgs {
     /// Take the image's lock now, and lend it only for maintenance, never to another writer
     #[arg(long)]
     pub exclusive: bool,
+    #[command(flatten)]
+    pub cache: CacheArgs,
+}
+
+#[derive(Args)]
+pub struct CacheArgs {
     /// When writes are answered
     #[arg(long, value_enum, env = "NBD_CACHE", default_value = "auto")]
     pub cache: Mode,
@@ -120,7 +165,27 @@ pub struct ExportArgs {
     pub cache_size: Option<u64>,
     /// Append the log to this file
     #[arg(long, env = "NBD_LOG_FILE", value_name = "FILE")]
-    pub log_file: Option<PathBuf>,
+    pub log_file: Option<OsString>,
+}
+
+impl ExportArgs {
+    /// What to open, and where to log.
+    pub fn resolve(self, store: Store, default_log: log::Target) -> Result<(Config, log::Target)> {
+        let spec = self.spec.with_snap_id(self.snap_id)?.in_pool(|| store.default_pool())?;
+        let config = Config { exclusive: self.exclusive, ..self.cache.config(store, spec, self.read_only) };
+        Ok((config, self.cache.log(default_log)?))
+    }
+}
+
+impl CacheArgs {
+    pub fn config(&self, store: Store, spec: Spec, read_only: bool) -> Config {
+        Config { store, spec, read_only, exclusive: false, cache_mode: self.cache, cache_bytes: self.cache_size }
+    }
+
+    pub fn log(&self, default: log::Target) -> Result<log::Target> {
+        let file = self.log_file.as_ref().filter(|path| !path.is_empty());
+        Ok(file.map(std::path::absolute).transpose()?.map_or(default, log::Target::File))
+    }
 }
 
 #[derive(Args)]
@@ -165,34 +230,6 @@ impl From<ImageArgs> for Blueprint {
             shared: args.image_shared,
         }
     }
-}
-
-#[derive(Args)]
-pub struct StateArgs {
-    /// Where mappings keep their state and their dirty pages; best on a tmpfs
-    #[arg(long, env = "NBD_STATE_DIR", value_name = "DIR", default_value = "/run/nbd")]
-    pub state_dir: PathBuf,
-}
-
-#[derive(Args)]
-pub struct UnmapArgs {
-    /// The device, or the image that is mapped on it
-    #[arg(value_name = "DEV|SPEC")]
-    pub target: String,
-    /// Which of an image's devices, if it has several
-    #[arg(long)]
-    pub device: Option<Device>,
-    /// The id that the snapshot was mapped by
-    #[arg(long, value_name = "ID")]
-    pub snap_id: Option<u64>,
-    /// Unmap even if it is mounted, and give up writes that cannot be stored
-    #[arg(long)]
-    pub force: bool,
-    /// How long to wait for the store to take all writes [default: 60, or 10 with --force]
-    #[arg(long, env = "NBD_DRAIN_TIMEOUT", value_name = "SECONDS", value_parser = seconds)]
-    pub drain_timeout: Option<Duration>,
-    #[command(flatten)]
-    pub state: StateArgs,
 }
 
 #[derive(Args)]

@@ -1,60 +1,114 @@
 //! Arguments and output. This is the only module that prints.
 
 mod args;
+mod device;
 mod output;
 mod serve;
 mod store;
+mod volume;
+mod words;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::time::Duration;
+use std::path::Path;
 
 use clap::Parser;
+use clap::error::{ContextKind, ErrorKind};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use self::args::{Cli, Command, ExportArgs, UnmapArgs};
+use self::args::{Cli, Command};
+use self::words::Grammar;
 use crate::error::{Result, bail};
-use crate::mapping::{self, Program, StateDir, Target, Unmapped};
 use crate::spec::Spec;
-use crate::stack::{Config, event_loop};
+use crate::stack::event_loop;
 use crate::store::{Store, rados};
-use crate::{image, log};
-
-const DRAIN_TIME: Duration = Duration::from_secs(60);
-const FORCED_DRAIN_TIME: Duration = Duration::from_secs(10);
+use crate::{image, mapping};
 
 /// Runs the `nbd` command with this process's arguments, and ends the process: with status 0, or 1 on any failure.
 pub fn main() -> ! {
-    let status = run(std::env::args_os().collect()).unwrap_or_else(|error| {
-        let _ = writeln!(io::stderr(), "nbd: {error}");
+    let status = match mapping::hold_if_asked() {
+        Some(held) => held.map(|()| 0),
+        None => run(&std::env::args_os().collect::<Vec<_>>()),
+    };
+    let status = status.unwrap_or_else(|error| {
+        note(&error.to_string());
         1
     });
     let _ = io::stdout().flush();
     rados::exit(status)
 }
 
-fn run(arguments: Vec<OsString>) -> Result<i32> {
-    store::hide_key(&arguments)?;
-    let Cli { command, store } = match Cli::try_parse_from(arguments) {
+/// rbd-nbd's callers look for its name in messages.
+fn program() -> &'static str {
+    let path = std::env::args_os().next().unwrap_or_default();
+    if Path::new(&path).file_name().is_some_and(|name| name == "rbd-nbd") { "rbd-nbd" } else { "nbd" }
+}
+
+fn note(text: &str) {
+    let _ = writeln!(io::stderr(), "{}: {text}", program());
+}
+
+fn print(text: &str) -> Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        // A reader such as `head` has seen enough.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => Ok(written?),
+    }
+}
+
+/// `Err` inside is help or the version, to be printed.
+fn parse(arguments: &[OsString]) -> Result<Result<Cli, clap::Error>> {
+    let grammar = Grammar::new();
+    let words = grammar.sort(arguments);
+    if !words.unknown.is_empty() && !words.has("help") {
+        bail!(Invalid, "unknown args: {}; see --help", words.unknown.join(" "));
+    }
+    let mut cli = match Cli::try_parse_from([program().into()].into_iter().chain(words.for_clap())) {
         Ok(cli) => cli,
-        Err(usage) => return Ok(usage.print().map(|()| usage.use_stderr().into())?),
+        Err(usage) => match (usage.kind(), usage.get(ContextKind::InvalidArg)) {
+            (
+                ErrorKind::DisplayHelp
+                | ErrorKind::DisplayVersion
+                | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand,
+                _,
+            ) => {
+                return Ok(Err(usage));
+            }
+            (ErrorKind::UnknownArgument, Some(extra)) => bail!(Invalid, "unknown args: {extra}; see --help"),
+            _ => bail!(Invalid, "{}", usage.to_string().trim_start_matches("error: ").trim_end()),
+        },
+    };
+    for (option, value) in words.settings {
+        if matches!(&*option, "setuser" | "setgroup") && !matches!(&*value, "" | "0" | "root") {
+            bail!(Unsupported, "--{option}: nbd does not change its user or group, since a mapping needs root");
+        } else if grammar.accepts(&option, &value) {
+            cli.store.settings.push((option, value));
+        } else {
+            note(&format!("ignoring --{option}: Ceph does not take {value:?} for it"));
+        }
+    }
+    Ok(Ok(cli))
+}
+
+fn run(arguments: &[OsString]) -> Result<i32> {
+    store::hide_key(arguments)?;
+    let Cli { command, store, .. } = match parse(arguments.get(1..).unwrap_or_default())? {
+        Ok(cli) => cli,
+        Err(help) => return Ok(help.print().map(|()| help.use_stderr().into())?),
     };
     let locate = |store: store::StoreArgs, spec: Spec| -> Result<(Store, Spec)> {
         let store = store.resolve()?;
         spec.in_pool(|| store.default_pool()).map(|spec| (store, spec))
     };
     match command {
-        Command::Map { export: args, device, quiesce, quiesce_hook, state } => {
-            let (config, log) = export(store.resolve()?, args, log::Target::System)?;
-            let hook = quiesce.then(|| quiesce_hook.map_or(Ok(Program::Ours), Program::at)).transpose()?;
-            let device =
-                mapping::map(mapping::Request { config, device, hook, state: StateDir(state.state_dir), log })?;
-            print(&format!("{device}\n"))?;
-        }
-        Command::Unmap(args) => unmap(store, args)?,
-        Command::ListMapped { format, pretty_format, state } => {
-            print(&output::mappings(StateDir(state.state_dir).served()?, format, pretty_format)?)?;
-        }
+        Command::Map(args) => device::map(store, args, None)?,
+        Command::Attach { args, force } => device::map(store, args, Some(force))?,
+        Command::Unmap { target, force } => device::unmap(store, target, force)?,
+        Command::Detach(target) => device::detach(store, target)?,
+        Command::ListMapped { format, pretty_format, state } => device::list(store, state, format, pretty_format)?,
+        Command::Provision(args) => volume::provision(store, args)?,
+        Command::Mount(args) => volume::mount(store, args)?,
+        Command::Umount { dir, state } => volume::umount(store, state, dir)?,
         Command::Serve(args) => serve::serve(store.resolve()?, args)?,
         Command::Create { spec, image } => {
             let (store, spec) = locate(store, spec)?;
@@ -87,47 +141,4 @@ fn run(arguments: Vec<OsString>) -> Result<i32> {
         Command::SyncDevice { device } => mapping::sync_device(device)?,
     }
     Ok(0)
-}
-
-fn print(text: &str) -> Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
-        // A reader such as `head` has seen enough.
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => Ok(written?),
-    }
-}
-
-/// What to open and where to log. The pool is not filled in, since asking librados for it starts threads.
-fn export(store: Store, args: ExportArgs, default_log: log::Target) -> Result<(Config, log::Target)> {
-    let ExportArgs { spec, read_only, snap_id, exclusive, cache, cache_size, log_file } = args;
-    let spec = with_snap_id(spec, snap_id)?;
-    let config = Config { store, spec, read_only, exclusive, cache_mode: cache, cache_bytes: cache_size };
-    Ok((config, log_file.map_or(default_log, log::Target::File)))
-}
-
-fn with_snap_id(spec: Spec, snap_id: Option<u64>) -> Result<Spec> {
-    if spec.is_snapshot() && snap_id.is_some() {
-        bail!(Invalid, "give either @{} or --snap-id, not both", spec.snap);
-    }
-    Ok(Spec { snap_id, ..spec })
-}
-
-fn unmap(store: store::StoreArgs, args: UnmapArgs) -> Result<()> {
-    let target = if args.target.starts_with("/dev/") {
-        let device = args.target.parse()?;
-        if let Some(other) = args.device.filter(|other| *other != device) {
-            bail!(Invalid, "both {device} and {other} are named");
-        }
-        Target::Device(device)
-    } else {
-        let store = store.resolve()?;
-        let spec = with_snap_id(args.target.parse()?, args.snap_id)?.in_pool(|| store.default_pool())?;
-        Target::Image { spec, store: store.directory().map(Into::into), device: args.device }
-    };
-    let patience = args.drain_timeout.unwrap_or(if args.force { FORCED_DRAIN_TIME } else { DRAIN_TIME });
-    let Unmapped { device, loss } = mapping::unmap(&StateDir(args.state.state_dir), &target, args.force, patience)?;
-    if let Some(loss) = loss {
-        let _ = writeln!(io::stderr(), "nbd: {device} is unmapped, but {loss}");
-    }
-    Ok(())
 }

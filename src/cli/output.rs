@@ -6,7 +6,7 @@ use serde_json::ser::{PrettyFormatter, Serializer};
 use super::args::{InfoFormat, ListFormat};
 use crate::error::{Error, Kind, Result};
 use crate::image::Info;
-use crate::mapping::Record;
+use crate::mapping::Mapping;
 use crate::spec::human_size;
 
 /// A line of `list-mapped`. Callers of rbd-nbd rely on these names, types and positions.
@@ -21,18 +21,22 @@ struct Row {
     cookie: String,
 }
 
-pub fn mappings(records: Vec<Record>, format: ListFormat, pretty: bool) -> Result<String> {
-    let rows = records.into_iter().map(|Record { spec, device, pid, .. }| Row {
-        id: pid,
-        snap: spec.snap_label(),
-        pool: spec.pool,
-        namespace: spec.namespace,
-        image: spec.image,
-
-        device: device.to_string(),
-        cookie: device.cookie().unwrap_or_default(),
-    });
-    let rows: Vec<Row> = rows.collect();
+/// Only those that have a server: ceph-csi heals a volume only if it is not listed.
+pub fn mappings(mappings: Vec<Mapping>, format: ListFormat, pretty: bool) -> Result<String> {
+    let row = |mapping: Mapping| {
+        let (id, device, spec) = (mapping.server()?, mapping.device, mapping.subject?.spec);
+        let (snap, cookie) = (spec.snap_label(), device.cookie().unwrap_or_default());
+        Some(Row {
+            id,
+            pool: spec.pool,
+            namespace: spec.namespace,
+            image: spec.image,
+            snap,
+            device: device.to_string(),
+            cookie,
+        })
+    };
+    let rows: Vec<Row> = mappings.into_iter().filter_map(row).collect();
     match format {
         ListFormat::Plain => Ok(table(rows)),
         ListFormat::Json if pretty => pretty_json(&rows),
@@ -66,6 +70,9 @@ fn xml(rows: Vec<Row>, pretty: bool) -> Result<String> {
     #[serde(rename = "devices")]
     struct Devices {
         device: Vec<Row>,
+    }
+    if pretty && rows.is_empty() {
+        return Ok("<devices>\n</devices>\n".into());
     }
     let mut text = String::new();
     let mut serializer = quick_xml::se::Serializer::new(&mut text);

@@ -15,8 +15,7 @@ pub fn serve(store: Store, args: ServeArgs) -> Result<()> {
         Some(path) => Address::Unix(path),
         None => tcp_address(&args.listen.unwrap_or_default(), args.allow_remote)?,
     };
-    let (mut config, log) = super::export(store, args.export, log::Target::Stderr)?;
-    config.spec = config.spec.in_pool(|| config.store.default_pool())?;
+    let (config, log) = args.export.resolve(store, log::Target::Stderr)?;
     let _log = log::start(&log, &config.spec)?;
     event_loop(run(&config, &address))
 }

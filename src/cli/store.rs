@@ -12,7 +12,7 @@ use super::args::seconds;
 use crate::error::{Context, Result, bail};
 use crate::kernel::process::blank_command_line;
 use crate::store::Store;
-use crate::store::rados::Options;
+use crate::store::rados::{Options, bare_key};
 
 const KEY_FILE_BYTES_MAX: u64 = 4096;
 
@@ -25,17 +25,20 @@ pub struct StoreArgs {
     /// Ceph's configuration file [default: $CEPH_CONF, or /etc/ceph/ceph.conf]
     #[arg(short, long, global = true, value_name = "FILE")]
     conf: Option<PathBuf>,
+    /// Read no configuration file but one given with -c
+    #[arg(long, global = true)]
+    no_config_file: bool,
     /// The cluster's name, which picks the default files [default: ceph]
     #[arg(long, global = true, value_name = "NAME")]
     cluster: Option<String>,
     /// The monitors' addresses, separated by commas
-    #[arg(short, long, global = true, alias = "mon_host", value_name = "ADDRESSES")]
+    #[arg(short, long, global = true, value_name = "ADDRESSES")]
     mon_host: Option<String>,
     /// The Ceph user, without `client.` [default: admin]
     #[arg(long, global = true, visible_alias = "user")]
     id: Option<String>,
     /// The Ceph user's full name, such as client.admin
-    #[arg(short, long, global = true, conflicts_with = "id")]
+    #[arg(short, long, global = true, overrides_with = "id")]
     name: Option<String>,
     /// A keyring that has the user's key
     #[arg(short, long, global = true, value_name = "FILE")]
@@ -44,19 +47,36 @@ pub struct StoreArgs {
     #[arg(short = 'K', long, global = true, value_name = "FILE")]
     keyfile: Option<PathBuf>,
     /// The key itself. Other users can see it for the moment before nbd blanks it
-    #[arg(long, global = true, conflicts_with = "keyfile")]
+    #[arg(long, global = true, overrides_with = "keyfile")]
     key: Option<String>,
     /// How long the cluster may take to answer for the first time
     #[arg(long, global = true, env = "NBD_CONNECT_TIMEOUT", value_name = "SECONDS", default_value = "10", value_parser = seconds)]
     connect_timeout: Duration,
+    /// Ceph's options, where they are given as flags
+    #[arg(skip)]
+    pub settings: Vec<(String, String)>,
 }
 
 impl StoreArgs {
-    /// Reads the key file now, since a caller may delete it as soon as we return.
-    pub fn resolve(self) -> Result<Store> {
-        if let Some(root) = self.store {
+    /// For commands that never log in, and so must not fail for a key file that is gone.
+    pub fn without_key(&self) -> Result<Store> {
+        if let Some(root) = &self.store {
             return Ok(Store::Directory(std::path::absolute(root)?));
         }
+        let monitors = self.mon_host.clone().map(|monitors| ("mon_host".into(), monitors));
+        Ok(Store::Ceph(Options {
+            name: self.name.clone().or(self.id.as_ref().map(|id| format!("client.{id}"))),
+            cluster: self.cluster.clone(),
+            conf: self.conf.clone().or(self.no_config_file.then(|| "/dev/null".into())),
+            settings: self.settings.iter().cloned().chain(monitors).collect(),
+            connect_timeout: self.connect_timeout,
+        }))
+    }
+
+    /// Reads the key file now, since a caller may delete it as soon as we return.
+    pub fn resolve(self) -> Result<Store> {
+        let mut store = self.without_key()?;
+        let Store::Ceph(options) = &mut store else { return Ok(store) };
         if let Some(id) = self.id.as_ref().and_then(|id| id.strip_prefix("client.")) {
             bail!(Invalid, "--id takes the user without `client.`; give --id {id}, or --name client.{id}");
         }
@@ -64,14 +84,9 @@ impl StoreArgs {
             File::open(keyring).context(|| format!("cannot read the keyring {keyring}"))?;
         }
         let key = self.keyfile.as_deref().map(read_key).transpose()?.or(self.key).map(|key| key.trim().to_owned());
-        let settings = [("mon_host", self.mon_host), ("keyring", self.keyring), ("key", key)];
-        Ok(Store::Ceph(Options {
-            name: self.name.or(self.id.map(|id| format!("client.{id}"))),
-            cluster: self.cluster,
-            conf: self.conf,
-            settings: settings.into_iter().filter_map(|(option, value)| Some((option.into(), value?))).collect(),
-            connect_timeout: self.connect_timeout,
-        }))
+        let proofs = [("keyring", self.keyring), ("key", key)].into_iter();
+        options.settings.extend(proofs.filter_map(|(option, value)| Some((option.into(), value?))));
+        Ok(store)
     }
 }
 
@@ -79,12 +94,10 @@ fn read_key(path: &Path) -> Result<String> {
     let read = || -> Result<String> {
         let source: Box<dyn Read> =
             if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
-        let text = io::read_to_string(source.take(KEY_FILE_BYTES_MAX))?;
-        let key = text.trim_start_matches('\u{feff}').trim();
-        if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte)) {
-            bail!(Invalid, "it must hold one key and nothing else; give a keyring with --keyring");
+        match bare_key(&io::read_to_string(source.take(KEY_FILE_BYTES_MAX))?) {
+            Some(key) => Ok(key),
+            None => bail!(Invalid, "it must hold one key and nothing else; give a keyring with --keyring"),
         }
-        Ok(key.into())
     };
     read().context(|| format!("cannot read the key file {}", path.display()))
 }
@@ -94,8 +107,17 @@ pub fn hide_key(arguments: &[OsString]) -> Result<()> {
     let (mut start, mut previous) = (0, &[][..]);
     for argument in arguments.iter().map(|argument| argument.as_encoded_bytes()) {
         let end = start + argument.len();
-        if let Some(key) = if previous == b"--key" { Some(argument) } else { argument.strip_prefix(b"--key=") } {
-            blank_command_line(end - key.len()..end)?;
+        if previous == b"--key" {
+            blank_command_line(start..end)?;
+        } else if let Some(list) = argument.strip_prefix(b"--") {
+            // It may stand anywhere in one of ceph-csi's lists.
+            let mut at = start + 2;
+            for part in list.split(|byte| *byte == b',') {
+                if let Some(key) = part.strip_prefix(b"key=") {
+                    blank_command_line(at + part.len() - key.len()..at + part.len())?;
+                }
+                at += part.len() + 1;
+            }
         }
         (start, previous) = (end + 1, argument);
     }

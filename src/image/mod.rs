@@ -2,6 +2,7 @@
 
 mod catalog;
 mod create;
+mod identity;
 mod layout;
 mod object_map;
 mod open;
@@ -19,6 +20,7 @@ use futures_util::{StreamExt, stream};
 
 pub use catalog::{Info, info, list, remove};
 pub use create::{Blueprint, create};
+pub use identity::{Identity, Sighting};
 pub use layout::Layout;
 pub use open::{Access, Opened, open};
 pub use steward::Hook;

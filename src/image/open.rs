@@ -4,7 +4,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use super::steward::{Hook, Steward};
-use super::{Image, Layout};
+use super::{Identity, Image, Layout};
 use crate::disk::{Event, Events, Sharing, Upstream};
 use crate::error::{Context, Result, bail};
 use crate::limits::IMAGE_BYTES_MAX;
@@ -29,6 +29,8 @@ pub struct Access {
 pub struct Opened {
     /// The image.
     pub image: Rc<Image>,
+    /// Which it is.
+    pub identity: Identity,
     /// Its news, for the cache above it. They start with what the cache may do.
     pub events: Events,
     /// Ceph's options for it. The directory store has none.
@@ -56,15 +58,16 @@ fn in_directory(root: &Path, spec: &Spec, read_only: bool) -> Result<Opened> {
     let image = Image::new(Rc::new(files), Layout::new(header.order, None)?, header.size, read_only, None);
     let (upstream, events) = Upstream::channel();
     drop((upstream.send(Event::Sharing(Sharing::Exclusive)), upstream.send(Event::Resume)));
-    Ok(Opened { image: image.into(), events, settings: None })
+    Ok(Opened { image: image.into(), identity: Identity::in_directory(&header.id), events, settings: None })
 }
 
 async fn in_cluster(options: &Options, spec: &Spec, access: Access) -> Result<Opened> {
     let (catalog, header) = find(options, spec).await?;
     let settings = Some(catalog.settings(Some(&header)).await?);
     let snapshot = header.snapshot_id(spec).await?;
+    let identity = Identity::of(&header, snapshot).await?;
     let (image, events) = Steward::start(header, snapshot, access).await?;
-    Ok(Opened { image, events, settings })
+    Ok(Opened { image, identity, events, settings })
 }
 
 pub(super) async fn find(options: &Options, spec: &Spec) -> Result<(Catalog, Header)> {

@@ -49,7 +49,7 @@ impl Session {
                 ioctl(&node, Request::SetBlockSize, BLOCK_BYTES)?;
                 ioctl(&node, Request::SetSizeBlocks, setup.size / BLOCK_BYTES)?;
                 ioctl(&node, Request::SetFlags, setup.flags.into())?;
-                ioctl(&node, Request::SetTimeout, 0)?;
+                ioctl(&node, Request::SetTimeout, setup.timeouts.io.as_secs())?;
                 return Ok((device, Self(node)));
             }
         }

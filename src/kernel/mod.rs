@@ -1,5 +1,6 @@
 //! The Linux `nbd` driver: netlink where the kernel offers it, ioctls elsewhere, and what sysfs says of a device.
 
+mod driver;
 mod ioctl;
 mod netlink;
 pub mod process;
@@ -8,21 +9,24 @@ use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::str::FromStr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 use serde::{Deserialize, Serialize};
+
+pub use driver::{load_module, require_driver, require_privilege};
 
 use self::netlink::Netlink;
 use crate::error::{Context, Error, Kind, Result, bail};
 
 /// Existing partition tables and file systems depend on it.
 pub const BLOCK_BYTES: u64 = 512;
-/// How long requests wait for a server whose socket has closed, before they fail.
-const DEAD_SERVER_TIME_MAX: Duration = Duration::from_secs(30);
-const CAP_SYS_ADMIN: u32 = 21;
+/// The kernel sends a request again, after the death of the server that had it, only when the request's timer fires.
+/// With no timeout that timer does nothing else but log. These are its usual period and ours, in milliseconds.
+const USUAL_TIMER: &str = "30000";
+const SHORT_TIMER: &str = "2000";
+const APPEARANCE_TIME_MAX: Duration = Duration::from_secs(10);
 
 /// `/dev/nbdN`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -38,6 +42,21 @@ pub enum Interface {
     Ioctl,
 }
 
+/// How long the kernel waits.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Timeouts {
+    /// For an answer, before it drops the socket. With zero it waits for a slow cluster and never repeats a write.
+    pub io: Duration,
+    /// For a new server once the socket has closed, before requests fail.
+    pub reattach: Duration,
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        Self { io: Duration::ZERO, reattach: Duration::from_secs(30) }
+    }
+}
+
 /// What to connect.
 pub struct Setup<'a> {
     /// The device to use, or else any free one.
@@ -50,6 +69,8 @@ pub struct Setup<'a> {
     pub flags: u16,
     /// Names this mapping to the kernel.
     pub cookie: &'a str,
+    /// How long the kernel waits for us.
+    pub timeouts: Timeouts,
 }
 
 /// A device that we have set up.
@@ -62,15 +83,37 @@ pub struct Connection {
 impl Connection {
     /// Sets up a device. The kernel records the calling thread as its `pid`, so call this from the main one.
     pub fn open(setup: Setup) -> Result<Self> {
-        let wanted = setup.device;
+        let (wanted, timeouts) = (setup.device, setup.timeouts);
         let opened = match Netlink::open()? {
-            Some(netlink) => netlink.connect(setup).map(|device| Self { device, ioctl: None }),
+            Some(netlink) => netlink.connect(setup).map(|device| Self::by_netlink(device, timeouts)),
             None => ioctl::Session::open(setup).map(|(device, session)| Self { device, ioctl: Some(session) }),
         };
         match (opened, wanted) {
             (Err(error), Some(device)) if error.kind() == Kind::Busy => bail!(Busy, "{device} is in use"),
             (opened, _) => opened.context(|| "cannot set up an nbd device"),
         }
+    }
+
+    /// Offers a new socket to a device. The kernel takes it only in place of one that has closed.
+    pub fn resume(device: Device, socket: OwnedFd, timeouts: Timeouts) -> Result<Self> {
+        let Some(netlink) = Netlink::open()? else {
+            bail!(Unsupported, "before Linux 6.4, {device} can be attached only from the host's network namespace")
+        };
+        match netlink.resume(device, &socket, timeouts).unless(Kind::Invalid) {
+            Ok(None) => {
+                bail!(Unsupported, "{device} was set up by ioctl or has been disconnected, so it takes no server")
+            }
+            resumed => {
+                resumed.map(|_| Self::by_netlink(device, timeouts)).context(|| format!("cannot attach {device}"))
+            }
+        }
+    }
+
+    fn by_netlink(device: Device, timeouts: Timeouts) -> Self {
+        if timeouts.io.is_zero() {
+            device.hasten();
+        }
+        Self { device, ioctl: None }
     }
 
     /// Which way it was set up.
@@ -91,8 +134,19 @@ impl Device {
         self.to_string().into()
     }
 
+    /// All that exist, connected or not.
+    pub fn all() -> Result<Vec<Self>> {
+        let entries = fs::read_dir("/sys/block").context(|| "/sys/block").unless(Kind::NotFound)?;
+        let index = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("nbd")?.parse().ok();
+        Ok(entries.into_iter().flatten().filter_map(|entry| index(entry.ok()?)).map(Self).collect())
+    }
+
+    fn sysfs(self, name: &str) -> String {
+        format!("/sys/block/nbd{}/{name}", self.0)
+    }
+
     fn attribute(self, name: &str) -> Option<String> {
-        let text = fs::read_to_string(format!("/sys/block/nbd{}/{name}", self.0)).ok()?;
+        let text = fs::read_to_string(self.sysfs(name)).ok()?;
         Some(text.strip_suffix('\n').unwrap_or(&text).into())
     }
 
@@ -106,28 +160,89 @@ impl Device {
         self.attribute("backend")
     }
 
-    /// Waits until it can be opened at its full size, and gives its `pid`.
-    pub fn wait_until_ready(self, size: u64) -> Result<u32> {
-        for _ in 0..2000 {
-            let sized = self.attribute("size") == Some((size / BLOCK_BYTES).to_string());
-            match self.pid() {
-                Some(pid) if sized && self.path().exists() => return Ok(pid),
-                _ => thread::sleep(Duration::from_millis(5)),
-            }
+    /// Where sysfs has its cookie.
+    pub fn cookie_path(self) -> String {
+        self.sysfs("backend")
+    }
+
+    /// Its size, in blocks.
+    pub fn blocks(self) -> Option<u64> {
+        self.attribute("size")?.parse().ok()
+    }
+
+    /// Whether the kernel refuses writes to it.
+    pub fn is_read_only(self) -> bool {
+        self.attribute("ro").is_some_and(|flag| flag == "1")
+    }
+
+    /// Whether its first server offered FUA.
+    pub fn has_fua(self) -> bool {
+        self.attribute("queue/fua").is_some_and(|flag| flag == "1")
+    }
+
+    /// Shortens the timer of a device that has no timeout. With several sockets, or on a kernel too old for cookies,
+    /// the timer may drop a socket all the same, and is left alone.
+    fn hasten(self) {
+        if self.cookie().is_some() && self.attribute("mq/1/nr_tags").is_none() {
+            // A container's sysfs may be read-only. A change of server then merely takes longer.
+            let _ = fs::write(self.sysfs("queue/io_timeout"), SHORT_TIMER);
         }
-        bail!(TimedOut, "{self} did not appear; in a container, mount the host's /dev and /sys")
+    }
+
+    /// The kernel would leave the short timer to the device's next user.
+    fn relax(self) {
+        if self.attribute("queue/io_timeout").is_some_and(|period| period == SHORT_TIMER) {
+            let _ = fs::write(self.sysfs("queue/io_timeout"), USUAL_TIMER);
+        }
+    }
+
+    /// Leaves a device that has been disconnected as its next server expects it, unless somebody has it open.
+    ///
+    /// Linux 6.12 goes on sending WRITE_ZEROES once any server has offered it, and rbd-nbd quits when it gets one.
+    /// Only a new device forgets. The number must not stay vacant, since rbd-nbd lists nothing past a gap.
+    pub fn tidy(self) {
+        if self.pid().is_some() {
+            return;
+        }
+        self.relax();
+        let remembers = || self.attribute("queue/write_zeroes_max_bytes").map(|bytes| bytes != "0");
+        let Some(Ok(Some(netlink))) = (remembers() == Some(true)).then(Netlink::open) else { return };
+        // udev opens a device for a moment after each change.
+        if wait_until(Duration::from_secs(1), || self.pid().is_some() || netlink.make_or_remove(self, true).is_ok()) {
+            wait_until(APPEARANCE_TIME_MAX, || match remembers() {
+                None => netlink.make_or_remove(self, false).is_ok() && remembers().is_some(),
+                Some(remembers) => !remembers || self.pid().is_some(),
+            });
+        }
+    }
+
+    /// Makes sure that requests which its server leaves unread soon reach the next. False if it can have no next.
+    pub fn prepare_for_new_server(self) -> Result<bool> {
+        let Some(netlink) = Netlink::open()? else { return Ok(self.cookie().is_some()) };
+        let cleared = netlink.clear_timeout(self).unless(Kind::Invalid).context(|| self)?;
+        Ok(cleared.inspect(|()| self.hasten()).is_some())
+    }
+
+    /// Waits until it can be opened, at this size if one is given, and gives its `pid`.
+    pub fn wait_until_ready(self, size: Option<u64>) -> Result<u32> {
+        let sized = || size.is_none_or(|size| self.blocks() == Some(size / BLOCK_BYTES));
+        match wait_until(APPEARANCE_TIME_MAX, || self.pid().is_some() && sized() && self.path().exists())
+            .then(|| self.pid())
+        {
+            Some(Some(pid)) => Ok(pid),
+            _ => bail!(TimedOut, "{self} did not appear; in a container, mount the host's /dev and /sys"),
+        }
     }
 
     /// Whether it, or a partition of it, is mounted or otherwise claimed.
     pub fn is_claimed(self) -> bool {
-        let opened = File::options().read(true).custom_flags(nix::libc::O_EXCL).open(self.path());
-        opened.is_err_and(|error| error.kind() == std::io::ErrorKind::ResourceBusy)
+        is_claimed(&self.path())
     }
 
     /// Changes its size. This waits for requests in flight, so it must not run on a thread that serves them.
-    pub fn resize(self, interface: Interface, cookie: &str, size: u64) -> Result<()> {
+    pub fn resize(self, interface: Interface, size: u64) -> Result<()> {
         match (interface, Netlink::open()?) {
-            (Interface::Netlink, Some(netlink)) => netlink.resize(self, cookie, size),
+            (Interface::Netlink, Some(netlink)) => netlink.resize(self, size),
             _ => ioctl::resize(self, size),
         }
         .context(|| format!("cannot resize {self}"))
@@ -135,6 +250,7 @@ impl Device {
 
     /// Closes its sockets and fails its requests, at once. It neither flushes nor looks for mounts.
     pub fn disconnect(self) -> Result<()> {
+        self.relax();
         match Netlink::open()? {
             Some(netlink) => netlink.disconnect(self),
             None => ioctl::disconnect(self),
@@ -160,30 +276,20 @@ impl FromStr for Device {
     }
 }
 
-/// Says so if this process may not manage devices.
-pub fn require_privilege() -> Result<()> {
-    let status = fs::read_to_string("/proc/self/status").context(|| "/proc/self/status")?;
-    let capabilities =
-        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
-    if capabilities.is_none_or(|set| set >> CAP_SYS_ADMIN & 1 == 0) {
-        bail!(Denied, "managing nbd devices needs root (CAP_SYS_ADMIN); use sudo, or `nbd serve`, which needs none");
-    }
-    Ok(())
+/// Whether a block device of any kind, or a partition of it, is mounted or otherwise claimed.
+pub fn is_claimed(node: &Path) -> bool {
+    let opened = File::options().read(true).custom_flags(nix::libc::O_EXCL).open(node);
+    opened.is_err_and(|error| error.kind() == std::io::ErrorKind::ResourceBusy)
 }
 
-/// Loads the driver unless it is there.
-pub fn require_driver() -> Result<()> {
-    if Path::new("/sys/module/nbd").exists() {
-        return Ok(());
+/// Whether `done` came true within `time`. The kernel announces little of what we wait for.
+pub fn wait_until(time: Duration, mut done: impl FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    while !done() {
+        if start.elapsed() >= time {
+            return false;
+        }
+        thread::sleep(Duration::from_millis(5));
     }
-    let cause = match Command::new("modprobe").arg("nbd").stdin(Stdio::null()).output() {
-        Ok(output) if output.status.success() => return Ok(()),
-        Ok(output) => String::from_utf8_lossy(&output.stderr).trim().into(),
-        Err(error) => format!("cannot run modprobe: {error}"),
-    };
-    bail!(
-        Unsupported,
-        "the kernel's nbd driver is not available ({cause}); install this kernel's modules and run `modprobe nbd` \
-         on the host, or use `nbd serve`, which needs no driver"
-    )
+    true
 }

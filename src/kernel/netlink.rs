@@ -1,7 +1,7 @@
 //! The driver's generic netlink family.
 
 use std::fmt::Display;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 
 use neli::consts::genl::{CtrlAttr, CtrlCmd};
 use neli::consts::nl::{GenlId, NlmF};
@@ -14,7 +14,7 @@ use neli::utils::Groups;
 use neli::{Size, ToBytes};
 use nix::errno::Errno;
 
-use super::{BLOCK_BYTES, DEAD_SERVER_TIME_MAX, Device, Setup};
+use super::{BLOCK_BYTES, Device, Setup, Timeouts};
 use crate::error::{Context, Error, Kind, Result, bail};
 
 const CONNECT: u8 = 1;
@@ -26,11 +26,13 @@ const SIZE_BYTES: u16 = 2;
 const BLOCK_SIZE_BYTES: u16 = 3;
 const TIMEOUT: u16 = 4;
 const SERVER_FLAGS: u16 = 5;
+const CLIENT_FLAGS: u16 = 6;
 const SOCKETS: u16 = 7;
 const DEAD_CONN_TIMEOUT: u16 = 8;
 const BACKEND_IDENTIFIER: u16 = 10;
 const SOCKET_ITEM: u16 = 1;
 const SOCKET_FD: u16 = 1;
+const DESTROY_ON_DISCONNECT: u64 = 1;
 
 type Attribute = Nlattr<u16, Buffer>;
 type Message = Genlmsghdr<u8, u16>;
@@ -51,6 +53,14 @@ fn attribute(kind: u16, value: impl Size + ToBytes) -> Result<Attribute> {
 
 fn nested(kind: u16, inner: &Attribute) -> Result<Attribute> {
     attribute(kind, Buffer::new())?.nest(inner).map_err(broken)
+}
+
+fn server(socket: &OwnedFd, timeouts: Timeouts) -> Result<Vec<Attribute>> {
+    Ok(vec![
+        attribute(TIMEOUT, timeouts.io.as_secs())?,
+        attribute(DEAD_CONN_TIMEOUT, timeouts.reattach.as_secs())?,
+        nested(SOCKETS, &nested(SOCKET_ITEM, &attribute(SOCKET_FD, socket.as_raw_fd() as u32)?)?)?,
+    ])
 }
 
 impl Netlink {
@@ -88,26 +98,47 @@ impl Netlink {
     }
 
     pub fn connect(&self, setup: Setup) -> Result<Device> {
-        let socket = attribute(SOCKET_FD, setup.socket.as_raw_fd() as u32)?;
-        let mut attributes = vec![
+        let mut attributes = server(&setup.socket, setup.timeouts)?;
+        attributes.extend([
             attribute(SIZE_BYTES, setup.size)?,
             attribute(BLOCK_SIZE_BYTES, BLOCK_BYTES)?,
-            // With one socket and no timeout, the kernel waits for a slow cluster and never resends a write.
-            attribute(TIMEOUT, 0u64)?,
             attribute(SERVER_FLAGS, u64::from(setup.flags))?,
-            attribute(DEAD_CONN_TIMEOUT, DEAD_SERVER_TIME_MAX.as_secs())?,
             attribute(BACKEND_IDENTIFIER, setup.cookie)?,
-            nested(SOCKETS, &nested(SOCKET_ITEM, &socket)?)?,
-        ];
+        ]);
         attributes.extend(setup.device.map(|device| attribute(INDEX, device.0)).transpose()?);
         let Some(reply) = self.call(CONNECT, attributes)? else { bail!(Io, "the kernel did not name the device") };
         reply.attrs().get_attr_handle().get_attr_payload_as(INDEX).map(Device).map_err(broken)
     }
 
-    pub fn resize(&self, device: Device, cookie: &str, size: u64) -> Result<()> {
-        let attributes =
-            [attribute(INDEX, device.0)?, attribute(SIZE_BYTES, size)?, attribute(BACKEND_IDENTIFIER, cookie)?];
-        self.call(RECONFIGURE, attributes.into()).map(drop)
+    /// Makes a device if there is none, or removes one that is free. The driver has no command for either, but does
+    /// both on its way to refusing a connection without sockets.
+    pub fn make_or_remove(&self, device: Device, remove: bool) -> Result<()> {
+        let attributes = vec![
+            attribute(INDEX, device.0)?,
+            attribute(SIZE_BYTES, 0u64)?,
+            attribute(CLIENT_FLAGS, if remove { DESTROY_ON_DISCONNECT } else { 0 })?,
+            attribute(SOCKETS, Buffer::new())?,
+        ];
+        self.call(CONNECT, attributes).unless(Kind::Invalid).map(drop)
+    }
+
+    /// Fails as invalid for a device that is not connected by netlink.
+    fn reconfigure(&self, device: Device, mut attributes: Vec<Attribute>) -> Result<()> {
+        attributes.push(attribute(INDEX, device.0)?);
+        attributes.extend(device.cookie().map(|cookie| attribute(BACKEND_IDENTIFIER, &*cookie)).transpose()?);
+        self.call(RECONFIGURE, attributes).map(drop)
+    }
+
+    pub fn resume(&self, device: Device, socket: &OwnedFd, timeouts: Timeouts) -> Result<()> {
+        self.reconfigure(device, server(socket, timeouts)?)
+    }
+
+    pub fn clear_timeout(&self, device: Device) -> Result<()> {
+        self.reconfigure(device, vec![attribute(TIMEOUT, 0u64)?])
+    }
+
+    pub fn resize(&self, device: Device, size: u64) -> Result<()> {
+        self.reconfigure(device, vec![attribute(SIZE_BYTES, size)?])
     }
 
     pub fn disconnect(&self, device: Device) -> Result<()> {

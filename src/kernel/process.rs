@@ -1,29 +1,52 @@
-//! This process as the kernel sees it.
+//! Processes as the kernel shows them.
 
-#![allow(unsafe_code)]
-
+use std::ffi::{CString, OsString};
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::ops::Range;
+use std::os::fd::RawFd;
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
-use nix::unistd::{ForkResult, dup2_stderr, dup2_stdin, dup2_stdout, fork, setsid};
+use nix::unistd::{close, setsid};
 
 use crate::error::{Context, Result, bail};
 
-/// Forks, and returns true in the child, which has a session of its own and `/dev/null` as its standard streams.
-/// It keeps the command line, by which callers find a mapping.
-pub fn daemonize() -> Result<bool> {
-    if fs::read_dir("/proc/self/task")?.count() != 1 {
-        bail!(Io, "cannot fork a process that has threads");
-    }
-    let null = File::options().read(true).write(true).open("/dev/null")?;
-    // SAFETY: only a fork keeps the command line. There is one thread, so the child inherits no lock that is held.
-    if let ForkResult::Parent { .. } = unsafe { fork()? } {
-        return Ok(false);
-    }
+/// The arguments of a process, given by its id or as `self`. There are none once it has ended.
+pub fn command_line(process: impl Display) -> Vec<OsString> {
+    let text = fs::read(format!("/proc/{process}/cmdline")).unwrap_or_default();
+    let words = text.strip_suffix(b"\0").into_iter().flat_map(|words| words.split(|byte| *byte == 0));
+    words.map(|word| OsString::from_vec(word.into())).collect()
+}
+
+/// Whether there is such a process, and it has not ended.
+pub fn is_alive(pid: u32) -> bool {
+    !command_line(pid).is_empty()
+}
+
+/// The ids of all processes that we can see.
+pub fn all() -> Result<Vec<u32>> {
+    numbers_in("/proc")
+}
+
+fn numbers_in(folder: &str) -> Result<Vec<u32>> {
+    let entries = fs::read_dir(folder).context(|| folder)?;
+    Ok(entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect())
+}
+
+/// Cuts a process that has just started, and has opened nothing, loose from its caller: from the terminal, and from
+/// pipes and locks that would otherwise last as long as it does. It takes the name that its command line shows.
+pub fn become_daemon() -> Result<()> {
     setsid()?;
-    [dup2_stdin, dup2_stdout, dup2_stderr].iter().try_for_each(|redirect| redirect(&null))?;
-    Ok(true)
+    let inherited = numbers_in("/proc/self/fd")?.into_iter().filter(|descriptor| *descriptor > 2);
+    // One of them was the listing's own.
+    for descriptor in inherited {
+        let _ = close(descriptor as RawFd);
+    }
+    let program = command_line("self").into_iter().next().unwrap_or_default();
+    let name = Path::new(&program).file_name().unwrap_or_default().as_encoded_bytes();
+    Ok(nix::sys::prctl::set_name(&CString::new(name).unwrap_or_default())?)
 }
 
 /// Overwrites these bytes of `/proc/self/cmdline`, which every user can read, with `x`.

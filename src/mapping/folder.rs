@@ -6,37 +6,54 @@
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 use crate::cache::Slots;
 use crate::error::{Context, Error, Kind, Result, bail};
-use crate::kernel::{Device, Interface};
-use crate::spec::Spec;
+use crate::image::Identity;
+use crate::kernel::{Device, Interface, process, wait_until};
+use crate::spec::{Spec, human_size};
 
 const FORMAT: u32 = 1;
 const FOLDER_PREFIX: &str = "mapping-";
 const RECORD_FILE: &str = "mapping.json";
 const DIRTY_FILE: &str = "dirty";
+const INHERITED_FILE: &str = "inherited";
+const FENCED_FILE: &str = "fenced";
 const FAILED_FILE: &str = "failed";
 const FROZEN_FILE: &str = "frozen";
 
-/// What a mapping is. It is written once, when the device is ready.
+/// What a device shows.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Record {
+pub struct Subject {
     /// With its pool filled in.
     #[serde(flatten)]
     pub spec: Spec,
     /// The directory store that has the image, or `None` for Ceph.
     pub store: Option<PathBuf>,
+    /// Unknown for rbd-nbd's mappings.
+    pub identity: Option<Identity>,
+}
+
+/// What a mapping is. It is written whenever the device has got a worker.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Record {
+    #[serde(flatten)]
+    pub subject: Subject,
     /// The device.
     pub device: Device,
     /// How it was set up.
     pub interface: Interface,
     /// What the kernel was given as its backend identifier.
     pub cookie: String,
-    /// The holder, as the device's `pid` in sysfs gives it.
+    /// The device's `pid` in sysfs: its first server, as the host numbers it.
     pub pid: u32,
+    /// The holder, as it numbers itself.
+    #[serde(default)]
+    pub holder_pid: u32,
     /// The worker, as its holder numbers it.
     pub worker_pid: u32,
 }
@@ -56,16 +73,18 @@ struct Versioned<T> {
 }
 
 /// Where mappings keep their state.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct StateDir(pub PathBuf);
 
 impl StateDir {
     fn folders(&self) -> Result<Vec<Folder>> {
         let entries = fs::read_dir(&self.0).context(|| format!("cannot read {}", self.0.display()));
         let mut folders = Vec::new();
-        for entry in entries.unless(Kind::NotFound)?.into_iter().flatten() {
+        // Users other than root find the mappings through their processes.
+        for entry in entries.unless(Kind::NotFound).unless(Kind::Denied)?.flatten().into_iter().flatten() {
             let entry = entry?;
             if entry.file_name().as_encoded_bytes().starts_with(FOLDER_PREFIX.as_bytes()) {
-                folders.push(Folder(entry.path()));
+                folders.push(Folder(std::path::absolute(entry.path())?));
             }
         }
         Ok(folders)
@@ -83,17 +102,8 @@ impl StateDir {
         Ok(mappings)
     }
 
-    /// The mappings that are serving I/O, by device.
-    pub fn served(&self) -> Result<Vec<Record>> {
-        let mappings = self.mappings()?.into_iter();
-        Ok(mappings
-            .filter(|(folder, record)| record.is_connected() && folder.has_worker())
-            .map(|(_, record)| record)
-            .collect())
-    }
-
     /// Makes a mapping's folder, and gives the holder's lock on it. Folders of mappings that are over are removed.
-    pub(super) fn create(&self, id: &str) -> Result<(Folder, File)> {
+    pub(super) fn create(&self) -> Result<(Folder, File)> {
         let create = || -> Result<(Folder, File)> {
             DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
             // Without this lock, another `map` could take a folder that is not locked yet for one that is over.
@@ -104,7 +114,7 @@ impl StateDir {
                     folder.remove()?;
                 }
             }
-            let folder = Folder(std::path::absolute(self.0.join(format!("{FOLDER_PREFIX}{id}")))?);
+            let folder = Folder(std::path::absolute(self.0.join(format!("{FOLDER_PREFIX}{}", Uuid::new_v4())))?);
             DirBuilder::new().mode(0o700).create(&folder.0)?;
             let lock = File::open(&folder.0)?;
             lock.lock()?;
@@ -123,7 +133,22 @@ fn is_locked(path: &Path) -> bool {
 }
 
 impl Folder {
-    pub fn has_worker(&self) -> bool {
+    /// Takes the holder's lock on a folder that has no process left.
+    pub fn claim(&self) -> Result<File> {
+        let lock = File::open(&self.0)?;
+        // Whoever only looks at the lock holds it for a moment.
+        if !wait_until(Duration::from_secs(1), || lock.try_lock().is_ok()) || self.has_worker() {
+            bail!(Busy, "another process is serving {}", self.0.display());
+        }
+        Ok(lock)
+    }
+
+    /// Whether `pid` is this mapping's worker. In another pid namespace its number is somebody else's.
+    pub fn is_worker(&self, pid: u32) -> bool {
+        process::command_line(pid).iter().any(|word| Path::new(word).file_name() == self.0.file_name())
+    }
+
+    fn has_worker(&self) -> bool {
         is_locked(&self.0.join(DIRTY_FILE))
     }
 
@@ -163,19 +188,38 @@ impl Folder {
             .context(|| format!("cannot write {}", path.display()))
     }
 
-    /// Makes the file for dirty pages. It is locked while it or a clone of it is open.
+    /// Makes the file for dirty pages. It is locked while it or a clone of it is open. The last worker's is set aside.
     pub fn create_dirty_file(&self) -> Result<File> {
+        let (dirty, inherited) = (self.0.join(DIRTY_FILE), self.0.join(INHERITED_FILE));
+        // A worker that has not settled its inheritance has served nothing.
+        if inherited.exists() { fs::remove_file(dirty) } else { fs::rename(dirty, inherited) }
+            .unless(Kind::NotFound)?;
         let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(self.0.join(DIRTY_FILE))?;
         file.lock()?;
         Ok(file)
     }
 
+    /// Drops what earlier workers have left. That comes before the first request is served.
+    pub fn settle_inheritance(&self) -> Result<()> {
+        let remove = |name| fs::remove_file(self.0.join(name)).unless(Kind::NotFound).map(drop);
+        [INHERITED_FILE, FAILED_FILE, FENCED_FILE].into_iter().try_for_each(remove)
+    }
+
+    /// Why no new worker may go on where the last one ended, if there is a reason.
+    pub fn obstacle(&self) -> Option<String> {
+        self.mark(FENCED_FILE).or_else(|| self.failure()).or_else(|| match self.dirty_bytes() {
+            Ok(0) => None,
+            Ok(bytes) => Some(format!("its worker died with {} of writes not stored", human_size(bytes))),
+            Err(error) => Some(error.to_string()),
+        })
+    }
+
     /// How many bytes of answered writes the store may not have.
     pub fn dirty_bytes(&self) -> Result<u64> {
-        let path = self.0.join(DIRTY_FILE);
+        let path = Some(self.0.join(INHERITED_FILE)).filter(|path| path.exists()).unwrap_or(self.0.join(DIRTY_FILE));
         let count = || -> Result<u64> {
             let file = File::open(&path)?;
-            // A worker that found no room here leaves the file empty, and writes through.
+            // A worker that writes through leaves the file empty.
             if file.metadata()?.len() == 0 { Ok(0) } else { Slots::dirty_bytes(&file) }
         };
         Ok(count().unless(Kind::NotFound).context(|| format!("cannot read {}", path.display()))?.unwrap_or(0))
@@ -186,8 +230,17 @@ impl Folder {
         Ok(fs::write(self.0.join(FAILED_FILE), format!("{error}\n"))?)
     }
 
+    /// Leaves word for `attach` that the image is no longer this device's.
+    pub fn mark_fenced(&self, error: &Error) -> Result<()> {
+        Ok(fs::write(self.0.join(FENCED_FILE), format!("{error}\n"))?)
+    }
+
     pub fn failure(&self) -> Option<String> {
-        fs::read_to_string(self.0.join(FAILED_FILE)).ok().map(|text| text.trim_end().into())
+        self.mark(FAILED_FILE)
+    }
+
+    fn mark(&self, name: &str) -> Option<String> {
+        fs::read_to_string(self.0.join(name)).ok().map(|text| text.trim_end().into())
     }
 
     pub fn remove(&self) -> Result<()> {

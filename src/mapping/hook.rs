@@ -17,7 +17,7 @@ use tracing::warn;
 use super::folder::Folder;
 use crate::error::{Context, Kind, Result, bail};
 use crate::image::Hook;
-use crate::kernel::Device;
+use crate::kernel::{Device, wait_until};
 
 const OUTPUT_BYTES_LOGGED: u64 = 4096;
 /// After this the hook is killed, with all that it has started.
@@ -85,7 +85,7 @@ impl Program {
     /// Thaws if anything may be frozen. If that fails the mark stays, so the next to come by tries again.
     pub(super) fn thaw(&self, folder: &Folder, device: Device) {
         let Ok(mark) = fs::File::open(folder.frozen_mark()) else { return };
-        super::wait_until(RUN_TIME_MAX, || mark.try_lock().is_ok());
+        wait_until(RUN_TIME_MAX, || mark.try_lock().is_ok());
         for _ in 0..THAW_ATTEMPTS {
             match self.run(device, "unquiesce", Stdio::null()) {
                 Ok(()) => return drop(fs::remove_file(folder.frozen_mark())),

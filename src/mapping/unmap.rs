@@ -1,36 +1,20 @@
-//! `unmap`: drain, disconnect, and wait until the image is let go.
+//! `unmap` and `detach`: drain the device, end its server, and wait until the image is let go.
 
-use std::fs::{self, File};
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::fs::File;
 use std::time::Duration;
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 
-use super::folder::{Folder, Record, StateDir};
-use super::wait_until;
-use crate::error::{Result, bail};
-use crate::kernel::{self, Device};
-use crate::spec::{Spec, human_size};
+use super::folder::Folder;
+use super::host::{Host, Mapping, Owner, Target};
+use super::label::Label;
 
-/// How long a worker gets to end after a drain that failed, and after being killed.
+use crate::error::{Context, Result, bail};
+use crate::kernel::{self, Device, process, wait_until};
+use crate::spec::human_size;
+
+/// How long a server gets to end after a drain that failed, and after being killed.
 const LAST_CHANCE: Duration = Duration::from_secs(2);
-
-/// Which mapping to end.
-pub enum Target {
-    /// The one on this device, even if another program made it.
-    Device(Device),
-    /// The one of this image.
-    Image {
-        /// With its pool filled in.
-        spec: Spec,
-        /// Picks the image's mappings from this directory store, if one was named.
-        store: Option<PathBuf>,
-        /// Picks among several mappings.
-        device: Option<Device>,
-    },
-}
 
 /// How an unmapping went.
 pub struct Unmapped {
@@ -41,41 +25,42 @@ pub struct Unmapped {
 }
 
 /// Ends a mapping. Unless `force` is given, a device that is in use or cannot be drained within `patience` stays.
-pub fn unmap(state: &StateDir, target: &Target, force: bool, patience: Duration) -> Result<Unmapped> {
+pub fn unmap(host: &Host, target: &Target, force: bool, patience: Duration) -> Result<Unmapped> {
     kernel::require_privilege()?;
-    let (device, mapping) = find(state, target)?;
-    let folder = mapping.as_ref().map(|(folder, _)| folder);
-
+    let mapping = host.find(target)?;
+    let device = mapping.device;
     let mut drain = Drain::Done;
-    if mapping.as_ref().is_none_or(|(_, record)| record.is_connected()) {
+    if !matches!(&mapping.owner, Owner::Ours(_, record) if !record.is_connected()) {
         if !force && device.is_claimed() {
             bail!(Busy, "{device} is mounted or in use; unmount it first, or give --force");
         }
-        drain = if folder.is_none_or(Folder::has_worker) { Drain::run(device, patience)? } else { Drain::NoServer };
+        drain = Drain::run(&mapping, patience)?;
         if !force {
-            drain.check(device, folder.map(Folder::dirty_bytes).transpose()?, patience)?;
+            drain.check(&mapping, patience).context(|| format!("{device} stays mapped"))?;
         }
         device.disconnect()?;
     }
     let mut loss = matches!(drain, Drain::Failed | Drain::TimedOut).then(|| "its last flush failed".to_owned());
-    if let Some((folder, record)) = &mapping {
-        if !wait_until(if force && loss.is_some() { LAST_CHANCE } else { patience.max(LAST_CHANCE) }, || {
-            !folder.has_process()
-        }) {
-            if force {
-                kill_worker(folder, record);
-            }
-            if !(force && wait_until(LAST_CHANCE, || !folder.has_process())) {
-                bail!(
+    let has_ended = |time| wait_until(time, || !mapping.has_process());
+    if !has_ended(if force && loss.is_some() { LAST_CHANCE } else { patience.max(LAST_CHANCE) }) {
+        // Another's server keeps its dirty data in memory, and may yet store it.
+        let may_kill = force && matches!(mapping.owner, Owner::Ours(..));
+        if !(may_kill && mapping.signal(Signal::SIGKILL).is_ok() && has_ended(LAST_CHANCE)) {
+            match mapping.owner {
+                Owner::Process(_) if force => return Ok(Unmapped { device, loss }),
+                Owner::Process(pid) => {
+                    bail!(TimedOut, "{device} is disconnected, but its server, {pid}, is still there")
+                }
+                _ => bail!(
                     TimedOut,
                     "{device} is disconnected, but its worker is still waiting for the store; run this again, or give --force"
-                );
+                ),
             }
         }
-        let failure = match folder.dirty_bytes()? {
-            0 => folder.failure(),
-            bytes => Some(format!("{bytes} bytes of writes were lost")),
-        };
+    }
+    device.tidy();
+    if let Owner::Ours(folder, _) = &mapping.owner {
+        let failure = loss_in(folder)?;
         folder.remove()?;
         if let Some(failure) = failure.as_ref().filter(|_| !force) {
             bail!(Io, "{device} is unmapped, but {failure}");
@@ -85,36 +70,46 @@ pub fn unmap(state: &StateDir, target: &Target, force: bool, patience: Duration)
     Ok(Unmapped { device, loss })
 }
 
-fn find(state: &StateDir, target: &Target) -> Result<(Device, Option<(Folder, Record)>)> {
-    let mut found = state.mappings()?;
-    match target {
-        Target::Device(device) => {
-            // A mapping that has lost the device and is still draining must not hide the device's present one.
-            let connected = device.pid().is_some();
-            found.retain(|(_, record)| record.device == *device && record.is_connected() == connected);
-            if found.is_empty() && !connected {
-                bail!(NotFound, "{device} is not mapped");
+fn loss_in(folder: &Folder) -> Result<Option<String>> {
+    Ok(match folder.dirty_bytes()? {
+        0 => folder.failure(),
+        bytes => Some(format!("{bytes} bytes of writes were lost")),
+    })
+}
+
+/// Stops a device's server and leaves the device waiting for `attach`. One that cannot be drained keeps its server.
+pub fn detach(host: &Host, target: &Target, patience: Duration) -> Result<()> {
+    kernel::require_privilege()?;
+    let mapping = host.find(target)?;
+    let device = mapping.device;
+    let (Some(_), Some(subject)) = (mapping.server(), &mapping.subject) else {
+        match target {
+            Target::Device(_) => bail!(NotFound, "no process attached to {device} found"),
+            Target::Image { spec, .. } => {
+                bail!(NotFound, "{spec} is not mapped; no process attached to {device} found")
             }
-            Ok((*device, found.pop()))
         }
-        Target::Image { spec, store, device } => {
-            found.retain(|(_, record)| {
-                record.spec == *spec
-                    && (store.is_none() || record.store == *store)
-                    && device.is_none_or(|device| device == record.device)
-            });
-            if found.iter().any(|(_, record)| record.is_connected()) {
-                found.retain(|(_, record)| record.is_connected());
-            } else {
-                found.truncate(1);
-            }
-            if found.len() > 1 {
-                let devices: Vec<String> = found.iter().map(|(_, record)| record.device.to_string()).collect();
-                bail!(Invalid, "{spec} is mapped on {}; name one of them", devices.join(" and "));
-            }
-            let Some(mapping) = found.pop() else { bail!(NotFound, "{spec} is not mapped") };
-            Ok((mapping.1.device, Some(mapping)))
-        }
+    };
+    let survives = device.prepare_for_new_server()?;
+    if !survives && device.is_claimed() {
+        bail!(
+            Unsupported,
+            "{device} is in use, and would end with its server since it was set up by ioctl \
+             (rbd-nbd before 18.2.5 does that without --try-netlink); unmount it, unmap it and map it again"
+        );
+    }
+    Drain::run(&mapping, patience)?.check(&mapping, patience).context(|| format!("{device} stays attached"))?;
+    if survives && Label::read(device).is_none() {
+        // rbd-nbd's command line is the only record of its image. Without a label `attach` goes by cookie and size.
+        let _ = Label::write(device, subject.clone(), None);
+    }
+    mapping.signal(Signal::SIGTERM)?;
+    if !wait_until(patience.max(LAST_CHANCE), || !mapping.has_process()) {
+        bail!(TimedOut, "the server of {device} is still waiting for the store, and ends once that has all writes");
+    }
+    match &mapping.owner {
+        Owner::Ours(folder, _) => loss_in(folder)?.map_or(Ok(()), |loss| bail!(Io, "{device} is detached, but {loss}")),
+        _ => Ok(()),
     }
 }
 
@@ -127,20 +122,32 @@ enum Drain {
 }
 
 impl Drain {
-    /// Syncs the device, which empties the kernel's cache and then ours. Another process does it, because one that is
-    /// waiting for a device can neither be interrupted nor exit.
-    fn run(device: Device, patience: Duration) -> Result<Self> {
-        let mut helper = super::helper("sync-device").arg(device.path()).spawn()?;
-        wait_until(patience, || !matches!(helper.try_wait(), Ok(None)));
+    /// Syncs the device, which empties the kernel's cache and then the server's. Another process does it, because one
+    /// that is waiting for a device can neither be interrupted nor exit.
+    fn run(mapping: &Mapping, patience: Duration) -> Result<Self> {
+        if matches!(&mapping.owner, Owner::Ours(folder, _) if !folder.has_process()) {
+            return Ok(Self::NoServer);
+        }
+        // A server that we cannot see may be remote or in another pid namespace, but has most likely died.
+        let is_attended = mapping.server().is_some() || mapping.device.pid().is_some_and(process::is_alive);
+        let mut helper = super::helper("sync-device").arg(mapping.device.path()).spawn()?;
+        wait_until(if is_attended { patience } else { LAST_CHANCE }, || !matches!(helper.try_wait(), Ok(None)));
         Ok(match helper.try_wait()? {
             Some(status) if status.success() => Self::Done,
+            _ if !is_attended => Self::NoServer,
             Some(_) => Self::Failed,
             None => Self::TimedOut,
         })
     }
 
     /// Refuses to go on if that may give up writes. A device that is broken may go only if it is known to hold none.
-    fn check(self, device: Device, dirty_bytes: Option<u64>, patience: Duration) -> Result<()> {
+    fn check(self, mapping: &Mapping, patience: Duration) -> Result<()> {
+        let dirty_bytes = match (&mapping.owner, self) {
+            (Owner::Ours(folder, _), _) => Some(folder.dirty_bytes()?),
+            // What a dead rbd-nbd had is gone already.
+            (_, Self::NoServer) if Label::read(mapping.device).is_none_or(|label| label.needs.is_none()) => Some(0),
+            _ => None,
+        };
         let why = match self {
             Self::TimedOut => format!("the store did not take them within {patience:?}"),
             Self::Failed if dirty_bytes != Some(0) => "they cannot be stored (see the log)".into(),
@@ -148,20 +155,11 @@ impl Drain {
             _ => return Ok(()),
         };
         let holds = dirty_bytes.map_or("may hold".into(), |bytes| format!("holds {} of", human_size(bytes)));
-        bail!(Busy, "{device} stays mapped: it {holds} writes, and {why}; --force gives them up")
+        bail!(Busy, "it {holds} writes, and {why}; `unmap --force` gives them up")
     }
 }
 
 /// The work of the hidden command that `Drain::run` starts.
 pub fn sync_device(device: Device) -> Result<()> {
     Ok(File::open(device.path())?.sync_all()?)
-}
-
-fn kill_worker(folder: &Folder, record: &Record) {
-    // In another pid namespace the number is somebody else's.
-    let command_line = fs::read(format!("/proc/{}/cmdline", record.worker_pid)).unwrap_or_default();
-    let name = folder.0.file_name().unwrap_or_default().as_bytes();
-    if command_line.split(|byte| *byte == 0).any(|argument| argument.ends_with(name)) {
-        let _ = kill(Pid::from_raw(record.worker_pid as i32), Signal::SIGKILL);
-    }
 }

@@ -53,10 +53,10 @@ mod flag {
 }
 
 impl Export {
-    /// The transmission flags that the kernel understands.
-    pub fn kernel_flags(self) -> u16 {
-        let access =
-            if self.read_only { flag::READ_ONLY } else { flag::SEND_FUA | flag::SEND_TRIM | flag::SEND_WRITE_ZEROES };
+    /// The transmission flags that the kernel understands, with or without `trim`.
+    pub fn kernel_flags(self, trim: bool) -> u16 {
+        let trim = if trim { flag::SEND_TRIM } else { 0 };
+        let access = if self.read_only { flag::READ_ONLY } else { flag::SEND_FUA | flag::SEND_WRITE_ZEROES | trim };
         flag::HAS_FLAGS | flag::SEND_FLUSH | access
     }
 
@@ -64,6 +64,6 @@ impl Export {
     fn flags(self, session: Session) -> u16 {
         let fast_zero = if self.read_only { 0 } else { flag::SEND_FAST_ZERO };
         let unfragmented = if session.structured { flag::SEND_DF } else { 0 };
-        self.kernel_flags() | flag::CAN_MULTI_CONN | flag::SEND_CACHE | fast_zero | unfragmented
+        self.kernel_flags(true) | flag::CAN_MULTI_CONN | flag::SEND_CACHE | fast_zero | unfragmented
     }
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use bytes::BytesMut;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{setsockopt, sockopt};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tracing::{debug, warn};
@@ -29,6 +30,12 @@ pub fn widen_socket(socket: &impl AsFd) {
     const BYTES: usize = 4 << 20;
     // Only root may exceed `net.core.wmem_max`. Any size works, so failure is no error.
     let _ = setsockopt(socket, sockopt::SndBufForce, &BYTES).or_else(|_| setsockopt(socket, sockopt::SndBuf, &BYTES));
+}
+
+/// Whether the peer has closed its end, even if some of what it sent is still unread.
+pub fn has_hung_up(socket: &impl AsFd) -> bool {
+    let mut polled = [PollFd::new(socket.as_fd(), PollFlags::from_bits_retain(nix::libc::POLLRDHUP))];
+    poll(&mut polled, PollTimeout::ZERO) == Ok(1)
 }
 
 fn export(disk: &dyn Disk) -> Export {

@@ -4,14 +4,14 @@ use std::cell::Cell;
 use std::fmt;
 use std::fs;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr, setsockopt, sockopt};
 use nix::sys::stat::{Mode, fchmod};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -20,7 +20,7 @@ use tokio::task::JoinSet;
 use tracing::warn;
 
 use super::Stop;
-use super::connection::{negotiate, transmit, widen_socket};
+use super::connection::{has_hung_up, negotiate, transmit, widen_socket};
 use crate::disk::Disk;
 use crate::error::{Context, Kind, Result, bail};
 use crate::limits::{CONNECTIONS_MAX, HANDSHAKE_TIME_MAX};
@@ -148,12 +148,6 @@ fn bind_unix(path: &Path) -> Result<UnixListener> {
     socket::listen(&listener, Backlog::MAXCONN)?;
     fs::hard_link(&draft, path).and(fs::remove_file(&draft))?;
     Ok(UnixListener::from_std(listener.into())?)
-}
-
-/// Whether the peer has closed its end, even if some of what it sent is still unread.
-fn has_hung_up(socket: &OwnedFd) -> bool {
-    let mut polled = [PollFd::new(socket.as_fd(), PollFlags::from_bits_retain(nix::libc::POLLRDHUP))];
-    poll(&mut polled, PollTimeout::ZERO) == Ok(1)
 }
 
 /// `served` counts the connections that have got past their handshake.

@@ -7,7 +7,7 @@ mod outbox;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-pub use connection::{transmit, widen_socket};
+pub use connection::{has_hung_up, transmit, widen_socket};
 pub use listener::{Address, Listener};
 
 use crate::error::Result;

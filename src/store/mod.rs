@@ -38,6 +38,25 @@ impl Store {
         }
     }
 
+    /// This store, with monitors and a login from elsewhere where the command line gives none. A login is a user
+    /// without `client.`, and the Ceph option that proves it.
+    pub fn completed(
+        &self,
+        monitors: &[&str],
+        login: impl FnOnce() -> Result<(String, (&'static str, String))>,
+    ) -> Result<Self> {
+        let Self::Ceph(mut options) = self.clone() else { return Ok(self.clone()) };
+        if !monitors.is_empty() && !options.sets(&["mon_host"]) {
+            options.settings.push(("mon_host".into(), monitors.join(",")));
+        }
+        if options.name.is_none() && !options.sets(&["key", "keyring"]) {
+            let (user, (option, proof)) = login()?;
+            options.name = Some(format!("client.{user}"));
+            options.settings.push((option.into(), proof));
+        }
+        Ok(Self::Ceph(options))
+    }
+
     /// The pool to use when none is named. The monitors are not asked.
     pub fn default_pool(&self) -> Result<String> {
         match self {

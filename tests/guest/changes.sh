@@ -1,21 +1,6 @@
 # shellcheck shell=bash
 # Cases in which the image changes under a mapping. `run` has the helpers.
 
-# Keeps writing to the mounted file system until `stop_load`.
-start_load() {
-  (
-    set +x
-    while [[ ! -e stop ]]; do head -c 256K /dev/urandom >"mnt/load$((RANDOM % 8))" && sync mnt/load*; done
-  ) &
-  load=$!
-}
-
-stop_load() {
-  touch stop
-  wait "$load"
-  rm stop
-}
-
 is_thawed() {
   fsfreeze --freeze mnt && fsfreeze --unfreeze mnt
 }

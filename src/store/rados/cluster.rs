@@ -48,10 +48,13 @@ unsafe impl Send for Cluster {}
 unsafe impl Sync for Cluster {}
 
 impl Cluster {
-    /// Reads the configuration as Ceph's tools do: the file, then the environment, then the command line.
-    pub fn configure(options: &Options) -> Result<&'static Self> {
-        let options = options.with_ceph_args(&env::var("CEPH_ARGS").unwrap_or_default());
-        let name = options.name.unwrap_or_else(|| "client.admin".into());
+    /// A handle that has read no configuration.
+    pub fn blank() -> Result<&'static Self> {
+        Self::create(&Options::default())
+    }
+
+    fn create(options: &Options) -> Result<&'static Self> {
+        let name = options.name.clone().unwrap_or_else(|| "client.admin".into());
         let (cluster, user) = (c_string(options.cluster.as_deref().unwrap_or("ceph"))?, c_string(&*name)?);
         let mut handle = ptr::null_mut();
         // SAFETY: the strings outlive the call, and `handle` is a place for the result.
@@ -62,7 +65,14 @@ impl Cluster {
         let connect_timeout = options.connect_timeout;
         let this: &Self = Box::leak(Box::new(Self { handle, name, connect_timeout, lanes, fenced: false.into() }));
         // librados quotes a key that it cannot parse.
-        this.set("err_to_stderr", "false")?;
+        this.set("err_to_stderr", "false").map(|()| this)
+    }
+
+    /// Reads the configuration as Ceph's tools do: the file, then the environment, then the command line.
+    pub fn configure(options: &Options) -> Result<&'static Self> {
+        let options = options.with_ceph_args(&env::var("CEPH_ARGS").unwrap_or_default());
+        let this = Self::create(&options)?;
+        let handle = this.handle;
 
         let file = options.conf.or_else(|| env::var_os("CEPH_CONF").filter(|path| !path.is_empty()).map(Into::into));
         let path = file.as_ref().map(|file| c_string(file.as_os_str().as_bytes())).transpose()?;
@@ -87,7 +97,8 @@ impl Cluster {
         Ok(this)
     }
 
-    fn set(&self, option: &str, value: &str) -> Result<()> {
+    /// Sets a Ceph option.
+    pub fn set(&self, option: &str, value: &str) -> Result<()> {
         let (name, value) = (c_string(option)?, c_string(value)?);
         // SAFETY: the handle is live, and the strings outlive the call.
         let set = self.check(unsafe { rados_conf_set(self.handle, name.as_ptr(), value.as_ptr()) });
@@ -156,6 +167,13 @@ impl Cluster {
                 "no answer from the OSDs within {time:?}; see `ceph status`, or raise --connect-timeout"
             ),
         }
+    }
+
+    /// The cluster's unique id.
+    pub fn fsid(&self) -> Result<String> {
+        let mut id = [0; 64];
+        // SAFETY: the handle is connected, and librados writes no more than the length that it is given.
+        self.check(unsafe { rados_cluster_fsid(self.handle, id.as_mut_ptr().cast(), id.len()) }).map(|()| text(&id))
     }
 
     /// Our global id: the N in `client.N`.

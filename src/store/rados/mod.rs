@@ -18,7 +18,7 @@ use ceph::rados::{rados_completion_t, rados_ioctx_t, rados_t, rados_write_op_t};
 
 pub use cluster::{Cluster, Lane, exit};
 pub use lockers::Locker;
-pub use options::Options;
+pub use options::{Options, bare_key};
 pub use pool::{Call, Pool, SnapContext, Step, View};
 pub use watch::{Notification, Registration, Watch, WatchEvent};
 

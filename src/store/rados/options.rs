@@ -20,7 +20,19 @@ pub struct Options {
     pub connect_timeout: Duration,
 }
 
+/// The key in a text that must hold one and nothing else.
+pub fn bare_key(text: &str) -> Option<String> {
+    let key = text.trim_start_matches('\u{feff}').trim();
+    (!key.is_empty() && key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte)))
+        .then(|| key.into())
+}
+
 impl Options {
+    /// Whether the command line gives any of these options.
+    pub fn sets(&self, options: &[&str]) -> bool {
+        self.settings.iter().any(|(option, _)| options.contains(&&**option))
+    }
+
     /// Fills in what librados leaves to its caller when it reads `CEPH_ARGS`.
     pub(super) fn with_ceph_args(&self, ceph_args: &str) -> Self {
         let mut found = Self::default();

@@ -12,7 +12,7 @@ use super::codec::{Decode, Encoder, object_name};
 use super::format1::{self, Format1};
 use crate::error::{Context, Kind, Result, bail};
 use crate::spec::Spec;
-use crate::store::rados::{Call, Pool, SnapContext, Step, View};
+use crate::store::rados::{Call, Cluster, Pool, SnapContext, Step, View};
 
 /// The snapshot id that means the image itself.
 pub const HEAD: u64 = u64::MAX - 1;
@@ -25,8 +25,10 @@ const USER_SNAPSHOT: u32 = 0;
 #[derive(Clone)]
 pub struct Header {
     pub(super) pool: Pool,
-    pub(super) pool_id: i64,
-    pub(super) namespace: String,
+    /// The id of its pool.
+    pub pool_id: i64,
+    /// Its namespace there.
+    pub namespace: String,
     /// A format 1 header moves when the image is renamed, and is then known by its objects' prefix.
     object: Rc<RefCell<CString>>,
     prefix: Rc<OnceCell<String>>,
@@ -149,6 +151,11 @@ impl Header {
             }
         }
         bail!(NotFound, "no such image")
+    }
+
+    /// The cluster that has it.
+    pub fn cluster(&self) -> &'static Cluster {
+        self.pool.cluster()
     }
 
     /// Our global id in the cluster.

@@ -212,7 +212,12 @@ impl Replies {
 
     /// A watching client other than `instance`, if there is one.
     pub fn other_than(&self, instance: u64) -> Option<u64> {
-        self.0.iter().map(|(watcher, _)| watcher.instance).find(|watcher| *watcher != instance)
+        self.watchers().find(|watcher| *watcher != instance)
+    }
+
+    /// The global id behind each watch.
+    pub fn watchers(&self) -> impl Iterator<Item = u64> {
+        self.0.iter().map(|(watcher, _)| watcher.instance)
     }
 }
 

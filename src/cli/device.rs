@@ -1,0 +1,217 @@
+//! The commands that rbd-nbd has too: `map`, `attach`, `unmap`, `detach` and `list-mapped`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+
+use super::args::{ExportArgs, ListFormat, seconds};
+use super::store::StoreArgs;
+use super::words::Grammar;
+use super::{note, output, print};
+use crate::error::{Result, bail};
+use crate::kernel::{self, Device, Timeouts, process};
+use crate::log;
+use crate::mapping::{self, Host, Invocation, Place, Program, Request, StateDir, Target, Unmapped};
+use crate::spec::Spec;
+use crate::store::Store;
+
+const STATE_DIR: &str = "/run/nbd";
+pub const DRAIN_TIME: Duration = Duration::from_secs(60);
+const FORCED_DRAIN_TIME: Duration = Duration::from_secs(10);
+const COOKIE_BYTES_MAX: usize = 1024;
+
+#[derive(Args)]
+pub struct MapArgs {
+    #[command(flatten)]
+    export: ExportArgs,
+    /// Use this device, such as /dev/nbd3
+    #[arg(long)]
+    device: Option<Device>,
+    /// What `attach` must give to get the device [default: a random UUID]
+    #[arg(long, value_name = "TEXT")]
+    cookie: Option<String>,
+    /// Print the cookie after the device
+    #[arg(long)]
+    show_cookie: bool,
+    /// How long the kernel waits for an answer before it drops the connection [default: 0, for ever]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    io_timeout: Option<Duration>,
+    #[arg(long, hide = true, value_parser = seconds)]
+    timeout: Option<Duration>,
+    /// How long a device without a server waits for `attach` before its requests fail [default: 30]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    reattach_timeout: Option<Duration>,
+    /// Do not offer discard
+    #[arg(long)]
+    notrim: bool,
+    /// Freeze the device's file systems for each snapshot
+    #[arg(long)]
+    quiesce: bool,
+    /// With --quiesce, run `PROGRAM DEVICE quiesce` and then `PROGRAM DEVICE unquiesce` instead
+    #[arg(long, value_name = "PROGRAM")]
+    quiesce_hook: Option<PathBuf>,
+    /// If this loads the nbd module: how many devices it starts with
+    #[arg(long, value_name = "COUNT")]
+    nbds_max: Option<u32>,
+    /// If this loads the nbd module: how many partitions each device can have [default: 255]
+    #[arg(long, value_name = "COUNT")]
+    max_part: Option<u8>,
+    /// Has no effect: netlink is used wherever the kernel offers it
+    #[arg(long)]
+    try_netlink: bool,
+    /// Stay until the mapping ends
+    #[arg(short, long)]
+    foreground: bool,
+    /// Stay, and log to standard error
+    #[arg(short = 'd', long)]
+    foreground_log: bool,
+    #[arg(long, hide = true)]
+    encryption_format: Vec<String>,
+    #[arg(long, hide = true)]
+    encryption_passphrase_file: Vec<PathBuf>,
+    #[command(flatten)]
+    state: StateArgs,
+}
+
+#[derive(Args)]
+pub struct StateArgs {
+    /// Where mappings keep their state and their dirty pages; best on a tmpfs [default: /run/nbd]
+    #[arg(long, env = "NBD_STATE_DIR", value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct TargetArgs {
+    /// The device, or the image that is mapped on it
+    #[arg(value_name = "DEV|SPEC")]
+    target: String,
+    /// Which of an image's devices, if it has several
+    #[arg(long)]
+    device: Option<Device>,
+    /// The id that the snapshot was mapped by
+    #[arg(long, value_name = "ID")]
+    snap_id: Option<u64>,
+    /// How long to wait for the store to take all writes [default: 60, or 10 with --force]
+    #[arg(long, env = "NBD_DRAIN_TIMEOUT", value_name = "SECONDS", value_parser = seconds)]
+    drain_timeout: Option<Duration>,
+    #[arg(long, hide = true, value_parser = seconds)]
+    reattach_timeout: Option<Duration>,
+    #[command(flatten)]
+    state: StateArgs,
+}
+
+impl StateArgs {
+    /// The mappings of this host. One whose command line names no pool is taken to be in `store`'s default pool.
+    pub fn host(self, store: Store) -> Result<Host> {
+        let grammar = Grammar::new();
+        let reader = move |line: &[OsString]| {
+            let words = grammar.sort(line.get(1..)?);
+            let [command, spec] = &words.operands[..] else { return None };
+            let attaches = match command.to_str()? {
+                "map" => None,
+                "attach" => Some(words.value("device")?.parse().ok()?),
+                _ => return None,
+            };
+            let own = words.settings.iter().rfind(|(option, _)| option == "rbd_default_pool");
+            let spec =
+                Spec { snap_id: words.value("snap-id").and_then(|id| id.parse().ok()), ..spec.to_str()?.parse().ok()? };
+            let spec = spec.in_pool(|| own.map_or_else(|| store.default_pool(), |(_, pool)| Ok(pool.clone())));
+            Some(Invocation { spec: spec.ok()?, attaches })
+        };
+        let state = StateDir(std::path::absolute(self.state_dir.unwrap_or(STATE_DIR.into()))?);
+        Ok(Host { state, reader: Box::new(reader) })
+    }
+}
+
+/// `map`, or with `attach` set that command, forced or not.
+pub fn map(store: StoreArgs, args: MapArgs, attach: Option<bool>) -> Result<()> {
+    let place = match (attach, args.device) {
+        (None, device) => Place::New(device),
+        (Some(force), Some(device)) => Place::Attach { device, force },
+        (Some(_), None) => bail!(Invalid, "must specify device to attach"),
+    };
+    if !args.encryption_format.is_empty() || !args.encryption_passphrase_file.is_empty() {
+        bail!(Unsupported, "nbd does not decrypt images; map it plain and open the device with cryptsetup");
+    }
+    let cookie = args.cookie.filter(|cookie| !cookie.is_empty());
+    if cookie.as_ref().is_some_and(|cookie| cookie.len() > COOKIE_BYTES_MAX || cookie.contains(char::is_control)) {
+        bail!(Invalid, "a cookie has at most {COOKIE_BYTES_MAX} bytes, and no control characters");
+    }
+    args.timeout.inspect(|_| note("--timeout is deprecated; use --io-timeout"));
+    let io = args.io_timeout.or(args.timeout).unwrap_or(Timeouts::default().io);
+    let timeouts = Timeouts { io, reattach: args.reattach_timeout.unwrap_or(Timeouts::default().reattach) };
+    // ceph-csi gives this flag, and the default folder dies with its container.
+    let state_is_fleeting = args.reattach_timeout.is_some() && args.state.state_dir.is_none();
+    let hook = args.quiesce.then(|| args.quiesce_hook.map_or(Ok(Program::Ours), Program::at)).transpose()?;
+    let host = args.state.host(store.without_key()?)?;
+    let default_log = if args.foreground_log { log::Target::Stderr } else { log::Target::System };
+    let (config, log) = args.export.resolve(store.resolve()?, default_log)?;
+    let log = usable(log);
+
+    kernel::require_privilege()?;
+    if !kernel::require_driver(args.nbds_max, args.max_part)? && (args.nbds_max.is_some() || args.max_part.is_some()) {
+        note("ignoring --nbds_max and --max_part: the nbd module is loaded already");
+    }
+    if let Place::Attach { device, .. } = place {
+        mapping::check_vacant(&host, device, cookie.as_deref())?;
+    }
+    let (trim, state) = (!args.notrim, host.state);
+    let request = Request { config, place, cookie, timeouts, trim, hook, state, state_is_fleeting, log };
+    let announce = |device: Device| match device.cookie().filter(|cookie| args.show_cookie && !cookie.is_empty()) {
+        Some(cookie) => print(&format!("{device} {cookie}\n")),
+        None => print(&format!("{device}\n")),
+    };
+    if args.foreground || args.foreground_log {
+        mapping::hold(&request, &announce)
+    } else {
+        announce(mapping::map(&request, &process::command_line("self"))?)
+    }
+}
+
+/// As with rbd-nbd, a log file that cannot be opened keeps no volume from being mapped.
+pub fn usable(log: log::Target) -> log::Target {
+    if let log::Target::File(path) = &log
+        && let Err(error) = log::open(path)
+    {
+        note(&format!("{error}; using the system log"));
+        return log::Target::System;
+    }
+    log
+}
+
+impl TargetArgs {
+    fn resolve(self, store: StoreArgs) -> Result<(Host, Target, Option<Duration>)> {
+        let store = store.without_key()?;
+        let target = if self.target.starts_with("/dev/") {
+            let device = self.target.parse()?;
+            if let Some(other) = self.device.filter(|other| *other != device) {
+                bail!(Invalid, "both {device} and {other} are named");
+            }
+            Target::Device(device)
+        } else {
+            let spec = self.target.parse::<Spec>()?.with_snap_id(self.snap_id)?.in_pool(|| store.default_pool())?;
+            Target::Image { spec, store: store.directory().map(Into::into), device: self.device }
+        };
+        let patience = self.drain_timeout.or(self.reattach_timeout.filter(|time| !time.is_zero()));
+        Ok((self.state.host(store)?, target, patience))
+    }
+}
+
+pub fn unmap(store: StoreArgs, args: TargetArgs, force: bool) -> Result<()> {
+    let (host, target, patience) = args.resolve(store)?;
+    let patience = patience.unwrap_or(if force { FORCED_DRAIN_TIME } else { DRAIN_TIME });
+    let Unmapped { device, loss } = mapping::unmap(&host, &target, force, patience)?;
+    loss.inspect(|loss| note(&format!("{device} is unmapped, but {loss}")));
+    Ok(())
+}
+
+pub fn detach(store: StoreArgs, args: TargetArgs) -> Result<()> {
+    let (host, target, patience) = args.resolve(store)?;
+    mapping::detach(&host, &target, patience.unwrap_or(DRAIN_TIME))
+}
+
+pub fn list(store: StoreArgs, state: StateArgs, format: ListFormat, pretty: bool) -> Result<()> {
+    print(&output::mappings(state.host(store.without_key()?)?.mappings()?, format, pretty)?)
+}

@@ -1,0 +1,47 @@
+//! What must be there before any device can be set up.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use crate::error::{Context, Result, bail};
+
+const CAP_SYS_ADMIN: u32 = 21;
+/// As rbd-nbd loads it. The driver's own default of 16 would hide partitions that users have.
+const PARTITIONS: u8 = 255;
+
+/// Says so if this process may not manage devices.
+pub fn require_privilege() -> Result<()> {
+    let status = fs::read_to_string("/proc/self/status").context(|| "/proc/self/status")?;
+    let capabilities =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    if capabilities.is_none_or(|set| set >> CAP_SYS_ADMIN & 1 == 0) {
+        bail!(Denied, "managing nbd devices needs root (CAP_SYS_ADMIN); use sudo, or `nbd serve`, which needs none");
+    }
+    Ok(())
+}
+
+/// Loads a kernel module unless it is there. True if this call loaded it.
+pub fn load_module(name: &str, parameters: &[String]) -> Result<bool> {
+    if Path::new("/sys/module").join(name).exists() {
+        return Ok(false);
+    }
+    let modprobe = Command::new("modprobe").arg(name).args(parameters).stdin(Stdio::null()).output();
+    match modprobe.context(|| "cannot run modprobe")? {
+        output if output.status.success() => Ok(true),
+        output => bail!(Unsupported, "{}", String::from_utf8_lossy(&output.stderr).trim()),
+    }
+}
+
+/// Loads the `nbd` driver unless it is there. True if this call loaded it, and so the numbers have taken effect.
+pub fn require_driver(devices: Option<u32>, partitions: Option<u8>) -> Result<bool> {
+    let mut parameters = vec![format!("max_part={}", partitions.unwrap_or(PARTITIONS))];
+    parameters.extend(devices.map(|devices| format!("nbds_max={devices}")));
+    load_module("nbd", &parameters).or_else(|cause| {
+        bail!(
+            Unsupported,
+            "the kernel's nbd driver is not available ({cause}); install this kernel's modules and run `modprobe nbd` \
+             on the host, or use `nbd serve`, which needs no driver"
+        )
+    })
+}

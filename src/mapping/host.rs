@@ -1,0 +1,174 @@
+//! Finds the mappings on this host: ours by their folders and labels, and rbd-nbd's by its command lines.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::folder::{Folder, Record, StateDir, Subject};
+use super::label::Label;
+use crate::error::{Result, bail};
+use crate::kernel::{Device, process};
+use crate::spec::Spec;
+
+/// The programs whose command lines we can read.
+const PROGRAMS: [&str; 2] = ["rbd-nbd", "nbd"];
+
+/// What a `map` or `attach` command line says.
+pub struct Invocation {
+    /// With its pool filled in.
+    pub spec: Spec,
+    /// The device, if the command is `attach`.
+    pub attaches: Option<Device>,
+}
+
+/// Reads another process's command line, if that is a `map` or an `attach`.
+pub type Reader = Box<dyn Fn(&[OsString]) -> Option<Invocation>>;
+
+/// Where to look for mappings.
+pub struct Host {
+    /// Our state folder.
+    pub state: StateDir,
+    /// For the mappings that are not in it.
+    pub reader: Reader,
+}
+
+/// Which mapping is meant.
+pub enum Target {
+    /// The one on this device, whoever made it.
+    Device(Device),
+    /// The one of this image.
+    Image {
+        /// With its pool filled in.
+        spec: Spec,
+        /// Picks the image's mappings from this directory store, if one was named.
+        store: Option<PathBuf>,
+        /// Picks among several mappings.
+        device: Option<Device>,
+    },
+}
+
+/// A device that is connected, or a mapping of ours that has lost its device and has something left to do or report.
+pub struct Mapping {
+    /// The device.
+    pub device: Device,
+    /// `None` for a device that some other kind of server has.
+    pub subject: Option<Subject>,
+    pub(super) owner: Owner,
+}
+
+pub(super) enum Owner {
+    /// It is in our state folder.
+    Ours(Folder, Box<Record>),
+    /// A live rbd-nbd, or an `nbd` that has another state folder.
+    Process(u32),
+    Unknown,
+}
+
+impl Mapping {
+    fn is_connected(&self) -> bool {
+        !matches!(&self.owner, Owner::Ours(_, record) if !record.is_connected())
+    }
+
+    /// The process that stands for its server, if there is one.
+    pub fn server(&self) -> Option<u32> {
+        match &self.owner {
+            Owner::Ours(folder, record) => (record.is_connected() && folder.has_process()).then_some(record.holder_pid),
+            Owner::Process(pid) => Some(*pid),
+            Owner::Unknown => None,
+        }
+    }
+
+    /// Whether any of its processes is left.
+    pub(super) fn has_process(&self) -> bool {
+        match &self.owner {
+            Owner::Ours(folder, _) => folder.has_process(),
+            Owner::Process(pid) => process::is_alive(*pid),
+            Owner::Unknown => false,
+        }
+    }
+
+    /// Signals the process that serves it.
+    pub(super) fn signal(&self, signal: Signal) -> Result<()> {
+        let pid = match &self.owner {
+            Owner::Ours(folder, record) if folder.is_worker(record.worker_pid) => record.worker_pid,
+            Owner::Process(pid) => *pid,
+            _ => bail!(NotFound, "the server of {} cannot be seen from this pid namespace", self.device),
+        };
+        Ok(kill(Pid::from_raw(pid as i32), signal)?)
+    }
+}
+
+impl Host {
+    fn invocation(&self, pid: u32) -> Option<Invocation> {
+        let words = process::command_line(pid);
+        let program = Path::new(words.first()?).file_name()?;
+        (PROGRAMS.iter().any(|name| program == *name) && pid != std::process::id()).then(|| (self.reader)(&words))?
+    }
+
+    /// The process that serves a device. Sysfs names the first for ever, so one that has attached must be looked for.
+    fn server(&self, device: Device, first: u32) -> Result<Option<(u32, Spec)>> {
+        if let Some(Invocation { spec, attaches: None }) = self.invocation(first) {
+            return Ok(Some((first, spec)));
+        }
+        let mut found = process::all()?.into_iter().filter_map(|pid| Some((pid, self.invocation(pid)?)));
+        Ok(found.find(|(_, found)| found.attaches == Some(device)).map(|(pid, found)| (pid, found.spec)))
+    }
+
+    /// All mappings, by device.
+    pub fn mappings(&self) -> Result<Vec<Mapping>> {
+        let ours = self.state.mappings()?.into_iter().map(|(folder, record)| Mapping {
+            device: record.device,
+            subject: Some(record.subject.clone()),
+            owner: Owner::Ours(folder, record.into()),
+        });
+        let mut mappings: Vec<Mapping> = ours.collect();
+        for device in Device::all()? {
+            let Some(first) = device.pid() else { continue };
+            let is_ours = |mapping: &Mapping| mapping.device == device && mapping.is_connected();
+            if mappings.iter().any(|mapping| is_ours(mapping) && mapping.has_process()) {
+                continue;
+            }
+            let labelled = Label::read(device).map(|label| label.subject);
+            if let Some((pid, spec)) = self.server(device, first)? {
+                mappings.retain(|mapping| !is_ours(mapping));
+                let subject = labelled.filter(|subject| subject.spec == spec);
+                let subject = subject.or(Some(Subject { spec, store: None, identity: None }));
+                mappings.push(Mapping { device, subject, owner: Owner::Process(pid) });
+            } else if !mappings.iter().any(is_ours) {
+                mappings.push(Mapping { device, subject: labelled, owner: Owner::Unknown });
+            }
+        }
+        mappings.sort_by_key(|mapping| mapping.device);
+        Ok(mappings)
+    }
+
+    /// The one mapping that is meant.
+    pub(super) fn find(&self, target: &Target) -> Result<Mapping> {
+        let mut found = self.mappings()?;
+        found.retain(|mapping| match target {
+            Target::Device(device) => mapping.device == *device,
+            Target::Image { spec, store, device } => {
+                let is_it = |subject: &Subject| subject.spec == *spec && (store.is_none() || subject.store == *store);
+                mapping.subject.as_ref().is_some_and(is_it) && device.is_none_or(|device| device == mapping.device)
+            }
+        });
+        // A mapping that has lost its device and is still draining must not hide the present one.
+        if found.iter().any(Mapping::is_connected) {
+            found.retain(Mapping::is_connected);
+        } else {
+            found.truncate(1);
+        }
+        let name = match target {
+            Target::Device(device) => device.to_string(),
+            Target::Image { spec, .. } => spec.to_string(),
+        };
+        found.dedup_by_key(|mapping| mapping.device);
+        if found.len() > 1 {
+            let devices: Vec<String> = found.iter().map(|mapping| mapping.device.to_string()).collect();
+            bail!(Invalid, "{name} is mapped on {}; name one of them", devices.join(" and "));
+        }
+        found.pop().map_or_else(|| bail!(NotFound, "{name} is not mapped"), Ok)
+    }
+}

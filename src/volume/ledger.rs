@@ -1,0 +1,105 @@
+//! What `mount` has done for a volume, so that `umount` can undo it from wherever either was cut short.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::attach::Attachment;
+use crate::error::{Context, Kind, Result, bail};
+use crate::mapping::StateDir;
+use crate::spec::Spec;
+
+const FORMAT: u32 = 1;
+const LEDGERS: &str = "volumes";
+const MOUNTS: &str = "mounts";
+
+#[derive(Serialize, Deserialize)]
+pub struct Entry {
+    format: u32,
+    pub attachment: Attachment,
+    /// Each is listed before it is mounted, and until all that it caused has been undone.
+    pub dirs: Vec<PathBuf>,
+}
+
+impl Entry {
+    pub fn new(attachment: Attachment) -> Self {
+        Self { format: FORMAT, attachment, dirs: Vec::new() }
+    }
+}
+
+/// A volume's file, locked against other commands. It is removed when dropped with nothing in it.
+pub struct Ledger {
+    file: File,
+    path: PathBuf,
+    /// The one mount of the device, which the others are bound from.
+    pub global: PathBuf,
+}
+
+fn read(file: &File) -> Result<Option<Entry>> {
+    // A shorter entry may be followed by the end of the last one.
+    match serde_json::Deserializer::from_reader(io::BufReader::new(file)).into_iter::<Entry>().next().transpose()? {
+        Some(Entry { format, .. }) if format != FORMAT => {
+            bail!(Unsupported, "a newer nbd wrote it, in format {format}")
+        }
+        entry => Ok(entry),
+    }
+}
+
+impl Ledger {
+    pub fn of(state: &StateDir, spec: &Spec) -> Result<(Self, Option<Entry>)> {
+        let at = |name: &str| if name.is_empty() { String::new() } else { format!("@{name}") };
+        let name = format!("{}{}-image-{}{}", spec.pool, at(&spec.namespace), spec.image, at(&spec.snap));
+        Self::open(state, name.as_ref())
+    }
+
+    /// The names of the ledgers that list `dir`.
+    pub fn listing(state: &StateDir, dir: &Path) -> Result<Vec<PathBuf>> {
+        let mut names = Vec::new();
+        for file in fs::read_dir(state.0.join(LEDGERS)).unless(Kind::NotFound)?.into_iter().flatten() {
+            let file = file?;
+            let entry = File::open(file.path()).map_err(Into::into).and_then(|file| read(&file)).unless(Kind::NotFound);
+            if entry
+                .context(|| file.path().display().to_string())?
+                .flatten()
+                .is_some_and(|entry| entry.dirs.iter().any(|listed| listed == dir))
+            {
+                names.push(file.file_name().into());
+            }
+        }
+        Ok(names)
+    }
+
+    pub fn open(state: &StateDir, name: &Path) -> Result<(Self, Option<Entry>)> {
+        let path = state.0.join(LEDGERS).join(name);
+        let open = || -> Result<(Self, Option<Entry>)> {
+            DirBuilder::new().recursive(true).mode(0o700).create(state.0.join(LEDGERS))?;
+            loop {
+                let file = File::options().read(true).write(true).create(true).truncate(false).open(&path)?;
+                file.lock()?;
+                // Whoever had the lock may have removed it.
+                if file.metadata()?.nlink() > 0 {
+                    let (entry, global) = (read(&file)?, state.0.canonicalize()?.join(MOUNTS).join(name));
+                    return Ok((Self { file, path: path.clone(), global }, entry));
+                }
+            }
+        };
+        open().context(|| format!("cannot use {}", path.display()))
+    }
+
+    pub fn write(&self, entry: Option<&Entry>) -> Result<()> {
+        let text = entry.map(serde_json::to_vec).transpose()?.unwrap_or_default();
+        let written = self.file.write_all_at(&text, 0).and_then(|()| self.file.set_len(text.len() as u64));
+        written.context(|| format!("cannot write {}", self.path.display()))
+    }
+}
+
+impl Drop for Ledger {
+    fn drop(&mut self) {
+        if self.file.metadata().is_ok_and(|file| file.len() == 0) {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}

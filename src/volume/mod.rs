@@ -1,0 +1,40 @@
+//! Kubernetes' flow for an RBD volume, in the four stages of its in-tree plugin.
+//!
+//! *Provision* creates the image, *Attach* maps it, *MountDevice* formats it and mounts it once for the whole node, and
+//! *SetUp* binds that mount where it is wanted. Each can be repeated, and undoes its own work when it fails.
+
+mod attach;
+mod file_system;
+mod krbd;
+mod ledger;
+mod manifest;
+mod mount;
+mod ownership;
+mod provision;
+mod quantity;
+mod secret;
+mod source;
+mod tool;
+
+use std::time::Duration;
+
+pub use attach::{Attach, Driver};
+pub use manifest::Manifests;
+pub use mount::{mount, umount};
+pub use provision::{Flavor, provision};
+pub use source::Volume;
+
+use crate::mapping::Host;
+
+/// ceph-csi's name for its RBD driver. Rook puts a namespace in front.
+pub const CSI_DRIVER: &str = "rbd.csi.ceph.com";
+
+/// The machine that volumes are mounted on.
+pub struct Node<'a> {
+    /// Its mappings, and the state folder.
+    pub host: Host,
+    /// Tells the user what is going on.
+    pub note: &'a dyn Fn(&str),
+    /// How long an unmapping may wait for the store.
+    pub drain_time: Duration,
+}

@@ -1,0 +1,238 @@
+//! `mount` and `umount`: *Attach*, *MountDevice* and *SetUp*, and their reverse.
+
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde::Deserialize;
+
+use super::attach::{Attach, Attachment, backoff, wait_until_unused};
+use super::ledger::{Entry, Ledger};
+use super::{Node, Volume, file_system, ownership, tool};
+use crate::error::{Context, Kind, Result, bail};
+use crate::image::Sighting;
+use crate::kernel;
+use crate::stack::event_loop;
+
+/// The topmost mount at a place.
+#[derive(Deserialize)]
+struct Mount {
+    source: PathBuf,
+    fstype: String,
+    options: String,
+}
+
+impl Mount {
+    fn at(place: &Path) -> Result<Option<Self>> {
+        #[derive(Deserialize)]
+        struct Table {
+            filesystems: Vec<Mount>,
+        }
+        let mut findmnt = Command::new("findmnt");
+        findmnt.args(["--json", "--nofsroot", "--output=SOURCE,FSTYPE,OPTIONS", "--mountpoint"]).arg(place);
+        let found = tool::run(&mut findmnt, "", &[0, 1])?;
+        Ok(if found.status == 0 { serde_json::from_str::<Table>(&found.output)?.filesystems.pop() } else { None })
+    }
+
+    fn is_read_only(&self) -> bool {
+        self.options.split(',').any(|option| option == "ro")
+    }
+}
+
+fn is_mounted(attachment: &Attachment, place: &Path) -> Result<bool> {
+    Ok(attachment.is_mapped() && Mount::at(place)?.is_some_and(|mount| mount.source == attachment.path()))
+}
+
+fn unmount(place: &Path) -> Result<()> {
+    match nix::mount::umount(place).context(|| format!("cannot unmount {}", place.display())) {
+        Err(error) if error.kind() == Kind::Busy => bail!(Busy, "{error}; `fuser -vm` shows what is using it"),
+        result => result,
+    }
+}
+
+/// Mounts a volume at `dir`, and gives its device. Doing it again changes nothing.
+pub fn mount(node: &Node, volume: &Volume, dir: &Path, group: Option<u32>, how: &Attach) -> Result<PathBuf> {
+    kernel::require_privilege()?;
+    let image = event_loop(Sighting::of(&volume.store, &volume.spec))?;
+    let is_new = !dir.exists();
+    let made = fs::create_dir_all(dir).and_then(|()| dir.canonicalize());
+    let dir = made.context(|| format!("cannot use {} as a directory", dir.display()))?;
+    let mounted = Ledger::of(&node.host.state, &volume.spec).and_then(|(ledger, entry)| {
+        let flow = Flow { node, volume, ledger, dir: &dir };
+        let (mut entry, is_fresh) = flow.attach(&image, entry, how)?;
+        let was_there = is_mounted(&entry.attachment, &dir)?;
+        entry.dirs.retain(|listed| *listed != dir);
+        entry.dirs.push(dir.clone());
+        let stages = || {
+            flow.ledger.write(Some(&entry))?;
+            flow.mount_device(&image, &entry.attachment, is_fresh)?;
+            flow.set_up(group)
+        };
+        let (result, device) = (stages(), entry.attachment.path());
+        if result.is_err() && !was_there {
+            release(node, &flow.ledger, entry, &dir, is_fresh).unwrap_or_else(|error| (node.note)(&error.to_string()));
+        }
+        result.map(|()| device)
+    });
+    mounted
+        .inspect_err(|_| drop(is_new.then(|| fs::remove_dir(&dir))))
+        .context(|| format!("cannot mount {}", volume.spec))
+}
+
+struct Flow<'a> {
+    node: &'a Node<'a>,
+    volume: &'a Volume,
+    ledger: Ledger,
+    dir: &'a Path,
+}
+
+impl Flow<'_> {
+    /// *Attach*. Also says whether the mapping is new.
+    fn attach(&self, image: &Sighting, entry: Option<Entry>, how: &Attach) -> Result<(Entry, bool)> {
+        let Self { node, volume: Volume { spec, shared, .. }, .. } = self;
+        let entry = entry.filter(|entry| entry.attachment.is_mapped());
+        if let Some(other) = Mount::at(self.dir)? {
+            let is_ours =
+                |entry: &Entry| entry.attachment.path() == other.source && entry.dirs.iter().any(|dir| dir == self.dir);
+            if !entry.as_ref().is_some_and(is_ours) {
+                bail!(Busy, "{} is mounted at {} already", other.source.display(), self.dir.display());
+            }
+        }
+        let mut found = Attachment::find(node, spec, &image.identity)?;
+        if let Some(entry) = entry {
+            if !found.contains(&entry.attachment) {
+                bail!(
+                    Busy,
+                    "another image of that name, on {}, has {}",
+                    entry.attachment.path().display(),
+                    self.ledger.global.display()
+                );
+            }
+            return Ok((entry, false));
+        }
+        // Two devices under one file system would destroy it, so the one that is mounted comes first.
+        found.sort_by_key(|found| (kernel::is_claimed(&found.path()), !found.is_read_only()));
+        if let Some(attachment) = found.pop() {
+            return Ok((Entry::new(attachment), false));
+        }
+        if !shared {
+            wait_until_unused(node, spec, image, 0, backoff())?;
+        }
+        Ok((Entry::new(Attachment::create(node, how)?), true))
+    }
+
+    /// *MountDevice*.
+    fn mount_device(&self, image: &Sighting, attachment: &Attachment, is_fresh: bool) -> Result<()> {
+        let Self { node, volume, ledger: Ledger { global, .. }, .. } = self;
+        let (device, read_only) = (attachment.path(), volume.is_read_only());
+        let check_type = |found: &str| match &volume.fs_type {
+            Some(wanted) if wanted != found => bail!(Exists, "it holds {found}, not {wanted}, and is left alone"),
+            _ => Ok(()),
+        };
+        if let Some(mount) = Mount::at(global)? {
+            if mount.source != device {
+                bail!(Busy, "{} is mounted at {}", mount.source.display(), global.display());
+            }
+            if mount.is_read_only() && !read_only {
+                bail!(ReadOnly, "it is mounted read-only on this node; unmount that first, or give --read-only");
+            }
+            return check_type(&mount.fstype);
+        }
+        if attachment.is_read_only() && !read_only {
+            bail!(ReadOnly, "it is mapped read-only on {}; unmap that first, or give --read-only", device.display());
+        }
+        let is_claimed = kernel::is_claimed(&device);
+        if !volume.shared && !is_claimed {
+            // Another node may have looked at the same moment as we did. Then neither must wait for the other.
+            wait_until_unused(node, &volume.spec, image, 1, backoff().filter(|_| !is_fresh))?;
+        }
+        let kind = match file_system::probe(&device)? {
+            None if read_only => bail!(ReadOnly, "it is blank, and a read-only volume is never formatted"),
+            None if is_claimed => bail!(Busy, "{} is blank, but in use", device.display()),
+            None => {
+                let kind = volume.fs_type.as_deref().unwrap_or("ext4");
+                (node.note)(&format!("{} is blank; making {kind} on it", volume.spec));
+                file_system::make(&device, kind).map(|()| kind.to_owned())?
+            }
+            Some(kind) => {
+                check_type(&kind)?;
+                if !read_only && !is_claimed && file_system::check(&device)? {
+                    (node.note)(&format!("fsck has mended the file system of {}", volume.spec));
+                }
+                kind
+            }
+        };
+        DirBuilder::new().recursive(true).mode(0o700).create(global)?;
+        // A clone has its parent's UUID. And a bind starts with this mount's flags, but each user gives their own.
+        let extra = if kind == "xfs" { "nouuid,exec,suid,dev" } else { "exec,suid,dev" };
+        self.run_mount(Command::new("mount").args(["--types", &kind]), extra, &device, global)
+    }
+
+    /// *SetUp*.
+    fn set_up(&self, group: Option<u32>) -> Result<()> {
+        let (global, read_only) = (&self.ledger.global, self.volume.is_read_only());
+        let mounted = Mount::at(self.dir)?;
+        if mounted.as_ref().is_some_and(|mount| mount.is_read_only() != read_only) {
+            let access = if read_only { "writable" } else { "read-only" };
+            bail!(Busy, "it is mounted at {} already, but {access}", self.dir.display());
+        }
+        if let Some(group) = group.filter(|_| !read_only) {
+            ownership::give_to_group(global, group)?;
+        }
+        mounted.map_or_else(|| self.run_mount(&mut Command::new("mount"), "bind", global, self.dir), |_| Ok(()))
+    }
+
+    fn run_mount(&self, mount: &mut Command, extra: &str, source: &Path, target: &Path) -> Result<()> {
+        // With `--read-write`, mount(8) does not settle for less.
+        let access = if self.volume.is_read_only() { "--read-only" } else { "--read-write" };
+        let options = self.volume.options.iter().map(|option| &**option).chain([extra]).collect::<Vec<_>>().join(",");
+        tool::run(mount.arg(format!("--options={options}")).arg(access).args([source, target]), "", &[0]).map(drop)
+    }
+}
+
+/// Unmounts `dir`, and after the last user the device. If `unmap` is set, that is then unmapped.
+fn release(node: &Node, ledger: &Ledger, mut entry: Entry, dir: &Path, unmap: bool) -> Result<()> {
+    let attachment = &entry.attachment;
+    if is_mounted(attachment, dir)? {
+        unmount(dir)?;
+    }
+    entry.dirs.retain(|listed| listed != dir);
+    for other in &entry.dirs {
+        if is_mounted(attachment, other)? {
+            return ledger.write(Some(&entry));
+        }
+    }
+    if is_mounted(attachment, &ledger.global)? {
+        unmount(&ledger.global)?;
+    }
+    let _ = fs::remove_dir(&ledger.global);
+    match unmap && attachment.is_mapped() {
+        true if kernel::is_claimed(&attachment.path()) => {
+            (node.note)(&format!("{} stays mapped, since it is mounted elsewhere", attachment.path().display()));
+        }
+        true => attachment.unmap(node)?,
+        false => {}
+    }
+    ledger.write(None)
+}
+
+/// Undoes `mount`, or what is left of it. Doing it again changes nothing.
+pub fn umount(node: &Node, dir: &Path) -> Result<()> {
+    kernel::require_privilege()?;
+    let dir = dir.canonicalize().or_else(|_| std::path::absolute(dir))?;
+    let names = Ledger::listing(&node.host.state, &dir)?;
+    for name in &names {
+        if let (ledger, Some(entry)) = Ledger::open(&node.host.state, name)? {
+            release(node, &ledger, entry, &dir, true)?;
+        }
+    }
+    match Mount::at(&dir)? {
+        Some(other) => {
+            bail!(Invalid, "{} was mounted at {} by another program, and stays", other.source.display(), dir.display())
+        }
+        None if names.is_empty() => (node.note)(&format!("nothing is mounted at {}", dir.display())),
+        None => {}
+    }
+    Ok(())
+}

@@ -1,0 +1,322 @@
+//! *Provision*: from a claim and its StorageClass to an image and a PersistentVolume.
+
+use serde::Serialize;
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::manifest::{Field, Manifests};
+use super::quantity;
+use super::secret::Secret;
+use super::source::{image_spec, monitors};
+use crate::error::{Context, Error, Kind, Result, bail};
+use crate::image::{self, Blueprint, Sighting};
+use crate::limits::MIB;
+use crate::spec::{Spec, human_size};
+use crate::store::Store;
+use crate::store::rbd::Features;
+
+const PROVISIONER: &str = "kubernetes.io/rbd";
+const PARAMETERS: [&str; 12] = [
+    "monitors",
+    "pool",
+    "adminId",
+    "adminSecretName",
+    "adminSecretNamespace",
+    "userId",
+    "userSecretName",
+    "userSecretNamespace",
+    "keyring",
+    "imageFormat",
+    "imageFeatures",
+    "fsType",
+];
+const CLAIM_FIELDS: [&str; 9] = [
+    "accessModes",
+    "resources",
+    "storageClassName",
+    "volumeMode",
+    "volumeName",
+    "selector",
+    "dataSource",
+    "dataSourceRef",
+    "volumeAttributesClassName",
+];
+const ACCESS_MODES: [&str; 2] = ["ReadWriteOnce", "ReadOnlyMany"];
+
+/// Which kind of PersistentVolume to describe.
+pub enum Flavor {
+    /// For the kubelet's own plugin.
+    InTree,
+    /// A static one for ceph-csi.
+    Csi {
+        /// The driver's name.
+        driver: String,
+        /// The cluster's id in its configuration, or else the fsid.
+        cluster_id: Option<String>,
+    },
+}
+
+/// Creates the image of each claim, unless that has been done, and gives their PersistentVolumes as YAML.
+/// If one fails, the images that this call has created are removed.
+pub async fn provision(manifests: &Manifests, base: &Store, flavor: &Flavor, note: &dyn Fn(&str)) -> Result<String> {
+    let claims = manifests.all("PersistentVolumeClaim");
+    let plans = claims.iter().map(|claim| Plan::new(manifests, claim, base, flavor)).collect::<Result<Vec<_>>>()?;
+    if plans.is_empty() {
+        return Err(manifests.lacking("PersistentVolumeClaim"));
+    }
+    let (mut created, mut documents) = (Vec::new(), Vec::new());
+    let mut fulfil = async |plan| {
+        if Plan::create(plan).await? {
+            created.push(plan);
+        } else {
+            note(&format!(
+                "{} exists already, for a claim named {}/{}; it keeps its data",
+                plan.spec, plan.namespace, plan.name
+            ));
+        }
+        documents.push(plan.describe(flavor).await?);
+        Result::<()>::Ok(())
+    };
+    for plan in &plans {
+        if let Err(error) = fulfil(plan).await {
+            for Plan { store, spec, .. } in created {
+                image::remove(store, spec, |_, _| {}).await.unwrap_or_else(|error| note(&error.to_string()));
+            }
+            return Err(error);
+        }
+    }
+    Ok(documents.join("---\n"))
+}
+
+/// What a StorageClass says.
+struct Class<'a> {
+    name: &'a str,
+    monitors: Vec<&'a str>,
+    user: &'a str,
+    secret: Option<&'a str>,
+    secret_namespace: Option<&'a str>,
+    keyring: Option<&'a str>,
+    features: Features,
+    fs_type: Option<&'a str>,
+    reclaim_policy: &'a str,
+    mount_options: Vec<&'a str>,
+}
+
+/// One claim, checked.
+struct Plan<'a> {
+    name: &'a str,
+    namespace: &'a str,
+    uid: Option<&'a str>,
+    volume_name: String,
+    access_modes: Vec<&'a str>,
+    volume_mode: &'a str,
+    mebibytes: u64,
+    class: Class<'a>,
+    /// As the administrator.
+    store: Store,
+    spec: Spec,
+}
+
+fn class_of<'a>(manifests: &'a Manifests, claim: &Field) -> Result<Field<'a>> {
+    let old = claim.get("metadata.annotations").key("volume.beta.kubernetes.io/storage-class");
+    let field = if old.is_set() { old } else { claim.get("spec.storageClassName") };
+    if field.is_set() {
+        let Some(name) = field.text()? else { return field.fail("is empty, which asks for no provisioning") };
+        let class = manifests.find("StorageClass", name, None)?;
+        return class.map_or_else(|| field.fail(format!("the files have no StorageClass {name:?}")), Ok);
+    }
+    let mut classes = manifests.all("StorageClass");
+    if classes.len() > 1 {
+        let mark = |class: &Field| {
+            class.get("metadata.annotations").key("storageclass.kubernetes.io/is-default-class").is_true()
+        };
+        classes.retain(|class| mark(class).is_ok_and(|is_default| is_default));
+    }
+    match &classes[..] {
+        [class] => Ok(class.clone()),
+        _ => field.fail("is missing, and the files have no single or default StorageClass"),
+    }
+}
+
+fn one_of<'a>(field: &Field<'a>, choices: &[&'a str]) -> Result<&'a str> {
+    match field.text()? {
+        Some(text) if !choices.contains(&text) => field.fail(format!("must be {}", choices.join(" or "))),
+        text => Ok(text.unwrap_or(choices[0])),
+    }
+}
+
+impl<'a> Class<'a> {
+    /// Also gives the way to the cluster as its administrator, and the field with the pool.
+    fn new(
+        manifests: &'a Manifests,
+        class: &Field<'a>,
+        base: &Store,
+        flavor: &Flavor,
+    ) -> Result<(Self, Store, Field<'a>)> {
+        one_of(&class.get("provisioner"), &[PROVISIONER]).and(class.get("provisioner").required())?;
+        class.get("parameters").allow_only(&PARAMETERS, str::eq_ignore_ascii_case)?;
+        let parameter = |name| class.get("parameters").key_in_any_case(name);
+        let format = parameter("imageFormat")?;
+        match format.number()?.as_deref() {
+            None | Some("2") => {}
+            Some("1") => {
+                return format.fail("Ceph no longer creates format 1, which has no clones or locks; use \"2\"");
+            }
+            Some(_) => return format.fail("must be \"2\""),
+        }
+        let features = parameter("imageFeatures")?;
+        let asked = features.text()?.unwrap_or_default().parse::<Features>();
+        let features =
+            asked.and_then(|asked| asked.for_new_image(false, false)).or_else(|error| features.fail(error))?;
+
+        let listed = parameter("monitors")?;
+        let monitors = monitors(&listed, listed.required()?.split(',').collect())?;
+        let admin = parameter("adminId")?.text()?.unwrap_or("admin");
+        let store = base.completed(&monitors, || {
+            let namespace = parameter("adminSecretNamespace")?.text()?.unwrap_or("default");
+            let key = Secret::named_by(manifests, &parameter("adminSecretName")?, Some(namespace))?.key()?;
+            Ok((admin.into(), ("key", key)))
+        })?;
+        let (secret, keyring) = (parameter("userSecretName")?, parameter("keyring")?.text()?);
+        let needs_secret = keyring.is_none() || matches!(flavor, Flavor::Csi { .. });
+        let class = Self {
+            name: class.get("metadata.name").required()?,
+            monitors,
+            user: parameter("userId")?.text()?.unwrap_or(admin),
+            secret: if needs_secret { Some(secret.required()?) } else { secret.text()? },
+            secret_namespace: parameter("userSecretNamespace")?.text()?,
+            keyring,
+            features,
+            fs_type: parameter("fsType")?.text()?,
+            reclaim_policy: one_of(&class.get("reclaimPolicy"), &["Delete", "Retain"])?,
+            mount_options: class.get("mountOptions").texts()?,
+        };
+        Ok((class, store, parameter("pool")?))
+    }
+}
+
+impl<'a> Plan<'a> {
+    fn new(manifests: &'a Manifests, claim: &Field<'a>, base: &Store, flavor: &Flavor) -> Result<Self> {
+        let (name, uid) = (claim.get("metadata.name").required()?, claim.get("metadata.uid").text()?);
+        let namespace = claim.get("metadata.namespace").text()?.unwrap_or("default");
+        manifests.find("PersistentVolumeClaim", name, Some(namespace))?;
+        let spec = claim.get("spec");
+        spec.allow_only(&CLAIM_FIELDS, str::eq)?;
+        if let Some(field) =
+            ["selector", "dataSource", "dataSourceRef"].map(|key| spec.get(key)).iter().find(|field| field.is_set())
+        {
+            return field.fail("is not supported");
+        }
+        let access_modes = spec.get("accessModes").texts()?;
+        if access_modes.is_empty() || !access_modes.iter().all(|mode| ACCESS_MODES.contains(mode)) {
+            return spec.get("accessModes").fail("must have ReadWriteOnce or ReadOnlyMany, and no other");
+        }
+        let size = spec.get("resources.requests.storage");
+        let Some(mebibytes) = size.number()?.as_deref().and_then(quantity::mebibytes) else {
+            return size.fail("must be a size such as 500Mi, 10G or 1.5Ti, above zero and below 8Ei");
+        };
+        let (class, store, pool) = Class::new(manifests, &class_of(manifests, claim)?, base, flavor)?;
+
+        // The same claim always leads to the same image, so that a second run finds the first one's work.
+        let by_name = || {
+            Uuid::new_v5(&Uuid::NAMESPACE_URL, format!("{PROVISIONER}/{}/{namespace}/{name}", class.name).as_bytes())
+        };
+        let id = uid.map_or_else(
+            || Ok(by_name()),
+            |uid| uid.parse().or_else(|_| claim.get("metadata.uid").fail("is no UUID")),
+        )?;
+        let volume_name = spec.get("volumeName").text()?.map_or_else(|| format!("pvc-{id}"), Into::into);
+        if claim.get("status.phase").text()?.is_some_and(|phase| phase != "Pending") {
+            return claim.get("status.phase").fail(format!("the claim has its volume already, {volume_name}"));
+        }
+        let volume_mode = one_of(&spec.get("volumeMode"), &["Filesystem", "Block"])?;
+        let spec = image_spec(&pool, "", &format!("kubernetes-dynamic-pvc-{id}"), &pool)?;
+        Ok(Self { name, namespace, uid, volume_name, access_modes, volume_mode, mebibytes, class, store, spec })
+    }
+
+    /// False if the image was there already.
+    async fn create(&self) -> Result<bool> {
+        let Self { store, spec, .. } = self;
+        let (size, features) = (self.mebibytes * MIB, store.directory().is_none().then_some(self.class.features));
+        if image::create(store, spec, Blueprint { size, features, ..Blueprint::default() })
+            .await
+            .unless(Kind::Exists)?
+            .is_some()
+        {
+            return Ok(true);
+        }
+        let found = image::info(store, spec).await?.size;
+        if found != size {
+            let (found, size) = (human_size(found), human_size(size));
+            bail!(
+                Exists,
+                "{spec} exists, for a claim named {}/{}, with {found} and not {size}; `rbd resize` changes that",
+                self.namespace,
+                self.name
+            );
+        }
+        Ok(false)
+    }
+
+    async fn describe(&self, flavor: &Flavor) -> Result<String> {
+        /// Its fields are in the order that people expect.
+        #[derive(Serialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Volume {
+            api_version: &'static str,
+            kind: &'static str,
+            metadata: Value,
+            spec: Value,
+        }
+        let Self { class, spec: Spec { pool, image, .. }, .. } = self;
+        let fs_type = class.fs_type.filter(|_| self.volume_mode == "Filesystem");
+        let secret = class
+            .secret
+            .map(|name| json!({"name": name, "namespace": class.secret_namespace.unwrap_or(self.namespace)}));
+        let mut spec = json!({
+            "capacity": {"storage": format!("{}Mi", self.mebibytes)},
+            "accessModes": self.access_modes,
+            "volumeMode": self.volume_mode,
+            "storageClassName": class.name,
+            "persistentVolumeReclaimPolicy": class.reclaim_policy,
+            "mountOptions": Some(&class.mount_options).filter(|options| !options.is_empty()),
+            "claimRef": {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "namespace": self.namespace, "name": self.name, "uid": self.uid},
+        });
+        let mut metadata = json!({"name": self.volume_name});
+        match flavor {
+            Flavor::InTree => {
+                metadata["annotations"] = json!({"pv.kubernetes.io/provisioned-by": PROVISIONER});
+                spec["rbd"] = json!({
+                    "monitors": class.monitors, "pool": pool, "image": image, "user": class.user,
+                    "secretRef": secret, "keyring": class.keyring, "fsType": fs_type,
+                });
+            }
+            Flavor::Csi { driver, cluster_id } => {
+                let cluster_id = match cluster_id {
+                    Some(id) => id.clone(),
+                    None => Sighting::of(&self.store, &self.spec).await?.identity.cluster,
+                };
+                // ceph-csi does not delete the image of a static volume.
+                spec["persistentVolumeReclaimPolicy"] = "Retain".into();
+                let attributes = json!({
+                    "clusterID": cluster_id, "pool": pool, "staticVolume": "true", "mounter": "rbd-nbd",
+                    "imageFeatures": class.features.names().join(","),
+                });
+                spec["csi"] = json!({
+                    "driver": driver, "volumeHandle": image, "fsType": fs_type,
+                    "nodeStageSecretRef": secret, "volumeAttributes": attributes,
+                });
+            }
+        }
+        drop_nulls(&mut spec);
+        let volume = Volume { api_version: "v1", kind: "PersistentVolume", metadata, spec };
+        serde_saphyr::to_string(&volume).map_err(|error| Error::new(Kind::Invalid, error))
+    }
+}
+
+fn drop_nulls(value: &mut Value) {
+    if let Some(entries) = value.as_object_mut() {
+        entries.retain(|_, value| !value.is_null());
+        entries.values_mut().for_each(drop_nulls);
+    }
+}

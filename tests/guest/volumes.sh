@@ -1,0 +1,185 @@
+# shellcheck shell=bash
+# Cases for `provision`, `mount` and `umount`. `run` has the helpers.
+
+is_unmapped() {
+  [[ -z $(nbd list-mapped) && ! -e /sys/bus/rbd/devices/0 && -z $(find state -mindepth 2) ]]
+}
+
+write_manifests() {
+  cat >secret.yaml <<END
+apiVersion: v1
+kind: Secret
+metadata: {name: ceph}
+stringData: {key: "$(user_key)"}
+END
+  cat >claim.yaml <<END
+kind: StorageClass
+metadata: {name: fast}
+provisioner: kubernetes.io/rbd
+parameters: {monitors: "$(monitors)", adminId: user, adminSecretName: ceph, userSecretName: ceph, fsType: $2}
+---
+kind: PersistentVolumeClaim
+metadata: {name: $1}
+spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 320M}}}
+END
+}
+
+# Without ceph.conf, so that all comes from the manifests.
+on_node() { env -u CEPH_ARGS -u CEPH_CONF "$@"; }
+
+test_a_claim_is_provisioned_and_mounted_by_either_driver() {
+  local device global uuid
+  write_manifests "claim$BOOT" xfs
+  on_node nbd provision -f secret.yaml claim.yaml >volume.yaml
+  device=$(on_node nbd mount -f volume.yaml secret.yaml mnt --driver nbd --fs-group 2000 -o noexec)
+  global=state/mounts/rbd-image-$(sed -n 's/ *image: //p' volume.yaml)
+  [[ $device == /dev/nbd* && $(findmnt -no SOURCE,FSTYPE "$global") == "$device xfs" ]]
+  [[ $(on_node nbd mount -f volume.yaml -f secret.yaml "second place" --read-only) == "$device" ]]
+  [[ $(findmnt -no OPTIONS mnt) == rw,*noexec* && $(findmnt -no OPTIONS "second place") == ro,relatime* ]]
+  fill mnt >sums
+  (cd "second place" && md5sum --check --quiet ../sums)
+  if touch "second place/file"; then false; fi
+  [[ $(stat -c '%g %a' mnt mnt/large) == $'2000 2775\n2000 644' ]]
+  touch outside
+  ln -s "$PWD/outside" mnt/link
+
+  on_node nbd mount -f volume.yaml secret.yaml mnt --fs-group 3000
+  [[ $(findmnt -n mnt | wc -l) == 1 ]]
+  [[ $(stat -c '%g %a' mnt/{small,large,link} outside) == $'3000 2775\n3000 664\n3000 777\n0 644' ]]
+  refused "already, but writable" on_node nbd mount -f volume.yaml secret.yaml mnt --read-only
+  uuid=$(blkid -p -o value -s UUID "$device")
+  refused "fuser -vm" nbd umount mnt <mnt/large
+  nbd umount mnt/
+  nbd umount mnt
+  findmnt "$global"
+  nbd umount "second place"
+  is_unmapped
+
+  device=$(on_node nbd mount -f volume.yaml secret.yaml mnt)
+  [[ $device == /dev/rbd* && $(blkid -p -o value -s UUID "$device") == "$uuid" ]]
+  (cd mnt && md5sum --check --quiet ../sums)
+  echo "by krbd" >mnt/file
+  # What is left after a plain umount is still undone.
+  umount mnt
+  nbd umount mnt
+  is_unmapped
+
+  on_node nbd provision -f secret.yaml claim.yaml --csi --cluster-id main >csi.yaml
+  cat >config.yaml <<END
+kind: ConfigMap
+data: {config.json: '[{"clusterID": "main", "monitors": ["$(monitors)"]}]'}
+---
+kind: Secret
+metadata: {name: ceph}
+stringData: {userID: user, userKey: "$(user_key)"}
+END
+  on_node nbd mount -f csi.yaml config.yaml mnt --driver nbd --read-only
+  grep "by krbd" mnt/file
+  refused "mounted read-only on this node" on_node nbd mount -f csi.yaml config.yaml other
+  [[ ! -e other ]]
+  nbd umount mnt
+  is_unmapped
+}
+
+test_auto_falls_back_and_mappings_are_reused() {
+  local image=auto$BOOT device
+  nbd create "$image" --size 32M
+  rmmod rbd || true
+  mount --bind /dev/null "$(modinfo -n rbd)"
+  refused "the rbd module is missing" nbd mount "$image" mnt --driver krbd
+  [[ $(nbd mount "$image" mnt 2>notes) == /dev/nbd* ]]
+  umount "$(modinfo -n rbd)"
+  grep "using nbd, since krbd cannot: the rbd module is missing" notes
+  echo kept >mnt/file
+  nbd umount mnt
+
+  # The one feature that these kernels lack is one that we cannot write either.
+  rbd feature enable "$image" journaling
+  refused "nbd writes no journal" nbd mount "$image" mnt
+  grep "using nbd, since krbd cannot.*feature" -z refusal
+  rbd feature disable "$image" journaling
+
+  device=$(rbd device map -o noudev "$image")
+  [[ $(nbd mount "$image" mnt --driver nbd) == "$device" ]]
+  nbd umount mnt
+  device=$(rbd-nbd map "$image")
+  mkdir theirs
+  mount "$device" theirs
+  [[ $(nbd mount "$image" mnt --driver krbd) == "$device" ]]
+  refused "is mounted at $PWD/theirs already" nbd mount "$image" theirs
+  refused "by another program" nbd umount theirs
+  nbd umount mnt 2>&1 | grep "stays mapped"
+  umount theirs
+  nbd unmap "$image"
+  is_unmapped
+}
+
+test_only_a_blank_device_is_formatted() {
+  local device content
+  export NBD_STORE=$PWD/store
+  nbd create disk --size 32M
+  refused "a read-only volume is never formatted" nbd mount disk mnt -o noatime,ro
+  # It is too small for XFS. Then a mkfs that fails half-way.
+  refused "mkfs.xfs failed" nbd mount disk mnt --fs-type xfs
+  mkdir bin
+  printf '#!/bin/bash\necho junk | dd of="${*: -1}" conv=notrunc; false' >bin/mkfs.ext4
+  chmod +x bin/mkfs.ext4
+  PATH=$PWD/bin:$PATH refused "mkfs.ext4 failed" nbd mount disk mnt
+  is_unmapped
+
+  device=$(nbd map disk)
+  for content in "data of no known kind" swap "a dos partition table"; do
+    case $content in
+      data*) echo precious | dd of="$device" bs=1M seek=31 ;;
+      swap) mkswap "$device" ;;
+      *) echo , | sfdisk --quiet --wipe always "$device" ;;
+    esac
+    md5sum "$device" >sum
+    refused "it holds $content" nbd mount disk mnt
+    md5sum --check sum
+  done
+  mkfs.ext4 -q -F "$device"
+  wipefs --all --force --types dos "$device"
+  refused "it holds ext4, not xfs" nbd mount disk mnt --fs-type xfs
+  refused "mount failed" nbd mount disk mnt -o nonsense
+  debugfs -w -R "ssv state 0" "$device"
+  debugfs -w -R "set_bg 0 free_blocks_count 1" "$device"
+  nbd mount disk mnt 2>&1 | grep "fsck has mended"
+  nbd umount mnt
+
+  device=$(nbd map disk)
+  debugfs -w -R "clri <2>" "$device"
+  debugfs -w -R "ssv state 2" "$device"
+  nbd unmap disk
+  refused "needs repair by hand" nbd mount disk mnt
+  is_unmapped
+}
+
+test_another_nodes_watch_is_waited_for() {
+  local image=busy$BOOT other waiter held refusal
+  nbd create "$image" --size 32M
+  nbd create "held$BOOT" --size 32M
+  nbd serve "held$BOOT" --socket held &
+  held=$!
+  nbd mount "$image" mnt --driver nbd
+  nbd umount mnt
+  nbd serve "$image" --socket socket &
+  other=$!
+  wait_for test -S socket -a -S held
+  (refused "rbd image rbd/held$BOOT is still being used" nbd mount "held$BOOT" never) &
+  refusal=$!
+
+  nbd mount "$image" mnt --read-only --driver nbd
+  nbd umount mnt
+  nbd mount "$image" mnt --driver nbd 2>notes &
+  waiter=$!
+  wait_for grep -q "waiting up to a minute" notes
+  [[ -z $(nbd list-mapped) ]]
+  kill "$other"
+  wait "$waiter"
+  touch mnt/file
+  nbd umount mnt
+  wait "$refusal"
+  kill "$held"
+  is_unmapped
+}

@@ -1,0 +1,195 @@
+"""`nbd provision`, judged by stock rbd and by a YAML 1.1 reader such as kubectl has."""
+
+import base64
+import json
+import re
+import uuid
+
+import pytest
+import yaml
+
+from support import MIB, nbd, rbd, rbd_json, run
+
+
+@pytest.fixture(scope="module")
+def login(cluster):
+    """The monitors, and the key of client.user."""
+    monitor = re.search(r"v1:([\d.:]+)", run("ceph-conf", "--lookup", "mon_host"))[1]
+    return monitor, run("ceph-authtool", "-p", "-n", "client.user", f"{cluster}/keyring").strip()
+
+
+@pytest.fixture
+def objects(login, name):
+    """A Secret, a StorageClass and a claim."""
+    monitor, key = login
+    parameters = {"monitors": monitor, "adminId": "user", "adminSecretName": "admin", "adminSecretNamespace": "system",
+                  "userId": "kube", "userSecretName": "no", "fsType": "xfs"}
+    return [
+        {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "admin", "namespace": "system"},
+         "type": "kubernetes.io/rbd", "data": {"key": base64.b64encode(f"{key}\n".encode()).decode()}},
+        {"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": "fast"},
+         "provisioner": "kubernetes.io/rbd", "parameters": parameters, "mountOptions": ["noatime"]},
+        {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name, "namespace": "1e3"},
+         "spec": {"accessModes": ["ReadWriteOnce"], "storageClassName": "fast",
+                  "resources": {"requests": {"storage": "10G"}}}},
+    ]
+
+
+@pytest.fixture
+def provision(tmp_path):
+    """Runs the command on some objects or a text, on a machine that has no ceph.conf."""
+    def runner(content, *flags, command="provision", **options):
+        # PyYAML would leave 1e3 bare, which is a number to kubectl.
+        text = content if isinstance(content, str) else yaml.dump_all(content).replace(" 1e3\n", " '1e3'\n")
+        (tmp_path / "in.yaml").write_bytes(text.encode())
+        return nbd(command, "-f", "in.yaml", *flags, cwd=tmp_path, env={"CEPH_CONF": "/dev/null"}, **options)
+    return runner
+
+
+def test_a_claim_becomes_an_image_and_a_volume(objects, provision, login, name):
+    text = provision(objects)
+    volume = yaml.safe_load(text)
+    image = volume["spec"]["rbd"]["image"]
+    assert volume == {
+        "apiVersion": "v1", "kind": "PersistentVolume",
+        "metadata": {"name": f"pvc-{uuid.UUID(image.removeprefix('kubernetes-dynamic-pvc-'))}",
+                     "annotations": {"pv.kubernetes.io/provisioned-by": "kubernetes.io/rbd"}},
+        "spec": {"capacity": {"storage": "9537Mi"}, "accessModes": ["ReadWriteOnce"], "volumeMode": "Filesystem",
+                 "storageClassName": "fast", "persistentVolumeReclaimPolicy": "Delete", "mountOptions": ["noatime"],
+                 "claimRef": {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "namespace": "1e3", "name": name},
+                 "rbd": {"monitors": [login[0]], "pool": "rbd", "image": image, "user": "kube", "fsType": "xfs",
+                         "secretRef": {"name": "no", "namespace": "1e3"}}}}
+    assert " 1e3\n" not in text and login[1] not in text
+    info = rbd_json("info", image)
+    assert (info["size"], info["objects"], info["features"], info["format"]) == (9537 * MIB, 2385, [], 2)
+
+    assert provision(objects) == text
+    assert rbd_json("info", image)["id"] == info["id"]
+    objects[2]["spec"]["resources"]["requests"]["storage"] = "11G"
+    assert "with 9.31 GiB and not 10.25 GiB" in provision(objects, status=1)
+
+
+def test_a_static_volume_for_ceph_csi(objects, provision):
+    uid = str(uuid.uuid4())
+    objects[1]["parameters"]["imageFeatures"] = "layering, exclusive-lock"
+    objects[2]["metadata"]["uid"] = uid
+    objects[2]["spec"]["volumeMode"] = "Block"
+    spec = yaml.safe_load(provision(objects, "--csi"))["spec"]
+    assert (spec["persistentVolumeReclaimPolicy"], spec["claimRef"]["uid"], "rbd" in spec) == ("Retain", uid, False)
+    assert spec["csi"] == {
+        "driver": "rbd.csi.ceph.com", "volumeHandle": f"kubernetes-dynamic-pvc-{uid}",
+        "nodeStageSecretRef": {"name": "no", "namespace": "1e3"},
+        "volumeAttributes": {"clusterID": run("ceph-conf", "--lookup", "fsid").strip(), "pool": "rbd",
+                             "staticVolume": "true", "mounter": "rbd-nbd", "imageFeatures": "layering,exclusive-lock"}}
+    assert rbd_json("info", spec["csi"]["volumeHandle"])["features"] == ["layering", "exclusive-lock"]
+
+
+def test_manifests_come_as_people_write_them(objects, provision, login, name, tmp_path):
+    expected = provision(objects)
+    by_hand = f"""\ufeff# Our storage
+---
+kind: Secret
+metadata: {{name: admin}}
+stringData:
+  key: |
+    {login[1]}
+---
+# nothing here
+---
+kind: StorageClass
+metadata:
+  name: fast   # the only one
+provisioner: kubernetes.io/rbd
+mountOptions: [
+  noatime
+]
+parameters:
+  Monitors: {login[0]},
+  ADMINID: user
+  adminsecretname: admin
+  userID: kube
+  usersecretname: "no"
+  fstype: xfs
+  imageFormat: 2
+  imageFeatures: ""
+...
+---
+kind: PersistentVolumeClaim
+metadata: {{name: {name}, namespace: "1e3"}}
+spec:
+  accessModes:
+  - ReadWriteOnce
+  resources: {{requests: {{storage: 10000000000}}}}
+status: {{}}"""
+    listed = {"apiVersion": "v1", "kind": "List", "items": objects, "metadata": {"resourceVersion": ""}}
+    for content in by_hand, by_hand.replace("\n", "\r\n"), [listed], json.dumps(listed, indent="\t"):
+        assert provision(content) == expected
+    (tmp_path / "claim.json").write_text(json.dumps(objects[2]))
+    assert provision(objects[:1], "claim.json", "-f", "-", input=json.dumps(objects[1])) == expected
+
+
+@pytest.mark.parametrize("index, path, value, why", [
+    (0, "data.key", "AQBSdFhcMZ0ZDRAAkBMBO9zL+SMc/Q2wtEjo4Q==", "a Ceph key needs encoding once more"),
+    (0, "data.key", base64.b64encode(b"[client.user]\nkey = secret").decode(), "must hold one Ceph key"),
+    (1, "provisioner", "rbd.csi.ceph.com", "must be kubernetes.io/rbd"),
+    (1, "parameters.imageFormat", "1", "Ceph no longer creates format 1"),
+    (1, "parameters.imageFeatures", "layering,fast", '"fast" is not one of'),
+    (1, "parameters.imageFeatures", "object-map", "object-map needs exclusive-lock"),
+    (1, "parameters.monitors", None, "is missing"),
+    (1, "parameters.monitors", ["a"], "must be a string"),
+    (1, "parameters.poool", "rbd", "is not one of"),
+    (1, "parameters.fstype", "ext4", "is given as fsType too"),
+    (1, "parameters.pool", "a/b", "cannot have '/'"),
+    (1, "parameters.pool", 7, "put it in quotes"),
+    (1, "parameters.adminSecretName", "other", 'no Secret "other" in the namespace "system"'),
+    (1, "parameters.userSecretName", None, "is missing"),
+    (2, "spec.accessModes", ["ReadWriteOnce", "ReadWriteMany"], "ReadWriteOnce or ReadOnlyMany, and no other"),
+    (2, "spec.selector", {"matchLabels": {"a": "b"}}, "is not supported"),
+    (2, "spec.dataSource", {"name": "snapshot"}, "is not supported"),
+    (2, "spec.storageClassName", "slow", 'no StorageClass "slow"'),
+    (2, "spec.volumemode", "Block", "is not one of"),
+    (2, "spec.resources.requests.storage", "10GB", "must be a size such as"),
+    (2, "status.phase", "Bound", "has its volume already"),
+])
+def test_a_wrong_manifest_is_named_by_file_and_field(objects, provision, index, path, value, why):
+    *parents, last = path.split(".")
+    place = objects[index]
+    for parent in parents:
+        place = place.setdefault(parent, {})
+    place[last] = value
+    message = provision(objects, status=1)
+    assert message.startswith(f'nbd: in.yaml: {objects[index]["kind"]} "{objects[index]["metadata"]["name"]}": {path}: ')
+    assert why in message and (index > 0 or value not in message)
+
+
+def test_broken_files_are_refused_without_quoting_them(objects, provision):
+    message = provision("kind: Secret\nstringData:\n  key: AQBsecret==\n other: [", status=1)
+    assert re.match(r"nbd: in.yaml: .*line \d", message) and "secret" not in message
+    assert "no object with `kind: PersistentVolumeClaim` in in.yaml" in provision(objects[:2], status=1)
+    assert "in.yaml: kind: " in provision("just words", status=1)
+    assert "at most 4 MiB" in provision("#" * (4 * MIB + 1), status=1)
+
+
+def test_a_failure_removes_the_images_of_the_other_claims(objects, provision):
+    before = rbd("ls")
+    storage_class, claim = json.loads(json.dumps(objects[1:]))
+    storage_class["metadata"]["name"] = claim["spec"]["storageClassName"] = claim["metadata"]["name"] = "lost"
+    storage_class["parameters"]["pool"] = "absent"
+    assert 'no pool named "absent"' in provision([*objects, storage_class, claim], status=1)
+    assert rbd("ls") == before
+    storage_class["parameters"]["pool"] = "rbd"
+    assert len(list(yaml.safe_load_all(provision([*objects, storage_class, claim])))) == 2
+
+
+@pytest.mark.parametrize("spec, why", [
+    ({"volumeMode": "Block", "rbd": {"image": "a"}}, "spec.volumeMode: only a Filesystem can be mounted"),
+    ({"nfs": {"server": "a"}}, "spec: has neither `rbd` nor `csi`"),
+    ({"rbd": {"monitors": ["127.0.0.1:1"], "image": "a", "readonly": True}}, "spec.rbd.readonly: is not one of"),
+    ({"rbd": {"monitors": ["127.0.0.1:1"], "image": "a", "secretRef": {"name": "s"}}}, "spec.rbd.secretRef.name: the"),
+    ({"csi": {"driver": "cephfs.csi.ceph.com"}}, "spec.csi.driver: is not"),
+    ({"csi": {"driver": "rook.rbd.csi.ceph.com", "volumeAttributes": {"encrypted": "true"}}},
+     "spec.csi.volumeAttributes.encrypted: nbd does not open"),
+])
+def test_a_volume_that_cannot_be_mounted_says_why(provision, spec, why):
+    volume = {"kind": "PersistentVolume", "metadata": {"name": "v"}, "spec": spec}
+    assert f'in.yaml: PersistentVolume "v": {why}' in provision([volume], "dir", command="mount", status=1)
