@@ -76,7 +76,7 @@ fn xml(rows: Vec<Row>, pretty: bool) -> Result<String> {
     }
     let mut text = String::new();
     let mut serializer = quick_xml::se::Serializer::new(&mut text);
-    serializer.expand_empty_elements(true);
+    serializer.expand_empty_elements(true).set_quote_level(quick_xml::se::QuoteLevel::Full);
     if pretty {
         serializer.indent(' ', 1);
     }
