@@ -33,6 +33,8 @@ pub enum Kind {
     TimedOut,
     /// The image is no longer ours. This never heals.
     Fenced,
+    /// A process of ours has ended without a word.
+    Died,
     /// Anything else.
     Io,
 }

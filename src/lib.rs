@@ -13,6 +13,8 @@ mod log;
 mod mapping;
 mod protocol;
 mod server;
+#[cfg(test)]
+mod simulation;
 mod spec;
 mod stack;
 mod store;
@@ -24,9 +26,12 @@ pub use cli::main;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
-    pub use crate::cache::{Cache, Slots, Tuning};
+    pub use crate::cache::{Cache, Leftovers, Mode, Slots, Tuning};
     pub use crate::disk::{Clear, Disk, Durability, Event, Extent, Geometry, Run, Sharing, Upstream};
     pub use crate::error::Result;
     pub use crate::image::Layout;
     pub use crate::protocol::{Command, Decoder, Export, Frame, Handshake, Outcome, Session};
+    pub use crate::server::{negotiate, transmit};
+    pub use crate::spec::{Spec, parse_size};
+    pub use crate::store::rbd::{Encoder, Format1, Message, ObjectState, Replies, Revision, States};
 }

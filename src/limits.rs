@@ -34,3 +34,8 @@ pub const MAPPED_OBJECTS_MAX: u64 = 256_000_000;
 
 /// One file of Kubernetes manifests.
 pub const MANIFEST_BYTES_MAX: u64 = 4 * MIB;
+
+/// A holder gives up after this many workers have died in a row.
+pub const WORKER_DEATHS_MAX: u32 = 10;
+/// A worker that has served this long ends such a row.
+pub const WORKER_PROVEN_AFTER: Duration = Duration::from_secs(60);

@@ -7,9 +7,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::cache::{Cache, Mode, Slots, Tuning};
-use crate::disk::Disk;
-use crate::error::{Context, Result, bail};
-use crate::image::{self, Access, Hook, Identity, Image, Opened};
+
+use crate::error::{Context, Kind, Result, bail};
+use crate::image::{self, Access, Client, Identity, Image, Opened};
 use crate::limits::{CACHE_BYTES_MAX, CACHE_BYTES_MIN, MIB};
 use crate::spec::{Spec, parse_size};
 use crate::store::Store;
@@ -36,11 +36,20 @@ pub struct Config {
     pub cache_bytes: Option<u64>,
 }
 
+impl Config {
+    /// How a first server opens the image.
+    pub fn access(&self) -> Access {
+        Access { read_only: self.read_only, exclusive: self.exclusive, ..Access::default() }
+    }
+}
+
 /// The open layers.
 pub struct Stack {
     image: Rc<Image>,
     /// Which image it is.
     pub identity: Identity,
+    /// Who we are to the store.
+    pub client: Client,
     /// The top layer.
     pub cache: Rc<Cache>,
 }
@@ -49,21 +58,20 @@ impl Stack {
     /// Opens the image. `slots` makes the place for dirty pages, and may hold the cache to less if there is none.
     pub async fn open(
         config: &Config,
-        hook: Option<Rc<dyn Hook>>,
+        access: Access,
         slots: impl FnOnce(&mut Tuning) -> Result<Slots>,
     ) -> Result<Self> {
-        let access = Access { read_only: config.read_only, exclusive: config.exclusive, hook };
-        let Opened { image, identity, events, settings } = image::open(&config.store, &config.spec, access).await?;
-        let cache = async {
+        let Opened { image, identity, client, events, settings } =
+            image::open(&config.store, &config.spec, access).await?;
+        let start = || -> Result<Rc<Cache>> {
             let mut tuning = settings.as_ref().map_or(Ok(Tuning::default()), tuning)?;
             tuning.bytes = config.cache_bytes.unwrap_or(tuning.bytes);
             tuning.mode = if config.cache_mode == Mode::Auto { tuning.mode } else { config.cache_mode };
             let slots = slots(&mut tuning)?;
-            let cache = Cache::start(image.clone(), events, tuning, slots);
-            if config.exclusive { image.claim().await.map(|()| cache) } else { Ok(cache) }
+            Ok(Cache::start(image.clone(), events, tuning, slots))
         };
-        match cache.await.context(|| format!("cannot open {}", config.spec)) {
-            Ok(cache) => Ok(Self { image, identity, cache }),
+        match start().context(|| format!("cannot open {}", config.spec)) {
+            Ok(cache) => Ok(Self { image, identity, client, cache }),
             Err(error) => {
                 let _ = image.close().await;
                 Err(error)
@@ -71,13 +79,28 @@ impl Stack {
         }
     }
 
+    /// Takes the lock, and from now on keeps it from other writers.
+    pub async fn keep_lock(&self) -> Result<()> {
+        self.image.keep_lock().await.context(|| "cannot have the image exclusively")
+    }
+
+    /// Does that if it is `wanted`, or else closes the image.
+    pub async fn with_lock_if(self, wanted: bool) -> Result<Self> {
+        if wanted && let Err(error) = self.keep_lock().await {
+            return self.close().await.and(Err(error));
+        }
+        Ok(self)
+    }
+
     /// Writes everything back, then lets go of the image. An error means that answered writes may be lost.
     ///
     /// In that case the lock is kept, since writes may be in flight: its next owner then blocklists us first.
     pub async fn close(self) -> Result<()> {
         self.cache.close().await?;
-        if let Err(error) = self.image.close().await {
-            tracing::warn!("all writes are stored, but the image was not closed: {error}");
+        match self.image.close().await {
+            Err(error) if error.kind() == Kind::Fenced => self.cache.fence(&error),
+            Err(error) => tracing::warn!("all writes are stored, but the image was not closed: {error}"),
+            Ok(()) => {}
         }
         Ok(())
     }

@@ -9,27 +9,34 @@ from pathlib import Path
 
 import pytest
 
-from support import NBD, ROOT, run
+from support import NBD, ROOT, rbd, run
 
 KERNELS = {"6.12": "linux-image-6.12-amd64", "6.1": "linux-image-amd64"}
-BOOTS = [("linux-6.12.sh", "6.12"), ("changes.sh", "6.12"), ("callers.sh", "6.12"), ("callers.sh", "6.1"),
+BOOTS = [("survival.sh", "6.12"), ("linux-6.12.sh", "6.12"), ("changes.sh", "6.12"), ("callers.sh", "6.12"), ("callers.sh", "6.1"),
          ("volumes.sh", "6.12"), ("volumes.sh", "6.1"), ("linux-6.1.sh", "6.1")]
 CASES = [pytest.param(file, kernel, case, marks=pytest.mark.xdist_group(f"{file}-{kernel}")) for file, kernel in BOOTS
          for case in re.findall(r"^(test_\w+)\(\)", (ROOT / "tests/guest" / file).read_text(), re.MULTILINE)]
 
 
-@functools.cache
-def boot(file, kernel, cases):
-    """Each case's log, which ends in a line that says whether it passed."""
+def guest(command, **settings):
+    """The files that a command in the guest has left in $OUT."""
     with tempfile.TemporaryDirectory() as out:
-        environment = {**os.environ, "KERNEL": KERNELS[kernel], "OUT": out, "LIMIT": "840"}
-        environment["PATH"] = f"{Path(NBD).parent}:/usr/sbin:/usr/bin:/sbin:/bin"
-        command = f"BOOT={uuid.uuid4().hex[:6]} tests/guest/run {file} {' '.join(cases)}"
+        path = f"{Path(NBD).parent}:/usr/sbin:/usr/bin:/sbin:/bin"
         try:
-            run(ROOT / "scripts/guest", command, env=environment, cwd=ROOT)
+            run(ROOT / "scripts/guest", command, cwd=ROOT,
+                env={**os.environ, "PATH": path, "OUT": out, "LIMIT": "840", **settings})
         except AssertionError as failure:
             print(failure)
         return {path.name: path.read_text(errors="replace") for path in Path(out).iterdir()}
+
+
+@functools.cache
+def boot(file, kernel, cases):
+    """Each case's log, which ends in a line that says whether it passed."""
+    memory = "400M" if file == "survival.sh" else "2G"
+    command = f"BOOT={uuid.uuid4().hex[:6]} tests/guest/run {file} {' '.join(cases)}"
+    # A second processor slows all down when other tests want the host's.
+    return guest(command, KERNEL=KERNELS[kernel], MEM=memory, CPUS="2" if file == "changes.sh" else "1")
 
 
 @pytest.mark.timeout(900)
@@ -40,3 +47,16 @@ def test_in_guest(cluster, request, file, kernel, case):
     log = boot(file, kernel, cases).get(case, "did not run")
     print(log)
     assert log.endswith("\npassed\n")
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.xdist_group("systemd")
+def test_under_systemd_a_mapping_outlasts_its_service_and_its_mounts(cluster, tmp_path):
+    suffix = uuid.uuid4().hex[:6]
+    rbd("create", f"systemd{suffix}", "--size", "32M")
+    files = guest(f"BOOT={suffix} tests/guest/run systemd.sh prepare", INIT="/lib/systemd/systemd", LIMIT="300", CPUS="1")
+    print(files)
+    assert re.search(r"/system.slice/nbd-mapping-.*\.scope", files["cgroup"])
+    rbd("export", "--no-progress", f"systemd{suffix}", tmp_path / "image")
+    assert "needs_recovery" not in run("/sbin/dumpe2fs", "-h", tmp_path / "image")
+    assert run("/sbin/debugfs", "-R", "cat file", tmp_path / "image") == "unsynced\n"

@@ -142,6 +142,7 @@ status: {{}}"""
     (1, "parameters.pool", "a/b", "cannot have '/'"),
     (1, "parameters.pool", 7, "put it in quotes"),
     (1, "parameters.adminSecretName", "other", 'no Secret "other" in the namespace "system"'),
+    (1, "parameters.adminId", "client.user", "without `client.`"),
     (1, "parameters.userSecretName", None, "is missing"),
     (2, "spec.accessModes", ["ReadWriteOnce", "ReadWriteMany"], "ReadWriteOnce or ReadOnlyMany, and no other"),
     (2, "spec.selector", {"matchLabels": {"a": "b"}}, "is not supported"),
@@ -193,3 +194,10 @@ def test_a_failure_removes_the_images_of_the_other_claims(objects, provision):
 def test_a_volume_that_cannot_be_mounted_says_why(provision, spec, why):
     volume = {"kind": "PersistentVolume", "metadata": {"name": "v"}, "spec": spec}
     assert f'in.yaml: PersistentVolume "v": {why}' in provision([volume], "dir", command="mount", status=1)
+
+
+def test_a_ceph_csi_volume_is_not_looked_for_in_another_cluster(provision):
+    attributes = {"clusterID": "main", "pool": "rbd", "imageName": "a"}
+    volume = {"kind": "PersistentVolume", "spec": {"csi": {"driver": "rbd.csi.ceph.com", "volumeAttributes": attributes}}}
+    config = {"kind": "ConfigMap", "data": {"config.json": '[{"clusterID": "other", "monitors": ["127.0.0.1:1"]}]'}}
+    assert "clusterID: is not in ceph-csi's ConfigMap" in provision([volume, config], "dir", command="mount", status=1)

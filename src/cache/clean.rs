@@ -8,6 +8,7 @@ use lru::LruCache;
 
 use super::batch::Batch;
 use super::page::{PAGE_BYTES, Sectors};
+use super::probe::{Bug, is_planted};
 use super::slots::Slots;
 use crate::disk::{blocks, overlap};
 
@@ -92,7 +93,7 @@ impl Clean {
 
     /// Follows a batch that has landed. With `adopt`, its whole pages are kept even if they were not here before.
     pub fn absorb(&mut self, batch: &Batch, slots: &Slots, adopt: bool) {
-        self.fills.retain(|_, range| !batch.touches(range));
+        self.fills.retain(|_, range| !batch.touches(range) || is_planted(Bug::StaleFill));
         for (number, page) in &batch.pages {
             let data = slots.data(&page.slot);
             if let Some(kept) = self.pages.peek_mut(number) {

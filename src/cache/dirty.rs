@@ -16,6 +16,7 @@ use tokio::time::Instant;
 
 use super::batch::{Batch, BatchId, Page};
 use super::page::{PAGE_BYTES, Sectors};
+use super::probe::{Bug, is_planted};
 use super::slots::Slots;
 use crate::disk::{Extent, blocks, overlap, relative, split};
 use crate::error::{Error, Result};
@@ -94,6 +95,9 @@ impl Dirty {
     }
 
     pub fn has_landed(&self, barrier: u64) -> bool {
+        if is_planted(Bug::FlushSkipsWritesInFlight) {
+            return self.by_age.keys().all(|open| open.number >= barrier);
+        }
         self.unlanded.first().is_none_or(|oldest| oldest.number >= barrier)
     }
 
@@ -128,6 +132,9 @@ impl Dirty {
             if let Some(older) = open.pages.get(&page) {
                 self.slots.copy(&older.slot, &slot, older.sectors.without(sectors));
                 sectors = sectors.with(older.sectors);
+                if is_planted(Bug::SlotFreedTooEarly) {
+                    self.slots.unpublish(&older.slot);
+                }
             }
             self.slots.publish(&slot, page, sectors);
             if let Some(older) = open.pages.insert(page, Page { slot, sectors }) {
@@ -217,6 +224,9 @@ impl Dirty {
     pub fn land(&mut self, id: BatchId) {
         let sealed = &mut self.span_mut(id).sealed;
         let batch = sealed.remove(sealed.iter().position(|batch| batch.id == id).expect("the batch is sealed"));
+        if is_planted(Bug::LandingCleansNewerVersions) {
+            batch.pages.keys().for_each(|page| self.supersede(&(page * PAGE_BYTES..(page + 1) * PAGE_BYTES), None));
+        }
         self.retire(batch);
     }
 
@@ -226,7 +236,7 @@ impl Dirty {
         for page in batch.pages.into_values() {
             self.slots.release(page.slot);
         }
-        let span = self.span_mut(batch.id);
+        let Some(span) = self.spans.get_mut(&batch.id.span) else { return };
         span.recheck_collision();
         if span.batches().next().is_none() {
             self.spans.remove(&batch.id.span);
@@ -271,11 +281,11 @@ impl Dirty {
                     continue;
                 }
                 self.slots.narrow(&page.slot, page.sectors);
-                // This matters only for a sector that the range cuts in two.
-                let stale = &mut self.slots.data_mut(&page.slot)[within];
-                match data {
-                    Some(data) => stale.copy_from_slice(&data[relative(&part, range.start)]),
-                    None => stale.fill(0),
+                if Sectors::touching(&within) != Sectors::inside(&within) {
+                    self.slots.patch(&page.slot, |stale| match data {
+                        Some(data) => stale[within].copy_from_slice(&data[relative(&part, range.start)]),
+                        None => stale[within].fill(0),
+                    });
                 }
                 open.pages.insert(number, page);
             }

@@ -8,9 +8,11 @@ mod batch;
 mod clean;
 mod dirty;
 mod events;
+mod leftovers;
 mod pace;
 mod page;
 mod policy;
+pub mod probe;
 mod read;
 mod slots;
 #[cfg(test)]
@@ -29,6 +31,7 @@ use bytes::Bytes;
 use tokio::sync::{Mutex, Notify, mpsc, oneshot};
 use tokio::task::spawn_local;
 
+pub use leftovers::Leftovers;
 pub use policy::{Mode, Tuning};
 pub use slots::Slots;
 
@@ -80,6 +83,8 @@ struct State {
     arrivals: BTreeMap<u64, Range<u64>>,
     /// Whether changes are admitted.
     open: bool,
+    /// Every write waits for the store, whatever the policy.
+    hurried: bool,
     /// A drain is under way.
     draining: bool,
     /// Changes that were admitted, and are neither wholly staged nor committed yet.
@@ -135,6 +140,7 @@ impl Cache {
             dirty_age_max,
             arrivals: BTreeMap::new(),
             open: false,
+            hurried: false,
             draining: false,
             admitted: 0,
             flushed_before: 0,
@@ -163,6 +169,11 @@ impl Cache {
         let (sender, resizes) = mpsc::unbounded_channel();
         self.resizes.replace(Some(sender));
         resizes
+    }
+
+    /// While this is on no write is answered before it is stored, so one flush leaves nothing to hand over.
+    pub fn hurry(&self, on: bool) {
+        self.state().hurried = on;
     }
 
     /// Why all I/O fails for good, once it does.
@@ -220,7 +231,8 @@ impl Cache {
         })
     }
 
-    fn fence(&self, error: &Error) {
+    /// Fails all I/O from now on.
+    pub fn fence(&self, error: &Error) {
         let mut state = self.state();
         if state.fenced.is_none() {
             tracing::error!("all I/O fails from now on: {error}");

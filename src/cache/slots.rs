@@ -13,19 +13,21 @@ use bytes::{Buf, BufMut};
 use memmap2::MmapMut;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::page::{PAGE_BYTES, SECTOR_BYTES, Sectors};
-use crate::error::{Result, bail};
-use crate::limits::CACHE_BYTES_MAX;
+use super::page::{PAGE_BYTES, Sectors};
+use super::probe;
+use crate::error::Result;
 
-const MAGIC: &[u8; 8] = b"NBDDIRTY";
-const VERSION: u64 = 1;
-const HEADER_BYTES: u64 = PAGE_BYTES;
-/// An entry of the index: sequence number (0 when free), page number, sectors, and a word that is zero.
-const ENTRY_BYTES: u64 = 32;
+pub(super) const MAGIC: &[u8; 8] = b"NBDDIRTY";
+pub(super) const VERSION: u64 = 1;
+pub(super) const HEADER_BYTES: u64 = PAGE_BYTES;
+/// An entry of the index: sequence number (0 when free), page number, sectors, and a checksum.
+pub(super) const ENTRY_BYTES: u64 = 32;
 const SEQUENCE: u64 = 0;
 const PAGE: u64 = 8;
 const SECTORS: u64 = 16;
+const CHECKSUM: u64 = 24;
 /// Memory is reserved up to this many slots at a time: 1 MiB.
 const STEP_MAX: u64 = 256;
 
@@ -65,27 +67,6 @@ impl Slots {
     /// The same, in memory that ends with the process.
     pub fn anonymous(cache_bytes: u64) -> Result<Self> {
         Self::in_file(memfd_create("nbd-dirty", MFdFlags::MFD_CLOEXEC)?.into(), cache_bytes)
-    }
-
-    /// Bytes of the image that `file` holds and the store may lack. The process that wrote it need not be alive.
-    pub fn dirty_bytes(file: &File) -> Result<u64> {
-        let mut header = [0; 24];
-        file.read_exact_at(&mut header, 0)?;
-        let Some(mut fields) = header.strip_prefix(MAGIC) else { bail!(Invalid, "not a file of dirty pages") };
-        let (version, count) = (fields.get_u64_le(), fields.get_u64_le());
-        if version != VERSION || count > CACHE_BYTES_MAX / PAGE_BYTES {
-            bail!(Unsupported, "dirty pages of version {version} with {count} slots");
-        }
-        let mut index = vec![0; (count * ENTRY_BYTES) as usize];
-        file.read_exact_at(&mut index, HEADER_BYTES)?;
-        let mut pages = std::collections::HashMap::<u64, u8>::new();
-        for mut entry in index.chunks(ENTRY_BYTES as usize) {
-            if entry.get_u64_le() != 0 {
-                let page = entry.get_u64_le();
-                *pages.entry(page).or_default() |= entry.get_u8();
-            }
-        }
-        Ok(pages.values().map(|sectors| u64::from(sectors.count_ones()) * SECTOR_BYTES).sum())
     }
 
     pub(super) fn used(&self) -> u64 {
@@ -167,22 +148,40 @@ impl Slots {
     pub(super) fn publish(&mut self, slot: &Slot, page: u64, sectors: Sectors) {
         self.sequence += 1;
         self.set(slot, PAGE, page);
-        self.set(slot, SECTORS, sectors.0.into());
+        self.set(slot, SECTORS, u16::from_le_bytes([sectors.0; 2]).into());
+        self.set(slot, CHECKSUM, checksum(self.sequence, page, sectors, self.data(slot)));
         self.set(slot, SEQUENCE, self.sequence);
     }
 
     /// Narrows a published slot to fewer sectors.
     pub(super) fn narrow(&mut self, slot: &Slot, sectors: Sectors) {
-        self.set(slot, SECTORS, sectors.0.into());
+        self.set(slot, SECTORS, self.get(slot, SECTORS) & !0xff | u64::from(sectors.0));
+    }
+
+    /// Changes bytes of a published slot. This is not one step, but the kernel never changes part of a sector.
+    pub(super) fn patch(&mut self, slot: &Slot, change: impl FnOnce(&mut [u8])) {
+        change(self.data_mut(slot));
+        let published = Sectors((self.get(slot, SECTORS) >> 8) as u8);
+        self.set(slot, CHECKSUM, checksum(self.get(slot, SEQUENCE), self.get(slot, PAGE), published, self.data(slot)));
+    }
+
+    /// Takes a slot out of the index, and keeps it.
+    pub(super) fn unpublish(&mut self, slot: &Slot) {
+        self.set(slot, SEQUENCE, 0);
+    }
+
+    fn get(&self, slot: &Slot, field: u64) -> u64 {
+        (&self.map[(HEADER_BYTES + slot.0 * ENTRY_BYTES + field) as usize..]).get_u64_le()
     }
 
     pub(super) fn release(&mut self, slot: Slot) {
-        self.set(&slot, SEQUENCE, 0);
+        self.unpublish(&slot);
         self.free.push(slot);
     }
 
     /// Stores one word of a slot's entry: after all earlier stores, before all later ones, and never in halves.
     fn set(&mut self, slot: &Slot, field: u64, value: u64) {
+        probe::before_store();
         let word = &mut self.map[(HEADER_BYTES + slot.0 * ENTRY_BYTES + field) as usize..][..8];
         // SAFETY: only an atomic rules out a torn store. The eight bytes are borrowed exclusively, and they are
         // aligned because the mapping starts on a page and every term of the offset is a multiple of eight.
@@ -192,6 +191,12 @@ impl Slots {
     }
 }
 
-fn data_start(count: u64) -> u64 {
+/// Covers all of a slot that stays the same while it is published.
+pub(super) fn checksum(sequence: u64, page: u64, published: Sectors, data: &[u8]) -> u64 {
+    let fields = [sequence.to_le_bytes(), page.to_le_bytes()];
+    xxh3_64_with_seed(fields.as_flattened(), xxh3_64(data) ^ u64::from(published.0))
+}
+
+pub(super) fn data_start(count: u64) -> u64 {
     HEADER_BYTES + (count * ENTRY_BYTES).next_multiple_of(PAGE_BYTES)
 }

@@ -129,7 +129,7 @@ impl Rig {
     }
 
     fn dirty_bytes(&self) -> u64 {
-        Slots::dirty_bytes(&self.file).unwrap()
+        Leftovers::open(self.file.try_clone().unwrap()).unwrap().bytes()
     }
 }
 

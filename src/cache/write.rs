@@ -59,6 +59,12 @@ impl Drop for Ticket<'_> {
     }
 }
 
+impl State {
+    fn writes_through(&self) -> bool {
+        self.hurried || self.policy.writes == Writes::Through
+    }
+}
+
 impl Cache {
     pub(super) async fn write_extent(&self, extent: Extent, durability: Durability) -> Result<()> {
         let range = extent.range();
@@ -69,7 +75,7 @@ impl Cache {
         // A forced yield here would let a later write take this one's place in the queue.
         let turn = unconstrained(self.staging.lock()).await;
         ticket.admit(true).await?;
-        let waits = durability == Durability::Now || self.state().policy.writes == Writes::Through;
+        let waits = durability == Durability::Now || self.state().writes_through();
         let (mut landings, mut done) = (Vec::new(), 0);
         while done < extent.data.len() {
             self.wait(|state| state.dirty.slots.used() < state.dirty_limit()).await?;

@@ -71,6 +71,9 @@ pub enum Command {
         #[arg(long)]
         force: bool,
     },
+    /// Move a device, in use or not, to the binary that runs this command
+    #[command(after_help = "Example:\n  install nbd /usr/local/bin/ && nbd restart /dev/nbd0")]
+    Restart(TargetArgs),
     /// List the mapped devices
     #[command(after_help = "Example:\n  nbd list-mapped --format json")]
     ListMapped {

@@ -1,4 +1,4 @@
-//! The commands that rbd-nbd has too: `map`, `attach`, `unmap`, `detach` and `list-mapped`.
+//! The commands that rbd-nbd has too: `map`, `attach`, `unmap`, `detach` and `list-mapped`. And `restart`.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -210,6 +210,11 @@ pub fn unmap(store: StoreArgs, args: TargetArgs, force: bool) -> Result<()> {
 pub fn detach(store: StoreArgs, args: TargetArgs) -> Result<()> {
     let (host, target, patience) = args.resolve(store)?;
     mapping::detach(&host, &target, patience.unwrap_or(DRAIN_TIME))
+}
+
+pub fn restart(store: StoreArgs, args: TargetArgs) -> Result<()> {
+    let (host, target, patience) = args.resolve(store)?;
+    mapping::restart(&host, &target, patience.unwrap_or(DRAIN_TIME))
 }
 
 pub fn list(store: StoreArgs, state: StateArgs, format: ListFormat, pretty: bool) -> Result<()> {

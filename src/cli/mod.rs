@@ -105,6 +105,7 @@ fn run(arguments: &[OsString]) -> Result<i32> {
         Command::Attach { args, force } => device::map(store, args, Some(force))?,
         Command::Unmap { target, force } => device::unmap(store, target, force)?,
         Command::Detach(target) => device::detach(store, target)?,
+        Command::Restart(target) => device::restart(store, target)?,
         Command::ListMapped { format, pretty_format, state } => device::list(store, state, format, pretty_format)?,
         Command::Provision(args) => volume::provision(store, args)?,
         Command::Mount(args) => volume::mount(store, args)?,

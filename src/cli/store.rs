@@ -28,6 +28,9 @@ pub struct StoreArgs {
     /// Read no configuration file but one given with -c
     #[arg(long, global = true)]
     no_config_file: bool,
+    /// Ignore the options that the monitors have
+    #[arg(long, global = true)]
+    no_mon_config: bool,
     /// The cluster's name, which picks the default files [default: ceph]
     #[arg(long, global = true, value_name = "NAME")]
     cluster: Option<String>,
@@ -70,6 +73,8 @@ impl StoreArgs {
             conf: self.conf.clone().or(self.no_config_file.then(|| "/dev/null".into())),
             settings: self.settings.iter().cloned().chain(monitors).collect(),
             connect_timeout: self.connect_timeout,
+            no_mon_config: self.no_mon_config,
+            waits_for_osds: false,
         }))
     }
 

@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use clap::{Arg, Command, CommandFactory};
 
 use super::args::Cli;
-use crate::store::rados::Cluster;
+use crate::store::rados::Librados;
 
 /// rbd-nbd's commands. Each takes, and ignores, the flags of the others.
 const SHARED: [&str; 5] = ["map", "attach", "unmap", "detach", "list-mapped"];
@@ -78,7 +78,7 @@ impl Flag {
 /// Knows all flags.
 pub struct Grammar {
     root: Command,
-    ceph: OnceCell<Option<&'static Cluster>>,
+    ceph: OnceCell<Option<&'static Librados>>,
 }
 
 impl Grammar {
@@ -88,8 +88,8 @@ impl Grammar {
         Self { root, ceph: OnceCell::new() }
     }
 
-    fn ceph(&self) -> Option<&'static Cluster> {
-        *self.ceph.get_or_init(|| Cluster::blank().ok())
+    fn ceph(&self) -> Option<&'static Librados> {
+        *self.ceph.get_or_init(|| Librados::blank().ok())
     }
 
     /// Whether Ceph takes this value for this option.
@@ -236,8 +236,8 @@ mod tests {
     #[test]
     fn any_ceph_option_is_a_flag() {
         assert_eq!(
-            sorted("--rbd-cache map --debug-rbd 0 --rbd_cache false --no-rbd-cache --no-mon-config disk"),
-            "map disk | rbd_cache=true debug_rbd=0 rbd_cache=false rbd_cache=false no_mon_config=true | "
+            sorted("--rbd-cache map --debug-rbd 0 --rbd_cache false --no-rbd-cache --no_mon_config disk"),
+            "map --no-mon-config disk | rbd_cache=true debug_rbd=0 rbd_cache=false rbd_cache=false | "
         );
         assert_eq!(
             sorted("map disk --pool=rbd -i --kee=secret --no-debug-rbd"),

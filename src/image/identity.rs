@@ -1,9 +1,11 @@
 //! Which image a name stands for, and who has it open.
 
+use std::path::Path;
+
 use serde::{Deserialize, Serialize};
 
 use super::open::find;
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, bail};
 use crate::spec::Spec;
 use crate::store::Store;
 use crate::store::directory::Folder;
@@ -12,7 +14,7 @@ use crate::store::rbd::{Features, HEAD, Header, Message};
 /// An image or a snapshot, whatever it is called. No other has the same, not even a later one of the same name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
-    /// The cluster's fsid. Empty for a directory store.
+    /// The cluster's fsid. For a directory store, its real path.
     pub cluster: String,
     /// The pool's id.
     pub pool: i64,
@@ -24,9 +26,37 @@ pub struct Identity {
     pub snapshot: u64,
 }
 
+/// How an image is found.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub enum Lookup {
+    /// By its name.
+    #[default]
+    ByName,
+    /// By its name, and it must be this one, which was last known by that spec.
+    Expecting(Identity, Box<Spec>),
+    /// Whatever it is called by now.
+    ByIdentity(Identity),
+}
+
+impl Lookup {
+    pub(super) fn check(&self, found: &Identity, spec: &Spec) -> Result<()> {
+        match self {
+            Self::Expecting(wanted, known) if wanted != found && **known != *spec => {
+                bail!(Invalid, "the device belongs to {known}")
+            }
+            Self::Expecting(wanted, _) | Self::ByIdentity(wanted) if wanted != found => {
+                bail!(Invalid, "the device belongs to another image of that name")
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
 impl Identity {
-    pub(super) fn in_directory(id: &str) -> Self {
-        Self { cluster: String::new(), pool: 0, namespace: String::new(), image: id.into(), snapshot: HEAD }
+    pub(super) fn in_directory(root: &Path, spec: &Spec, id: &str) -> Result<Self> {
+        // A copy of an image's folder has the same id.
+        let cluster = root.canonicalize()?.display().to_string();
+        Ok(Self { cluster, pool: 0, namespace: String::new(), image: format!("{spec}/{id}"), snapshot: HEAD })
     }
 
     pub(super) async fn of(header: &Header, snapshot: u64) -> Result<Self> {
@@ -40,6 +70,8 @@ impl Identity {
 pub struct Sighting {
     /// Which it is.
     pub identity: Identity,
+    /// In bytes.
+    pub size: u64,
     header: Option<Header>,
 }
 
@@ -49,12 +81,13 @@ impl Sighting {
         let found = async {
             Result::<Self>::Ok(match store {
                 Store::Directory(root) => {
-                    Self { identity: Identity::in_directory(&Folder::locate(root, spec)?.header()?.id), header: None }
+                    let header = Folder::locate(root, spec)?.header()?;
+                    Self { identity: Identity::in_directory(root, spec, &header.id)?, size: header.size, header: None }
                 }
                 Store::Ceph(options) => {
                     let (_, header) = find(options, spec).await?;
                     let identity = Identity::of(&header, header.snapshot_id(spec).await?).await?;
-                    Self { identity, header: Some(header) }
+                    Self { size: header.revision(identity.snapshot).await?.size, identity, header: Some(header) }
                 }
             })
         };

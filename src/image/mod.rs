@@ -2,6 +2,7 @@
 
 mod catalog;
 mod create;
+mod estate;
 mod identity;
 mod layout;
 mod object_map;
@@ -20,7 +21,8 @@ use futures_util::{StreamExt, stream};
 
 pub use catalog::{Info, info, list, remove};
 pub use create::{Blueprint, create};
-pub use identity::{Identity, Sighting};
+pub use estate::{Client, Estate, Register};
+pub use identity::{Identity, Lookup, Sighting};
 pub use layout::Layout;
 pub use open::{Access, Opened, open};
 pub use steward::Hook;
@@ -66,12 +68,18 @@ impl Image {
         Self { objects, layout, read_only, size: size.into(), map, parent, copies, unreadable, steward }
     }
 
-    /// Gives up the lock and the watch. Nothing may be dirty or in flight.
+    /// Gives up the lock and the watch. Nothing may be dirty or in flight. It fails if we turn out to be fenced.
     pub async fn close(&self) -> Result<()> {
         match &self.steward {
             Some(steward) => steward.close().await,
             None => Ok(()),
         }
+    }
+
+    /// Takes the lock, and from now on lends it only for maintenance.
+    pub async fn keep_lock(&self) -> Result<()> {
+        self.steward.iter().for_each(|steward| steward.insist());
+        self.claim().await
     }
 
     /// Waits until the image is known to be ours to change.

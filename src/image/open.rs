@@ -4,7 +4,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use super::steward::{Hook, Steward};
-use super::{Identity, Image, Layout};
+use super::{Client, Estate, Identity, Image, Layout, Lookup};
 use crate::disk::{Event, Events, Sharing, Upstream};
 use crate::error::{Context, Result, bail};
 use crate::limits::IMAGE_BYTES_MAX;
@@ -19,10 +19,14 @@ use crate::store::rbd::{Catalog, DataObjects, Header, Revision, Settings};
 pub struct Access {
     /// Refuse writes. A snapshot always does.
     pub read_only: bool,
-    /// Keep the lock from other writers, and lend it only for maintenance.
+    /// Refuse an image whose lock `keep_lock` could not keep.
     pub exclusive: bool,
     /// What to run around snapshots.
     pub hook: Option<Rc<dyn Hook>>,
+    /// Which image is meant.
+    pub lookup: Lookup,
+    /// What to take over before anything else is done.
+    pub estate: Option<Estate>,
 }
 
 /// An open image.
@@ -31,6 +35,8 @@ pub struct Opened {
     pub image: Rc<Image>,
     /// Which it is.
     pub identity: Identity,
+    /// Who we are to the store.
+    pub client: Client,
     /// Its news, for the cache above it. They start with what the cache may do.
     pub events: Events,
     /// Ceph's options for it. The directory store has none.
@@ -44,30 +50,61 @@ pub async fn open(store: &Store, spec: &Spec, mut access: Access) -> Result<Open
         if access.read_only && access.exclusive {
             bail!(Invalid, "--exclusive is for writers, and this is read-only");
         }
+        if access.read_only && access.estate.as_ref().is_some_and(|estate| estate.writes.is_some()) {
+            bail!(Invalid, "the device has writes to recover, and this is read-only");
+        }
         match store {
-            Store::Directory(root) => in_directory(root, spec, access.read_only),
+            Store::Directory(root) => in_directory(root, spec, access).await,
             Store::Ceph(options) => in_cluster(options, spec, access).await,
         }
     };
     opened.await.context(|| format!("cannot open {spec}"))
 }
 
-fn in_directory(root: &Path, spec: &Spec, read_only: bool) -> Result<Opened> {
-    let (header, files) = Folder::locate(root, spec)?.open(read_only)?;
-    check_size(header.size)?;
+async fn in_directory(root: &Path, spec: &Spec, access: Access) -> Result<Opened> {
+    let (folder, read_only) = (Folder::locate(root, spec)?, access.read_only);
+    let (header, files) = folder.open(read_only)?;
+    let identity = Identity::in_directory(root, spec, &header.id)?;
+    check_size(header.size).and(access.lookup.check(&identity, spec))?;
     let image = Image::new(Rc::new(files), Layout::new(header.order, None)?, header.size, read_only, None);
+    let client = Client { instance: uuid::Uuid::new_v4().as_u64_pair().1, address: String::new() };
+    let mut estate = access.estate;
+    if let Some(estate) = estate.as_mut().filter(|estate| !estate.predecessors.is_empty() && !read_only) {
+        if folder.last_writer().map_or(estate.writes.is_some(), |writer| !estate.includes(writer)) {
+            estate.forfeit("another process has had the image open for writing since the last server")?;
+        }
+        estate.register.add(&client).and_then(|()| folder.sync_all())?;
+    }
+    if !read_only {
+        folder.sign(client.instance)?;
+    }
+    if let Some(estate) = &mut estate {
+        estate.settle(&image, &client).await?;
+    }
     let (upstream, events) = Upstream::channel();
     drop((upstream.send(Event::Sharing(Sharing::Exclusive)), upstream.send(Event::Resume)));
-    Ok(Opened { image: image.into(), identity: Identity::in_directory(&header.id), events, settings: None })
+    Ok(Opened { image: image.into(), identity, client, events, settings: None })
 }
 
 async fn in_cluster(options: &Options, spec: &Spec, access: Access) -> Result<Opened> {
-    let (catalog, header) = find(options, spec).await?;
-    let settings = Some(catalog.settings(Some(&header)).await?);
-    let snapshot = header.snapshot_id(spec).await?;
+    let (catalog, header, snapshot) = match &access.lookup {
+        Lookup::ByIdentity(Identity { pool, namespace, image, snapshot, .. }) => {
+            let catalog = Catalog::by_id(Cluster::connect(options).await?, *pool, namespace).await?;
+            let header = catalog.find_again(image, &spec.image)?;
+            (catalog, header, *snapshot)
+        }
+        _ => {
+            let (catalog, header) = find(options, spec).await?;
+            let snapshot = header.snapshot_id(spec).await?;
+            (catalog, header, snapshot)
+        }
+    };
     let identity = Identity::of(&header, snapshot).await?;
+    access.lookup.check(&identity, spec)?;
+    let settings = Some(catalog.settings(Some(&header)).await?);
+    let client = Client::of(&header)?;
     let (image, events) = Steward::start(header, snapshot, access).await?;
-    Ok(Opened { image, identity, events, settings })
+    Ok(Opened { image, identity, client, events, settings })
 }
 
 pub(super) async fn find(options: &Options, spec: &Spec) -> Result<(Catalog, Header)> {

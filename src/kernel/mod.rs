@@ -85,35 +85,16 @@ impl Connection {
     pub fn open(setup: Setup) -> Result<Self> {
         let (wanted, timeouts) = (setup.device, setup.timeouts);
         let opened = match Netlink::open()? {
-            Some(netlink) => netlink.connect(setup).map(|device| Self::by_netlink(device, timeouts)),
+            Some(netlink) => netlink
+                .connect(setup)
+                .inspect(|device| device.hasten(timeouts.io))
+                .map(|device| Self { device, ioctl: None }),
             None => ioctl::Session::open(setup).map(|(device, session)| Self { device, ioctl: Some(session) }),
         };
         match (opened, wanted) {
             (Err(error), Some(device)) if error.kind() == Kind::Busy => bail!(Busy, "{device} is in use"),
             (opened, _) => opened.context(|| "cannot set up an nbd device"),
         }
-    }
-
-    /// Offers a new socket to a device. The kernel takes it only in place of one that has closed.
-    pub fn resume(device: Device, socket: OwnedFd, timeouts: Timeouts) -> Result<Self> {
-        let Some(netlink) = Netlink::open()? else {
-            bail!(Unsupported, "before Linux 6.4, {device} can be attached only from the host's network namespace")
-        };
-        match netlink.resume(device, &socket, timeouts).unless(Kind::Invalid) {
-            Ok(None) => {
-                bail!(Unsupported, "{device} was set up by ioctl or has been disconnected, so it takes no server")
-            }
-            resumed => {
-                resumed.map(|_| Self::by_netlink(device, timeouts)).context(|| format!("cannot attach {device}"))
-            }
-        }
-    }
-
-    fn by_netlink(device: Device, timeouts: Timeouts) -> Self {
-        if timeouts.io.is_zero() {
-            device.hasten();
-        }
-        Self { device, ioctl: None }
     }
 
     /// Which way it was set up.
@@ -180,10 +161,27 @@ impl Device {
         self.attribute("queue/fua").is_some_and(|flag| flag == "1")
     }
 
+    /// Offers it a new socket. The kernel takes that only in place of one that has closed.
+    pub fn resume(self, socket: OwnedFd, timeouts: Timeouts) -> Result<()> {
+        let Some(netlink) = Netlink::open()? else {
+            bail!(Unsupported, "before Linux 6.4, {self} can be attached only from the host's network namespace")
+        };
+        if netlink
+            .resume(self, &socket, timeouts)
+            .unless(Kind::Invalid)
+            .context(|| format!("cannot attach {self}"))?
+            .is_none()
+        {
+            bail!(Unsupported, "{self} was set up by ioctl or has been disconnected, so it takes no server");
+        }
+        self.hasten(timeouts.io);
+        Ok(())
+    }
+
     /// Shortens the timer of a device that has no timeout. With several sockets, or on a kernel too old for cookies,
     /// the timer may drop a socket all the same, and is left alone.
-    fn hasten(self) {
-        if self.cookie().is_some() && self.attribute("mq/1/nr_tags").is_none() {
+    fn hasten(self, timeout: Duration) {
+        if timeout.is_zero() && self.cookie().is_some() && self.attribute("mq/1/nr_tags").is_none() {
             // A container's sysfs may be read-only. A change of server then merely takes longer.
             let _ = fs::write(self.sysfs("queue/io_timeout"), SHORT_TIMER);
         }
@@ -220,7 +218,7 @@ impl Device {
     pub fn prepare_for_new_server(self) -> Result<bool> {
         let Some(netlink) = Netlink::open()? else { return Ok(self.cookie().is_some()) };
         let cleared = netlink.clear_timeout(self).unless(Kind::Invalid).context(|| self)?;
-        Ok(cleared.inspect(|()| self.hasten()).is_some())
+        Ok(cleared.inspect(|()| self.hasten(Duration::ZERO)).is_some())
     }
 
     /// Waits until it can be opened, at this size if one is given, and gives its `pid`.

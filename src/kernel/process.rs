@@ -30,6 +30,17 @@ pub fn all() -> Result<Vec<u32>> {
     numbers_in("/proc")
 }
 
+/// Whether a process that we can see, other than `except`, has this device open.
+pub fn any_has_open(node: &Path, except: Option<u32>) -> Result<bool> {
+    let has_it = |pid: u32| {
+        let descriptors = numbers_in(&format!("/proc/{pid}/fd")).unwrap_or_default();
+        descriptors
+            .iter()
+            .any(|number| fs::read_link(format!("/proc/{pid}/fd/{number}")).is_ok_and(|file| file == node))
+    };
+    Ok(all()?.into_iter().filter(|pid| Some(*pid) != except).any(has_it))
+}
+
 fn numbers_in(folder: &str) -> Result<Vec<u32>> {
     let entries = fs::read_dir(folder).context(|| folder)?;
     Ok(entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect())
@@ -47,6 +58,14 @@ pub fn become_daemon() -> Result<()> {
     let program = command_line("self").into_iter().next().unwrap_or_default();
     let name = Path::new(&program).file_name().unwrap_or_default().as_encoded_bytes();
     Ok(nix::sys::prctl::set_name(&CString::new(name).unwrap_or_default())?)
+}
+
+/// For a process that dirty pages wait for, and its later threads and children. Its allocations then neither start
+/// write-back nor are throttled behind its own device, and the OOM killer takes it last.
+pub fn shield_from_memory_pressure() -> Result<()> {
+    let score = fs::write("/proc/self/oom_score_adj", "-999").context(|| "cannot lower the OOM score");
+    let flusher = rustix::process::configure_io_flusher_behavior(true).map_err(std::io::Error::from);
+    flusher.context(|| "cannot set PR_SET_IO_FLUSHER (it needs Linux 5.6 and CAP_SYS_RESOURCE)").and(score)
 }
 
 /// Overwrites these bytes of `/proc/self/cmdline`, which every user can read, with `x`.

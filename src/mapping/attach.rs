@@ -5,10 +5,11 @@ use std::fs::File;
 use super::folder::{Folder, StateDir, Subject};
 use super::host::{Host, Target};
 use super::label::Label;
-use super::worker::Ready;
+
 use crate::error::{Result, bail};
+use crate::image::Lookup;
 use crate::kernel::{BLOCK_BYTES, Device};
-use crate::spec::human_size;
+use crate::spec::{Spec, human_size};
 use crate::stack::Config;
 
 /// Refuses a device that has a server, or another cookie. Callers of rbd-nbd match these messages.
@@ -28,16 +29,20 @@ pub(super) struct Vacancy {
     pub device: Device,
     /// The mapping's folder, and the holder's lock on it, if it is still there.
     pub folder: Option<(Folder, File)>,
-    subject: Option<Subject>,
-    force: bool,
+    /// How to be sure of the image.
+    pub lookup: Lookup,
+    pub force: bool,
 }
 
 impl Vacancy {
-    /// Refuses, unless `force` is given, a device whose answered writes may not all be in the store.
-    pub fn claim(state: &StateDir, device: Device, force: bool) -> Result<Self> {
+    /// Refuses another image and, unless `force` is given, a device whose answered writes cannot all be accounted for.
+    pub fn claim(state: &StateDir, config: &Config, device: Device, force: bool) -> Result<Self> {
         let label = Label::read(device);
         let mut found = state.mappings()?;
         found.retain(|(_, record)| record.device == device && record.is_connected());
+        // A forced attach from another state folder leaves a stale one behind.
+        let needed = label.as_ref().and_then(|label| label.needs.as_ref()?.file_name());
+        found.sort_by_key(|(folder, _)| folder.0.file_name() == needed);
         let (folder, record) = found.pop().unzip();
         let lock = folder.as_ref().map(Folder::claim).transpose()?;
 
@@ -56,27 +61,31 @@ impl Vacancy {
         if let Some(risk) = risk.filter(|_| !force) {
             bail!(Io, "{device} cannot go on safely: {risk}; unmount and unmap it, or give --force and lose them");
         }
-        let subject = record.map(|record| record.subject).or(label.map(|label| label.subject));
-        Ok(Self { device, folder: folder.zip(lock), subject, force })
-    }
-
-    /// Refuses any image but the one that the device has been showing.
-    pub fn check(&self, config: &Config, ready: &Ready) -> Result<()> {
-        let (device, spec) = (self.device, &config.spec);
+        if folder.is_none() && label.is_none() {
+            tracing::warn!(
+                "nothing records how the last server of {device} ended; if it was killed, its cache is lost"
+            );
+        }
+        let spec = &config.spec;
         if config.read_only && !spec.is_snapshot() && !device.is_read_only() {
             bail!(Invalid, "{device} is writable; attach it without --read-only");
         }
-        match &self.subject {
-            Some(Subject { identity: Some(identity), .. }) if *identity == ready.identity => return Ok(()),
-            Some(Subject { spec: shown, identity, .. }) if identity.is_some() || shown != spec => {
-                let other = if shown == spec { "another image of that name" } else { "not that image" };
-                bail!(Invalid, "{device} belongs to {shown}, and {spec} is {other}");
+        let lookup = match record.map(|record| record.subject).or(label.map(|label| label.subject)) {
+            Some(Subject { identity: Some(identity), spec: shown, .. }) => Lookup::Expecting(identity, shown.into()),
+            Some(Subject { spec: shown, .. }) if shown != *spec => {
+                bail!(Invalid, "{device} belongs to {shown}, not to {spec}")
             }
-            _ => {}
-        }
-        // Only a name, or nothing, is known. The size also tells a device that showed an image's decrypted content.
-        if !self.force && device.blocks() != Some(ready.size / BLOCK_BYTES) {
-            let [ours, its] = [ready.size, device.blocks().unwrap_or(0) * BLOCK_BYTES].map(human_size);
+            _ => Lookup::ByName,
+        };
+        Ok(Self { device, folder: folder.zip(lock), lookup, force })
+    }
+
+    /// Refuses an image of this size, if nothing better shows that it is the device's own.
+    pub fn check(&self, spec: &Spec, size: u64) -> Result<()> {
+        let device = self.device;
+        // The size also tells a device that showed an image's decrypted content.
+        if matches!(self.lookup, Lookup::ByName) && !self.force && device.blocks() != Some(size / BLOCK_BYTES) {
+            let [ours, its] = [size, device.blocks().unwrap_or(0) * BLOCK_BYTES].map(human_size);
             bail!(
                 Invalid,
                 "{device} has {its} and {spec} has {ours}, so it is another image or was decrypted; \

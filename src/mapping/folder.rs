@@ -1,27 +1,28 @@
 //! The state folder, with one folder inside for each mapping. `docs/formats.md` describes the files.
 //!
-//! The holder keeps a `flock` on the mapping's folder, and the worker one on the dirty pages. That shows who is alive,
+//! The holder keeps a `flock` on the mapping's folder, and the worker one on a file in it. That shows who is alive,
 //! from any pid namespace and with no pid to go stale.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::cache::Slots;
 use crate::error::{Context, Error, Kind, Result, bail};
 use crate::image::Identity;
 use crate::kernel::{Device, Interface, process, wait_until};
-use crate::spec::{Spec, human_size};
+use crate::spec::Spec;
 
 const FORMAT: u32 = 1;
 const FOLDER_PREFIX: &str = "mapping-";
 const RECORD_FILE: &str = "mapping.json";
-const DIRTY_FILE: &str = "dirty";
-const INHERITED_FILE: &str = "inherited";
+const WORKER_FILE: &str = "worker";
+const ENDING_FILE: &str = "ending";
 const FENCED_FILE: &str = "fenced";
 const FAILED_FILE: &str = "failed";
 const FROZEN_FILE: &str = "frozen";
@@ -118,6 +119,7 @@ impl StateDir {
             DirBuilder::new().mode(0o700).create(&folder.0)?;
             let lock = File::open(&folder.0)?;
             lock.lock()?;
+            folder.end_line()?;
             Ok((folder, lock))
         };
         create().context(|| format!("cannot use the state folder {} (NBD_STATE_DIR)", self.0.display()))
@@ -149,7 +151,7 @@ impl Folder {
     }
 
     fn has_worker(&self) -> bool {
-        is_locked(&self.0.join(DIRTY_FILE))
+        is_locked(&self.0.join(WORKER_FILE))
     }
 
     pub fn has_process(&self) -> bool {
@@ -165,64 +167,73 @@ impl Folder {
         self.0.join(FROZEN_FILE)
     }
 
+    /// Makes this process the folder's worker, once the last one is gone. The lock lasts until our very end.
+    pub fn enlist_worker(&self) -> Result<()> {
+        let file = File::create(self.0.join(WORKER_FILE))?;
+        file.lock()?;
+        std::mem::forget(file);
+        Ok(())
+    }
+
     /// `None` until the device is ready.
     pub fn record(&self) -> Result<Option<Record>> {
+        self.read_json(RECORD_FILE)
+    }
+
+    pub fn write_record(&self, record: &Record) -> Result<()> {
+        self.write_json(RECORD_FILE, record)
+    }
+
+    pub fn read_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         #[derive(Deserialize)]
         struct Anything {}
-        let path = self.0.join(RECORD_FILE);
-        let read = || -> Result<Record> {
+        let path = self.0.join(name);
+        let read = || -> Result<T> {
             let text = fs::read(&path)?;
             match serde_json::from_slice::<Versioned<Anything>>(&text)?.format {
-                FORMAT => Ok(serde_json::from_slice::<Versioned<Record>>(&text)?.content),
+                FORMAT => Ok(serde_json::from_slice::<Versioned<T>>(&text)?.content),
                 format => bail!(Unsupported, "a newer nbd wrote it, in format {format}"),
             }
         };
         read().unless(Kind::NotFound).context(|| format!("cannot read {}", path.display()))
     }
 
-    pub fn write_record(&self, record: &Record) -> Result<()> {
-        let (path, draft) = (self.0.join(RECORD_FILE), self.0.join("mapping.new"));
-        let text = serde_json::to_string_pretty(&Versioned { format: FORMAT, content: record })?;
-        fs::write(&draft, text + "\n")
-            .and_then(|()| fs::rename(draft, &path))
-            .context(|| format!("cannot write {}", path.display()))
-    }
-
-    /// Makes the file for dirty pages. It is locked while it or a clone of it is open. The last worker's is set aside.
-    pub fn create_dirty_file(&self) -> Result<File> {
-        let (dirty, inherited) = (self.0.join(DIRTY_FILE), self.0.join(INHERITED_FILE));
-        // A worker that has not settled its inheritance has served nothing.
-        if inherited.exists() { fs::remove_file(dirty) } else { fs::rename(dirty, inherited) }
-            .unless(Kind::NotFound)?;
-        let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(self.0.join(DIRTY_FILE))?;
-        file.lock()?;
-        Ok(file)
-    }
-
-    /// Drops what earlier workers have left. That comes before the first request is served.
-    pub fn settle_inheritance(&self) -> Result<()> {
-        let remove = |name| fs::remove_file(self.0.join(name)).unless(Kind::NotFound).map(drop);
-        [INHERITED_FILE, FAILED_FILE, FENCED_FILE].into_iter().try_for_each(remove)
+    /// Replaces a file in one step. The old one becomes the next draft, so that this works in a folder that dirty pages
+    /// have filled.
+    pub fn write_json(&self, name: &str, content: &impl Serialize) -> Result<()> {
+        let (path, draft) = (self.0.join(name), self.0.join(name).with_extension("new"));
+        let text = serde_json::to_string_pretty(&Versioned { format: FORMAT, content })? + "\n";
+        let write = || -> Result<()> {
+            let is_first = !path.exists();
+            for _ in 0..if is_first { 2 } else { 1 } {
+                let file = File::options().write(true).create(true).truncate(false).open(&draft)?;
+                file.write_all_at(text.as_bytes(), 0).and_then(|()| file.set_len(text.len() as u64))?;
+                let exchanged = renameat_with(CWD, &draft, CWD, &path, RenameFlags::EXCHANGE);
+                exchanged.or_else(|_| fs::rename(&draft, &path))?;
+            }
+            Ok(())
+        };
+        write().context(|| format!("cannot write {}", path.display()))
     }
 
     /// Why no new worker may go on where the last one ended, if there is a reason.
     pub fn obstacle(&self) -> Option<String> {
-        self.mark(FENCED_FILE).or_else(|| self.failure()).or_else(|| match self.dirty_bytes() {
-            Ok(0) => None,
-            Ok(bytes) => Some(format!("its worker died with {} of writes not stored", human_size(bytes))),
-            Err(error) => Some(error.to_string()),
-        })
+        self.mark(FENCED_FILE).or_else(|| self.failure())
     }
 
-    /// How many bytes of answered writes the store may not have.
-    pub fn dirty_bytes(&self) -> Result<u64> {
-        let path = Some(self.0.join(INHERITED_FILE)).filter(|path| path.exists()).unwrap_or(self.0.join(DIRTY_FILE));
-        let count = || -> Result<u64> {
-            let file = File::open(&path)?;
-            // A worker that writes through leaves the file empty.
-            if file.metadata()?.len() == 0 { Ok(0) } else { Slots::dirty_bytes(&file) }
-        };
-        Ok(count().unless(Kind::NotFound).context(|| format!("cannot read {}", path.display()))?.unwrap_or(0))
+    pub fn clear_obstacles(&self) -> Result<()> {
+        [FAILED_FILE, FENCED_FILE]
+            .iter()
+            .try_for_each(|name| fs::remove_file(self.0.join(name)).unless(Kind::NotFound).map(drop))
+    }
+
+    /// Leaves word for the holder that the device is being unmapped, and needs no new worker.
+    pub fn mark_ending(&self) -> Result<()> {
+        File::create(self.0.join(ENDING_FILE)).unless(Kind::NotFound).map(drop)
+    }
+
+    pub fn is_ending(&self) -> bool {
+        self.0.join(ENDING_FILE).exists()
     }
 
     /// Leaves word for `unmap` that the worker could not store everything.
@@ -240,7 +251,9 @@ impl Folder {
     }
 
     fn mark(&self, name: &str) -> Option<String> {
-        fs::read_to_string(self.0.join(name)).ok().map(|text| text.trim_end().into())
+        fs::read_to_string(self.0.join(name))
+            .ok()
+            .map(|text| if text.is_empty() { name.into() } else { text.trim_end().into() })
     }
 
     pub fn remove(&self) -> Result<()> {

@@ -1,33 +1,31 @@
 //! `map` and `attach`, and the holder that they leave behind.
 
 use std::ffi::OsString;
-use std::io;
+use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
-
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::{io, thread};
 
-use std::process::{Child, Stdio};
-use std::thread;
-
-use nix::sys::signal::{SigSet, Signal, kill};
-use nix::unistd::{Pid, dup2_stdin};
+use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::dup2_stdin;
 use serde::{Deserialize, Serialize};
-use tracing::{error, info};
+use tracing::warn;
 use uuid::Uuid;
 
 use super::attach::Vacancy;
 use super::channel::Channel;
+use super::crew::{Crew, Worker};
 use super::folder::{Folder, Record, StateDir, Subject};
 use super::hook::Program;
-use super::worker::{Ending, Order, Ready};
-use super::{HOLDER_VARIABLE, this_program};
+use super::orders::{Command, Ready, Role};
+use super::supervisor::Supervisor;
+use super::{HOLDER_VARIABLE, THIS_BINARY, socket, systemd, untied};
 use crate::error::{Context, Result, bail};
-use crate::kernel::{BLOCK_BYTES, Connection, Device, Setup, Timeouts, process};
+use crate::image::Lookup;
+use crate::kernel::{BLOCK_BYTES, Connection, Device, Interface, Setup, Timeouts, process};
 use crate::log;
 use crate::protocol::Export;
-use crate::server::{has_hung_up, widen_socket};
-use crate::spec::human_size;
 use crate::stack::Config;
 
 /// What a holder is asked for. It may hold a key, so it has no `Debug`.
@@ -72,7 +70,7 @@ pub enum Place {
 pub fn map(request: &Request, command_line: &[OsString]) -> Result<Device> {
     let Some((name, arguments)) = command_line.split_first() else { bail!(Invalid, "the command line is empty") };
     let (ours, holders) = UnixStream::pair()?;
-    let mut holder = this_program();
+    let mut holder = untied(THIS_BINARY);
     holder.arg0(name).args(arguments).env(HOLDER_VARIABLE, "1").stdin(OwnedFd::from(holders));
     let mut child = holder.spawn().context(|| "cannot start the mapping's process")?;
     drop(holder);
@@ -103,138 +101,147 @@ pub fn hold_if_asked() -> Option<Result<()>> {
 pub fn hold(request: &Request, announce: &(dyn Fn(Device) -> Result<()> + Sync)) -> Result<()> {
     // A signal that reached the thread inside the driver would tear the device down.
     SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]).thread_block()?;
+    let protection = process::shield_from_memory_pressure();
     let _log = log::start(&request.log, &request.config.spec)?;
+    protection.unwrap_or_else(|error| warn!("{error}; the device may stall when memory is short"));
     let mut vacancy = match request.place {
-        Place::Attach { device, force } => Some(Vacancy::claim(&request.state, device, force)?),
+        Place::Attach { device, force } => Some(Vacancy::claim(&request.state, &request.config, device, force)?),
         Place::New(_) => None,
     };
     let inherited = vacancy.as_mut().and_then(|vacancy| vacancy.folder.take());
     let is_new = inherited.is_none();
     let (folder, _lock) = inherited.map_or_else(|| request.state.create(), Ok)?;
-
-    let (kernels, workers) = UnixStream::pair()?;
-    [&kernels, &workers].into_iter().for_each(widen_socket);
-    let (control, workers_control) = UnixStream::pair()?;
-    let mut worker = super::helper("worker")
-        .arg(&folder.0)
-        .stdin(OwnedFd::from(workers_control))
-        .stdout(OwnedFd::from(workers.try_clone()?))
-        .stderr(Stdio::inherit())
-        .spawn()
-        .context(|| "cannot start the worker")?;
-    forward_signals(&worker);
-
-    // However this ends, the worker's channel closes or it has its record, and so it ends or serves.
-    let start = Start { request, folder: &folder, vacancy, worker: Channel::new(control), worker_pid: worker.id() };
-    let started = start.run(kernels, workers, announce);
-    let status = worker.wait()?;
-    if let Err(error) = started {
-        return if is_new { folder.remove().and(Err(error)) } else { Err(error) };
+    if std::env::var_os(HOLDER_VARIABLE).is_some() {
+        let left = systemd::leave_service(&folder, &request.config.spec);
+        left.unwrap_or_else(|error| warn!("the mapping will end with the service that started it: {error}"));
     }
-    let Some(record) = folder.record()? else { return Ok(()) };
-    request.hook.iter().for_each(|hook| hook.thaw(&folder, record.device));
-    match Ending::of(status) {
-        Some(_) if record.is_connected() => info!("stopped with everything stored; `attach` goes on, `unmap` ends it"),
-        Some(_) => {
-            record.device.tidy();
-            folder.remove()?;
-        }
-        None => {
-            let lost = human_size(folder.dirty_bytes()?);
-            error!("the worker ended ({status}) with {lost} of writes not stored; the device fails until `nbd unmap`");
-            bail!(Io, "the worker of {} failed; see the log", record.device);
-        }
-    }
-    Ok(())
-}
-
-fn forward_signals(worker: &Child) {
-    let worker = Pid::from_raw(worker.id() as i32);
-    thread::spawn(move || {
-        while SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]).wait().is_ok() {
-            let _ = kill(worker, Signal::SIGTERM);
-        }
+    let held = Crew::new(request, &folder).and_then(|crew| match &vacancy {
+        Some(vacancy) => take_over(request, &folder, crew, vacancy, announce),
+        None => connect(request, &folder, crew, announce),
     });
-}
-
-struct Start<'a> {
-    request: &'a Request,
-    folder: &'a Folder,
-    vacancy: Option<Vacancy>,
-    worker: Channel,
-    worker_pid: u32,
-}
-
-impl Start<'_> {
-    /// Has the worker open the image, connects the device, and tells the caller. For a device that was set up by ioctl
-    /// it returns only when that has ended.
-    fn run(
-        mut self,
-        kernels: UnixStream,
-        workers: UnixStream,
-        announce: &(dyn Fn(Device) -> Result<()> + Sync),
-    ) -> Result<()> {
-        let Request { config, timeouts, .. } = self.request;
-        let ready = self.open_image()?;
-        std::env::set_current_dir("/")?;
-        let size = ready.size;
-        let connection = match (&self.vacancy, self.request.place) {
-            (Some(vacancy), _) => {
-                vacancy.check(config, &ready)?;
-                let connection = Connection::resume(vacancy.device, kernels.into(), *timeouts)?;
-                // The kernel drops a socket that it has no place for, and reports success.
-                if has_hung_up(&workers) {
-                    bail!(Busy, "{} still has a server", vacancy.device);
-                }
-                connection
-            }
-            (None, Place::New(device)) => {
-                let flags = Export { size, read_only: ready.read_only }.kernel_flags(self.request.trim);
-                let cookie = &self.request.cookie.clone().unwrap_or_else(|| Uuid::new_v4().to_string());
-                Connection::open(Setup { device, socket: kernels.into(), size, flags, cookie, timeouts: *timeouts })?
-            }
-            (None, Place::Attach { .. }) => unreachable!("an attach has its vacancy"),
-        };
-        drop(workers);
-        let (device, interface, is_new) = (connection.device, connection.interface(), self.vacancy.is_none());
-        let finish = move || -> Result<()> {
-            let store = config.store.directory().map(Into::into);
-            let record = Record {
-                subject: Subject { spec: config.spec.clone(), store, identity: Some(ready.identity) },
-                device,
-                interface,
-                pid: device.wait_until_ready(is_new.then_some(size))?,
-                cookie: device.cookie().unwrap_or_default(),
-                holder_pid: std::process::id(),
-                worker_pid: self.worker_pid,
-            };
-            self.folder.write_record(&record)?;
-            self.worker.send(&record)?;
-            if !is_new {
-                // The image may have been resized while the device had no server. The worker sees to that.
-                let _ = device.wait_until_ready(Some(size));
-            }
-            // A caller that has gone will look for the device if it comes back.
-            announce(device).or_else(|error| if is_new { Err(error) } else { Ok(()) })
-        };
-        thread::scope(|scope| {
-            let finished = scope.spawn(move || finish().inspect_err(|_| drop(is_new.then(|| device.disconnect()))));
-            // This ends with an error whenever the socket closes first, and the worker's end says all about that.
-            let _ = connection.run();
-            finished.join().expect("a panic aborts")
-        })
+    if is_new && matches!(folder.record(), Ok(None)) {
+        folder.remove()?;
     }
+    held
+}
 
-    fn open_image(&mut self) -> Result<Ready> {
-        let Request { config, log, hook, state_is_fleeting, .. } = self.request;
-        let (config, log, hook) = (config.clone(), log.clone(), hook.clone());
-        self.worker.send(&Order { config, log, hook, state_is_fleeting: *state_is_fleeting })?;
-        match self.worker.receive::<Result<Ready>>()? {
-            None => bail!(Io, "the worker died while opening the image"),
-            Some(Ok(ready)) if ready.size < BLOCK_BYTES => {
-                bail!(Invalid, "the image is smaller than one {BLOCK_BYTES}-byte block")
+/// Starts a worker, and waits until it has opened the image.
+fn open(crew: &mut Crew, socket: &UnixStream, role: Role, lookup: Lookup) -> Result<(Worker, Ready)> {
+    let mut worker = crew.spawn(&crew.program, socket, role, lookup)?;
+    let ready = crew.opened(&mut worker)?.expect("only a relief answers before it has the image");
+    let _ = std::env::set_current_dir("/");
+    Ok((worker, ready))
+}
+
+/// Has the worker serve, and waits until it does.
+fn start(crew: &mut Crew, folder: &Folder, worker: &mut Worker, record: &Record) -> Result<()> {
+    folder.write_record(record)?;
+    worker.tell(&Command::Serve(record.clone().into()));
+    crew.answer(worker)?.map(drop).or_else(|status| bail!(Io, "the worker ended at once ({status}); see the log"))
+}
+
+fn describe(
+    request: &Request,
+    ready: Ready,
+    device: Device,
+    interface: Interface,
+    pid: u32,
+    worker: &Worker,
+) -> Record {
+    let Config { spec, store, .. } = &request.config;
+    let subject =
+        Subject { spec: spec.clone(), store: store.directory().map(Into::into), identity: Some(ready.identity) };
+    let (cookie, holder_pid) = (device.cookie().unwrap_or_default(), std::process::id());
+    Record { subject, device, interface, cookie, pid, holder_pid, worker_pid: worker.pid() }
+}
+
+/// `map`.
+fn connect(
+    request: &Request,
+    folder: &Folder,
+    mut crew: Crew,
+    announce: &(dyn Fn(Device) -> Result<()> + Sync),
+) -> Result<()> {
+    let (kernels, socket) = socket::pair()?;
+    let (mut worker, ready) = open(&mut crew, &socket, Role::First, Lookup::ByName)?;
+    let Ready { size, read_only, .. } = ready;
+    let set_up = || {
+        if size < BLOCK_BYTES {
+            bail!(Invalid, "the image is smaller than one {BLOCK_BYTES}-byte block");
+        }
+        let device = if let Place::New(device) = request.place { device } else { None };
+        let (flags, timeouts) = (Export { size, read_only }.kernel_flags(request.trim), request.timeouts);
+        let cookie = &request.cookie.clone().unwrap_or_else(|| Uuid::new_v4().to_string());
+        Connection::open(Setup { device, socket: kernels.into(), size, flags, cookie, timeouts })
+    };
+    let connection = match set_up() {
+        Ok(connection) => connection,
+        Err(error) => {
+            worker.dismiss();
+            return Err(error);
+        }
+    };
+    let (device, interface) = (connection.device, connection.interface());
+    let supervise = move || {
+        let started = device.wait_until_ready(Some(size)).and_then(|pid| {
+            let record = describe(request, ready, device, interface, pid, &worker);
+            start(&mut crew, folder, &mut worker, &record).and_then(|()| announce(device)).map(|()| record)
+        });
+        match started {
+            Ok(record) => Supervisor { request, folder, crew, record, socket, deaths: 0 }.run(worker),
+            Err(error) => {
+                let _ = device.disconnect();
+                worker.dismiss();
+                folder.remove().and(Err(error))
             }
-            Some(ready) => ready,
+        }
+    };
+    let span = tracing::Span::current();
+    thread::scope(|scope| {
+        let supervised = scope.spawn(|| span.in_scope(supervise));
+        // This ends with an error whenever the socket closes first, and the worker's end says all about that.
+        let _ = connection.run();
+        supervised.join().expect("a panic aborts")
+    })
+}
+
+/// `attach`.
+fn take_over(
+    request: &Request,
+    folder: &Folder,
+    mut crew: Crew,
+    vacancy: &Vacancy,
+    announce: &dyn Fn(Device) -> Result<()>,
+) -> Result<()> {
+    let Vacancy { device, force, .. } = *vacancy;
+    // This shows that there is no other server before we touch the image, and stops the kernel's countdown.
+    let socket = socket::reconnect(device, request.timeouts)?;
+    let started =
+        open(&mut crew, &socket, Role::Heir { force }, vacancy.lookup.clone()).and_then(|(mut worker, ready)| {
+            let size = ready.size;
+            let started =
+                vacancy.check(&request.config.spec, size).and(device.wait_until_ready(None)).and_then(|pid| {
+                    let record = describe(request, ready, device, Interface::Netlink, pid, &worker);
+                    start(&mut crew, folder, &mut worker, &record).map(|()| record)
+                });
+            match started {
+                Ok(record) => Ok((worker, record, size)),
+                Err(error) => {
+                    worker.dismiss();
+                    Err(error)
+                }
+            }
+        });
+    match started {
+        Ok((worker, record, size)) => {
+            // The worker is resizing the device if need be. A caller that has gone will look for it if it comes back.
+            let _ = (device.wait_until_ready(Some(size)), announce(device));
+            Supervisor { request, folder, crew, record, socket, deaths: 0 }.run(worker)
+        }
+        Err(error) => {
+            let _ = socket.shutdown(Shutdown::Both);
+            socket::abandon(device, request.timeouts);
+            Err(error)
         }
     }
 }

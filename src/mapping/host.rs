@@ -92,9 +92,13 @@ impl Mapping {
     /// Signals the process that serves it.
     pub(super) fn signal(&self, signal: Signal) -> Result<()> {
         let pid = match &self.owner {
-            Owner::Ours(folder, record) if folder.is_worker(record.worker_pid) => record.worker_pid,
+            // The record may be newer by now.
+            Owner::Ours(folder, _) => match folder.record()?.filter(|record| folder.is_worker(record.worker_pid)) {
+                Some(record) => record.worker_pid,
+                None => bail!(NotFound, "the worker of {} is not running, or is in another pid namespace", self.device),
+            },
             Owner::Process(pid) => *pid,
-            _ => bail!(NotFound, "the server of {} cannot be seen from this pid namespace", self.device),
+            Owner::Unknown => bail!(NotFound, "{} has no server", self.device),
         };
         Ok(kill(Pid::from_raw(pid as i32), signal)?)
     }

@@ -1,16 +1,24 @@
 //! The life of a mapped device.
 //!
 //! A mapping is two processes and a folder. The *holder* is what `map` leaves behind: it connects the device, so its
-//! pid is the one in sysfs, and never talks to Ceph. Its child, the *worker*, serves the I/O. The folder says which
+//! pid is the one in sysfs, and never talks to Ceph. Its child, the *worker*, serves the I/O, and is replaced if it dies.
+//! The folder says which
 //! image the device is, and keeps the worker's dirty pages. `unmap` needs neither process to be alive.
 
 mod attach;
 mod channel;
+mod crew;
 mod folder;
 mod holder;
 mod hook;
 mod host;
 mod label;
+mod lineage;
+mod orders;
+mod restart;
+mod socket;
+mod supervisor;
+mod systemd;
 mod unmap;
 mod worker;
 
@@ -19,25 +27,29 @@ pub use folder::StateDir;
 pub use holder::{Place, Request, hold, hold_if_asked, map};
 pub use hook::Program;
 pub use host::{Host, Invocation, Mapping, Target};
+pub use restart::restart;
 pub use unmap::{Unmapped, detach, sync_device, unmap};
 pub use worker::work;
 
+use std::ffi::OsStr;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 /// Tells a process that it is a holder, whatever its arguments say.
 const HOLDER_VARIABLE: &str = "NBD_INTERNAL_HOLDER";
 
-/// This very binary, with no tie to our standard streams.
-fn this_program() -> Command {
-    let mut program = Command::new("/proc/self/exe");
+const THIS_BINARY: &str = "/proc/self/exe";
+
+/// A binary of ours, with no tie to our standard streams.
+fn untied(binary: impl AsRef<OsStr>) -> Command {
+    let mut program = Command::new(binary);
     program.env_remove(HOLDER_VARIABLE).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
     program
 }
 
-/// This very binary, to be run with one of its hidden commands.
-fn helper(command: &str) -> Command {
-    let mut helper = this_program();
+/// The same, to be run with one of its hidden commands.
+fn helper(binary: impl AsRef<OsStr>, command: &str) -> Command {
+    let mut helper = untied(binary);
     helper.arg0("nbd").arg(command);
     helper
 }

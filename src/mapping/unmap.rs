@@ -38,6 +38,9 @@ pub fn unmap(host: &Host, target: &Target, force: bool, patience: Duration) -> R
         if !force {
             drain.check(&mapping, patience).context(|| format!("{device} stays mapped"))?;
         }
+        if let Owner::Ours(folder, _) = &mapping.owner {
+            folder.mark_ending()?;
+        }
         device.disconnect()?;
     }
     let mut loss = matches!(drain, Drain::Failed | Drain::TimedOut).then(|| "its last flush failed".to_owned());
@@ -60,7 +63,7 @@ pub fn unmap(host: &Host, target: &Target, force: bool, patience: Duration) -> R
     }
     device.tidy();
     if let Owner::Ours(folder, _) = &mapping.owner {
-        let failure = loss_in(folder)?;
+        let failure = loss_in(folder);
         folder.remove()?;
         if let Some(failure) = failure.as_ref().filter(|_| !force) {
             bail!(Io, "{device} is unmapped, but {failure}");
@@ -70,11 +73,12 @@ pub fn unmap(host: &Host, target: &Target, force: bool, patience: Duration) -> R
     Ok(Unmapped { device, loss })
 }
 
-fn loss_in(folder: &Folder) -> Result<Option<String>> {
-    Ok(match folder.dirty_bytes()? {
-        0 => folder.failure(),
-        bytes => Some(format!("{bytes} bytes of writes were lost")),
-    })
+fn loss_in(folder: &Folder) -> Option<String> {
+    match folder.dirty_bytes() {
+        Ok(0) => folder.failure(),
+        Ok(bytes) => Some(format!("{bytes} bytes of writes were lost")),
+        Err(error) => Some(format!("writes may have been lost: {error}")),
+    }
 }
 
 /// Stops a device's server and leaves the device waiting for `attach`. One that cannot be drained keeps its server.
@@ -108,7 +112,9 @@ pub fn detach(host: &Host, target: &Target, patience: Duration) -> Result<()> {
         bail!(TimedOut, "the server of {device} is still waiting for the store, and ends once that has all writes");
     }
     match &mapping.owner {
-        Owner::Ours(folder, _) => loss_in(folder)?.map_or(Ok(()), |loss| bail!(Io, "{device} is detached, but {loss}")),
+        Owner::Ours(folder, _) => {
+            loss_in(folder).or(folder.obstacle()).map_or(Ok(()), |loss| bail!(Io, "{device} is detached, but {loss}"))
+        }
         _ => Ok(()),
     }
 }
@@ -130,7 +136,7 @@ impl Drain {
         }
         // A server that we cannot see may be remote or in another pid namespace, but has most likely died.
         let is_attended = mapping.server().is_some() || mapping.device.pid().is_some_and(process::is_alive);
-        let mut helper = super::helper("sync-device").arg(mapping.device.path()).spawn()?;
+        let mut helper = super::helper(super::THIS_BINARY, "sync-device").arg(mapping.device.path()).spawn()?;
         wait_until(if is_attended { patience } else { LAST_CHANCE }, || !matches!(helper.try_wait(), Ok(None)));
         Ok(match helper.try_wait()? {
             Some(status) if status.success() => Self::Done,
@@ -143,7 +149,7 @@ impl Drain {
     /// Refuses to go on if that may give up writes. A device that is broken may go only if it is known to hold none.
     fn check(self, mapping: &Mapping, patience: Duration) -> Result<()> {
         let dirty_bytes = match (&mapping.owner, self) {
-            (Owner::Ours(folder, _), _) => Some(folder.dirty_bytes()?),
+            (Owner::Ours(folder, _), _) => folder.dirty_bytes().ok(),
             // What a dead rbd-nbd had is gone already.
             (_, Self::NoServer) if Label::read(mapping.device).is_none_or(|label| label.needs.is_none()) => Some(0),
             _ => None,
@@ -151,7 +157,7 @@ impl Drain {
         let why = match self {
             Self::TimedOut => format!("the store did not take them within {patience:?}"),
             Self::Failed if dirty_bytes != Some(0) => "they cannot be stored (see the log)".into(),
-            Self::NoServer if dirty_bytes != Some(0) => "its worker has died".into(),
+            Self::NoServer if dirty_bytes != Some(0) => "its worker has died (`attach` recovers them)".into(),
             _ => return Ok(()),
         };
         let holds = dirty_bytes.map_or("may hold".into(), |bytes| format!("holds {} of", human_size(bytes)));

@@ -8,64 +8,32 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::pin::pin;
-use std::process::ExitStatus;
 use std::rc::Rc;
+use std::time::Duration;
 
 use bytes::BytesMut;
 use futures_util::FutureExt;
-use futures_util::future::{FusedFuture, OptionFuture};
+use futures_util::future::OptionFuture;
 use nix::sys::signal::{SigSet, Signal};
-use serde::{Deserialize, Serialize};
-use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::task::{spawn_blocking, spawn_local};
 use tracing::{error, info, warn};
 
 use super::channel::Channel;
 use super::folder::{Folder, Record};
-use super::hook::{Program, Runner};
+use super::hook::Runner;
 use super::label::Label;
-use crate::cache::{Mode, Resize, Slots, Tuning};
+use super::orders::{Command, Ending, Order, Ready, Report, Role};
+use crate::cache::{Cache, Mode, Resize, Slots, Tuning};
 use crate::disk::{Disk, Geometry};
-use crate::error::{Error, Result, bail};
-use crate::image::{Hook, Identity};
+use crate::error::{Context, Error, Kind, Result, bail};
+use crate::image::{Access, Hook};
 use crate::kernel::BLOCK_BYTES;
 use crate::log;
 use crate::protocol::Session;
-use crate::server::{Stop, transmit};
+use crate::server::{Halt, Stop, transmit};
 use crate::spec::human_size;
-use crate::stack::{Config, Stack, event_loop};
-
-/// The holder's first message. Its second is the mapping's [`Record`], and only that lets the worker serve.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Order {
-    pub config: Config,
-    pub log: log::Target,
-    pub hook: Option<Program>,
-    pub state_is_fleeting: bool,
-}
-
-/// The worker's answer, once the image is open.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Ready {
-    pub size: u64,
-    pub read_only: bool,
-    pub identity: Identity,
-}
-
-/// The exit statuses of a worker that has stored everything.
-#[derive(Clone, Copy)]
-pub(super) enum Ending {
-    /// The kernel has let go of the socket.
-    Disconnected = 0,
-    /// A signal told it to stop.
-    Stopped = 3,
-}
-
-impl Ending {
-    pub fn of(status: ExitStatus) -> Option<Self> {
-        [Self::Disconnected, Self::Stopped].into_iter().find(|ending| status.code() == Some(*ending as i32))
-    }
-}
+use crate::stack::{Stack, event_loop};
 
 /// Runs the worker of the mapping in `folder`, and gives its exit status.
 pub fn work(folder: PathBuf) -> Result<i32> {
@@ -76,131 +44,214 @@ pub fn work(folder: PathBuf) -> Result<i32> {
     nix::unistd::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
     let Some(order) = holder.receive::<Order>()? else { bail!(Invalid, "only `nbd map` runs this command") };
     let _log = log::start(&order.log, &order.config.spec)?;
-    event_loop(live(Folder(folder), order, socket, holder)).map(|ending| ending as i32)
+    let (sender, commands) = unbounded_channel();
+    let holder = holder.forward(move |command| drop(command.map(|command| sender.send(command))))?;
+    let hook = order.hook.clone().map(|program| Runner::new(program, Folder(folder.clone())));
+    let worker = Worker { folder: Folder(folder), order, holder, hook, writes_back: false.into() };
+    event_loop(worker.live(socket, commands)).map(|ending| ending as i32).inspect_err(|error| error!("{error}"))
 }
 
-async fn live(folder: Folder, order: Order, socket: UnixStream, mut holder: Channel) -> Result<Ending> {
-    let stop = Stop::on_signal()?;
-    SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]).thread_unblock()?;
-    socket.set_nonblocking(true)?;
-    let socket = tokio::net::UnixStream::from_std(socket)?;
-    let hook = order.hook.map(|program| Runner::new(program, folder.clone()));
-    let writes_back = Cell::new(false);
-    let opened = Stack::open(&order.config, hook.clone().map(|hook| hook as Rc<dyn Hook>), |tuning| {
-        let slots = slots(&folder, tuning, &order.config, order.state_is_fleeting);
-        writes_back.set(may_write_back(tuning, &order.config));
-        slots
-    });
-    let stack = opened.await.inspect_err(|error| {
-        error!("{error}");
-        let _ = holder.send(&Err::<Ready, _>(error));
-    })?;
-    let (resizes, Geometry { size, read_only, .. }) = (stack.cache.resizes(), stack.cache.geometry());
-    let _ = holder.send(&Result::<Ready>::Ok(Ready { size, read_only, identity: stack.identity.clone() }));
-    let _ = std::env::set_current_dir("/");
-    let Some(record) = spawn_blocking(move || holder.receive::<Record>()).await.map_err(io::Error::from)?? else {
-        return stack.close().await.map(|()| Ending::Stopped);
-    };
-
-    folder.settle_inheritance()?;
-    let worker = Rc::new(Worker { folder, record, hook });
-    worker.label(writes_back.get());
-    info!("mapped on {}", worker.record.device);
-    spawn_local(worker.clone().follow_resizes(size, resizes));
-    worker.serve(stack, socket, stop).await.inspect_err(|failure| {
-        error!("{failure}");
-        let _ = worker.folder.mark_failed(failure);
-    })
-}
-
-fn may_write_back(tuning: &Tuning, config: &Config) -> bool {
-    matches!(tuning.mode, Mode::Auto | Mode::Writeback) && !config.read_only && !config.spec.is_snapshot()
-}
-
-/// The place for dirty pages. Only those of answered writes need to outlive us.
-fn slots(folder: &Folder, tuning: &mut Tuning, config: &Config, state_is_fleeting: bool) -> Result<Slots> {
-    // Its lock says that we are alive, up to the very end.
-    let file: &File = Box::leak(folder.create_dirty_file()?.into());
-    if state_is_fleeting && tuning.mode == Mode::Auto && may_write_back(tuning, config) {
-        info!("writing through; for write-back, set NBD_STATE_DIR to a tmpfs folder that outlives this container");
-        tuning.mode = Mode::Writethrough;
-    }
-    if !may_write_back(tuning, config) {
-        return Slots::anonymous(tuning.bytes);
-    }
-    Slots::in_file(file.try_clone()?, tuning.bytes).or_else(|error| {
-        warn!("no room for dirty pages in {}, so every write waits for the store: {error}", folder.0.display());
-        file.set_len(0)?;
-        tuning.mode = Mode::Writethrough;
-        Slots::anonymous(tuning.bytes)
-    })
-}
-
-/// A worker that has its device.
 struct Worker {
     folder: Folder,
-    record: Record,
+    order: Order,
+    holder: Channel,
     hook: Option<Rc<Runner>>,
+    writes_back: Cell<bool>,
 }
 
 impl Worker {
-    async fn serve(&self, stack: Stack, socket: tokio::net::UnixStream, stop: Stop) -> Result<Ending> {
-        let cache = stack.cache.clone();
-        self.hook.iter().for_each(|hook| hook.attach(self.record.device));
-        let served = async {
-            // Thawing a file system writes to it, so that comes before we stop serving.
-            let thaw = async || OptionFuture::from(self.hook.as_ref().map(|hook| hook.retire())).await;
-            let stopped = stop.clone().wait().then(|()| thaw()).map(drop);
-            transmit(socket, BytesMut::new(), Session::default(), &*cache, stopped, &|| false).await;
+    async fn live(&self, socket: UnixStream, mut commands: UnboundedReceiver<Command>) -> Result<Ending> {
+        let stop = Stop::on_signal()?;
+        SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]).thread_unblock()?;
+        socket.set_nonblocking(true)?;
+        let socket = tokio::net::UnixStream::from_std(socket)?;
+        let is_relief = self.order.role == Role::Relief;
+        if !is_relief {
+            self.folder.enlist_worker()?;
+        }
+        // A directory store's image has one writer at a time, and opens at once.
+        let opens_early = !is_relief || self.order.config.store.directory().is_none();
+        let opened = OptionFuture::from(opens_early.then(|| self.open())).await.transpose();
+        let ready = |stack: &Stack| {
+            let Geometry { size, read_only, .. } = stack.cache.geometry();
+            Ready { size, read_only, identity: stack.identity.clone() }
+        };
+        self.report(Report::Opened(opened.as_ref().map(|stack| stack.as_ref().map(ready)).map_err(Error::clone)));
+        let stack = opened?;
+        let Some(Command::Serve(record)) = commands.recv().await else {
+            OptionFuture::from(stack.map(Stack::close)).await.transpose()?;
+            return Ok(Ending::Stopped);
+        };
+        if is_relief {
+            self.folder.enlist_worker()?;
+        }
+        let stack = match stack {
+            Some(stack) => stack,
+            None => self.open().await?,
+        };
+        let _ = std::env::set_current_dir("/");
+        self.folder.enthrone(&stack.client, self.writes_back.get())?;
+        if is_relief && self.order.config.exclusive {
+            stack.keep_lock().await?;
+        }
+        self.label(&record, self.writes_back.get());
+        info!("mapped on {}", record.device);
+        spawn_local(follow_resizes(*record.clone(), stack.cache.geometry().size, stack.cache.resizes()));
+        if let Some(hook) = self.hook.clone() {
+            hook.attach(record.device);
+            // The last worker may have died with something frozen.
+            spawn_local(async move { hook.thaw().await });
+        }
+        self.report(Report::Serving);
+        self.serve(&record, stack, socket, stop, commands).await
+    }
+
+    /// A holder that has died misses nothing.
+    fn report(&self, report: Report) {
+        let _ = self.holder.send(&report);
+    }
+
+    async fn open(&self) -> Result<Stack> {
+        let Order { config, role, lookup, .. } = &self.order;
+        let estate = match role {
+            Role::Heir { force } => Some(self.folder.estate(*force)?),
+            Role::First | Role::Relief => None,
+        };
+        let (hook, lookup) = (self.hook.clone().map(|hook| hook as Rc<dyn Hook>), lookup.clone());
+        let access = Access { hook, lookup, estate, ..config.access() };
+        let open = async {
+            let stack = Stack::open(config, access, |tuning| self.slots(tuning)).await?;
+            if *role == Role::Relief { Ok(stack) } else { stack.with_lock_if(config.exclusive).await }
+        };
+        open.await.inspect_err(|error| {
+            if error.kind() == Kind::Fenced && matches!(role, Role::Heir { .. }) {
+                let _ = self.folder.mark_fenced(error);
+            }
+        })
+    }
+
+    /// The place for dirty pages. Only those of answered writes need to outlive us.
+    fn slots(&self, tuning: &mut Tuning) -> Result<Slots> {
+        let may_write = !self.order.config.read_only && !self.order.config.spec.is_snapshot();
+        if self.order.state_is_fleeting && tuning.mode == Mode::Auto && may_write {
+            info!("writing through; for write-back, set NBD_STATE_DIR to a tmpfs folder that outlives this container");
+            tuning.mode = Mode::Writethrough;
+        }
+        if !may_write || !matches!(tuning.mode, Mode::Auto | Mode::Writeback) {
+            return Slots::anonymous(tuning.bytes);
+        }
+        let slots = self.folder.create_dirty_file().and_then(|file| Slots::in_file(file, tuning.bytes));
+        self.writes_back.set(slots.is_ok());
+        slots.or_else(|error| {
+            warn!(
+                "no room for dirty pages in {}, so every write waits for the store: {error}",
+                self.folder.0.display()
+            );
+            // This frees what the attempt has taken.
+            let _ = self.folder.create_dirty_file();
+            tuning.mode = Mode::Writethrough;
+            Slots::anonymous(tuning.bytes)
+        })
+    }
+
+    async fn serve(
+        &self,
+        record: &Record,
+        stack: Stack,
+        socket: tokio::net::UnixStream,
+        stop: Stop,
+        mut commands: UnboundedReceiver<Command>,
+    ) -> Result<Ending> {
+        let (cache, ending) = (stack.cache.clone(), Cell::new(Ending::Disconnected));
+        // Thawing a file system writes to it, so that comes before we stop serving.
+        let thaw = async || OptionFuture::from(self.hook.as_ref().map(|hook| hook.retire())).await;
+        let halt = async {
+            let reason = tokio::select! {
+                () = stop.wait() => Ending::Stopped,
+                () = self.make_way(&cache, &mut commands) => Ending::MadeWay,
+            };
             thaw().await;
-            let ending = if stop.wait().now_or_never().is_some() { Ending::Stopped } else { Ending::Disconnected };
-            stack.close().await.map(|()| ending)
+            ending.set(reason);
+            Halt::BetweenRequests
+        };
+        let served = async {
+            let is_whole = transmit(socket, BytesMut::new(), Session::default(), &*cache, halt, &|| false).await;
+            if !is_whole && ending.get() == Ending::MadeWay {
+                ending.set(Ending::Disconnected);
+            }
+            thaw().await;
+            stack.close().await
         };
         let mut served = pin!(served);
-        let mut fenced = pin!(cache.fenced().map(|fence| self.mark_fenced(&fence)).fuse());
-        let ending = loop {
-            tokio::select! {
-                biased;
-                () = &mut fenced => {}
-                ending = &mut served => break ending,
+        let closed = tokio::select! {
+            biased;
+            fence = cache.fenced() => {
+                self.mark_fenced(record, &fence);
+                served.await
             }
+            closed = &mut served => closed,
         };
-        if !fenced.is_terminated() && fenced.now_or_never().is_none() && ending.is_ok() {
-            self.label(false);
+        match cache.fenced().now_or_never() {
+            Some(fence) => self.mark_fenced(record, &fence),
+            None if closed.is_ok() => {
+                self.folder.end_line()?;
+                self.label(record, ending.get() == Ending::MadeWay && self.writes_back.get());
+            }
+            None => {}
         }
-        ending
+        closed.map(|()| ending.get()).inspect_err(|failure| drop(self.folder.mark_failed(failure)))
     }
 
-    fn mark_fenced(&self, fence: &Error) {
+    /// Returns once the holder has asked for it and nothing is dirty. Writes go on meanwhile, but wait for the store.
+    async fn make_way(&self, cache: &Cache, commands: &mut UnboundedReceiver<Command>) {
+        while let Some(command) = commands.recv().await {
+            let Command::MakeWay(patience) = command else { continue };
+            cache.hurry(true);
+            match flush_within(cache, patience).await {
+                Ok(()) => return,
+                Err(error) => self.report(Report::Staying(error)),
+            }
+            cache.hurry(false);
+        }
+        std::future::pending().await
+    }
+
+    fn mark_fenced(&self, record: &Record, fence: &Error) {
         self.folder.mark_fenced(fence).unwrap_or_else(|error| warn!("cannot record the fence: {error}"));
-        self.label(true);
+        self.label(record, true);
     }
 
-    fn label(&self, needs_folder: bool) {
-        let Record { device, subject, .. } = &self.record;
-        if self.record.is_connected() {
-            let written = Label::write(*device, subject.clone(), needs_folder.then(|| self.folder.0.clone()));
+    fn label(&self, record: &Record, needs_folder: bool) {
+        if record.is_connected() {
+            let written =
+                Label::write(record.device, record.subject.clone(), needs_folder.then(|| self.folder.0.clone()));
             written.unwrap_or_else(|error| warn!("{error}; `attach` will need the state folder"));
         }
     }
+}
 
-    /// Keeps the device as large as the image.
-    async fn follow_resizes(self: Rc<Self>, size: u64, mut resizes: UnboundedReceiver<Resize>) {
-        if self.record.device.blocks() != Some(size / BLOCK_BYTES) {
-            self.resize(size).await;
-        }
-        while let Some((size, _followed)) = resizes.recv().await {
-            self.resize(size).await;
-        }
+async fn flush_within(cache: &Cache, time: Duration) -> Result<()> {
+    match tokio::time::timeout(time, cache.flush()).await {
+        Ok(flushed) => flushed.context(|| "its writes cannot be stored"),
+        Err(_) => bail!(TimedOut, "the store did not take its writes within {time:?}"),
     }
+}
 
-    async fn resize(&self, size: u64) {
-        let record = self.record.clone();
+/// Keeps the device as large as the image, which may have been resized while the device had no server.
+async fn follow_resizes(record: Record, size: u64, mut resizes: UnboundedReceiver<Resize>) {
+    let resize = async |size: u64| {
+        let record = record.clone();
         match spawn_blocking(move || record.is_connected().then(|| record.device.resize(record.interface, size))).await
         {
             Ok(Some(Ok(()))) => info!("resized to {}", human_size(size)),
             Ok(Some(Err(error))) => warn!("{error}"),
             Ok(None) | Err(_) => {}
         }
+    };
+    if record.device.blocks() != Some(size / BLOCK_BYTES) {
+        resize(size).await;
+    }
+    while let Some((size, _followed)) = resizes.recv().await {
+        resize(size).await;
     }
 }

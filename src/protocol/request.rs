@@ -95,6 +95,15 @@ impl Decoder {
         }
     }
 
+    /// How many more bytes end the part of a frame that has begun, when `decode` has left `buffered` in the input.
+    pub fn bytes_to_boundary(&self, buffered: usize) -> usize {
+        match &self.partial {
+            Some((_, length)) => length - buffered,
+            None if buffered == 0 => 0,
+            None => HEADER_BYTES - buffered,
+        }
+    }
+
     /// Takes the next frame from `input`. `None` asks for more input.
     pub fn decode(&mut self, input: &mut BytesMut, export: Export) -> Result<Option<Frame>, Violation> {
         let (mut request, mut payload) = match self.partial.take() {

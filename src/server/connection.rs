@@ -6,7 +6,7 @@ use std::pin::pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use bytes::BytesMut;
+use bytes::{BufMut, BytesMut};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -44,7 +44,7 @@ fn export(disk: &dyn Disk) -> Export {
 }
 
 /// Shakes hands. `None` means that the client left. What it sent after the handshake stays in `input`.
-pub(super) async fn negotiate(
+pub async fn negotiate(
     socket: &mut (impl AsyncRead + AsyncWrite + Unpin),
     input: &mut BytesMut,
     name: &str,
@@ -63,7 +63,17 @@ pub(super) async fn negotiate(
     }
 }
 
+/// How to stop reading.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Halt {
+    /// At once.
+    Now,
+    /// After the request that has begun to arrive, which only the kernel can be trusted to finish.
+    BetweenRequests,
+}
+
 /// Serves requests until the client leaves or `stop` ends. Requests that have been started always run to their end.
+/// True if it has halted between requests and answered all, so that another server can go on with the socket.
 ///
 /// Input that had to wait for room is dropped if the connection `is_superseded` by then: its old writes must not land
 /// on top of those that the client has sent since, on another.
@@ -72,9 +82,9 @@ pub async fn transmit(
     input: BytesMut,
     session: Session,
     disk: &dyn Disk,
-    stop: impl Future<Output = ()>,
+    stop: impl Future<Output = Halt>,
     is_superseded: &dyn Fn() -> bool,
-) {
+) -> bool {
     let mut connection = Connection {
         socket,
         disk,
@@ -85,19 +95,24 @@ pub async fn transmit(
         running_bytes: 0,
         outbox: Outbox::default(),
         reading: true,
+        halting: false,
+        halted: false,
         backed_up: false,
         is_superseded,
     };
     let mut stop = pin!(stop.fuse());
     poll_fn(|cx| {
-        if stop.as_mut().poll(cx).is_ready() {
-            connection.reading = false;
+        match stop.as_mut().poll(cx) {
+            Poll::Ready(Halt::Now) => connection.reading = false,
+            Poll::Ready(Halt::BetweenRequests) => connection.halting = true,
+            Poll::Pending => {}
         }
         connection.poll(cx, |request| execute(disk, request))
     })
     .await;
-    let Connection { mut socket, mut outbox, .. } = connection;
-    let _ = tokio::time::timeout(LAST_REPLIES_TIME_MAX, poll_fn(|cx| outbox.poll_send(&mut socket, cx))).await;
+    let Connection { mut socket, mut outbox, halted, .. } = connection;
+    let sent = tokio::time::timeout(LAST_REPLIES_TIME_MAX, poll_fn(|cx| outbox.poll_send(&mut socket, cx))).await;
+    halted && matches!(sent, Ok(Ok(())))
 }
 
 /// A finished request: its cookie, the bytes that were set aside for it, and its reply.
@@ -113,6 +128,10 @@ struct Connection<'a, S, F> {
     running_bytes: u64,
     outbox: Outbox,
     reading: bool,
+    /// Only the request that has begun is still read.
+    halting: bool,
+    /// That has been done, and nothing has gone wrong with the socket.
+    halted: bool,
     /// Input has been left waiting for lack of room.
     backed_up: bool,
     is_superseded: &'a dyn Fn() -> bool,
@@ -130,7 +149,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
             if let Poll::Ready(Err(error)) = self.outbox.poll_send(&mut self.socket, cx) {
                 debug!("cannot answer a client: {error}");
                 self.outbox = Outbox::default();
-                self.reading = false;
+                (self.reading, self.halted) = (false, false);
             }
             if !self.reading {
                 return if self.running.is_empty() { Poll::Ready(()) } else { Poll::Pending };
@@ -181,7 +200,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
         if !(self.input.is_empty() && self.input.try_reclaim(INPUT_BYTES)) && spare < missing {
             self.input.reserve(INPUT_BYTES.max(missing + 4096));
         }
-        pin!(self.socket.read_buf(&mut self.input)).poll(cx).map(|read| self.reading = matches!(read, Ok(1..)))
+        let wanted = if self.halting { self.decoder.bytes_to_boundary(self.input.len()) } else { usize::MAX };
+        if wanted == 0 {
+            (self.reading, self.halted) = (false, true);
+            return Poll::Ready(());
+        }
+        pin!(self.socket.read_buf(&mut (&mut self.input).limit(wanted)))
+            .poll(cx)
+            .map(|read| self.reading = matches!(read, Ok(1..)))
     }
 }
 

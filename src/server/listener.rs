@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 
+use futures_util::FutureExt;
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr, setsockopt, sockopt};
 use nix::sys::stat::{Mode, fchmod};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -20,7 +21,7 @@ use tokio::task::JoinSet;
 use tracing::warn;
 
 use super::Stop;
-use super::connection::{has_hung_up, negotiate, transmit, widen_socket};
+use super::connection::{Halt, has_hung_up, negotiate, transmit, widen_socket};
 use crate::disk::Disk;
 use crate::error::{Context, Kind, Result, bail};
 use crate::limits::{CONNECTIONS_MAX, HANDSHAKE_TIME_MAX};
@@ -165,8 +166,8 @@ async fn client(mut socket: Box<dyn Stream>, name: Rc<str>, disk: Rc<dyn Disk>, 
         Ok(Ok(Some(session))) => {
             served.update(|count| count + 1);
             let number = served.get();
-            transmit(socket, input, session, &*disk, stop.wait(), &|| served.get() > number && has_hung_up(&probe))
-                .await;
+            let halt = stop.wait().map(|()| Halt::Now);
+            transmit(socket, input, session, &*disk, halt, &|| served.get() > number && has_hung_up(&probe)).await;
         }
         Ok(Ok(None)) => {}
         Ok(Err(error)) => warn!("dropping a client: {error}"),

@@ -7,7 +7,9 @@ mod outbox;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-pub use connection::{has_hung_up, transmit, widen_socket};
+#[cfg(feature = "internals")]
+pub use connection::negotiate;
+pub use connection::{Halt, has_hung_up, transmit, widen_socket};
 pub use listener::{Address, Listener};
 
 use crate::error::Result;

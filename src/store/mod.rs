@@ -61,7 +61,7 @@ impl Store {
     pub fn default_pool(&self) -> Result<String> {
         match self {
             Self::Directory(_) => Ok(DIRECTORY_DEFAULT_POOL.into()),
-            Self::Ceph(options) => rados::Cluster::configure(options)?.setting(c"rbd_default_pool"),
+            Self::Ceph(options) => rados::Librados::configure(options)?.setting(c"rbd_default_pool"),
         }
     }
 }

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Node;
 use super::krbd::Krbd;
+use super::{Node, Volume};
 use crate::error::{Context, Result, bail};
-use crate::image::{Identity, Sighting};
-use crate::kernel::{self, Device, Timeouts};
+use crate::image::Sighting;
+use crate::kernel::{self, BLOCK_BYTES, Device, Timeouts, process};
 use crate::log;
 use crate::mapping::{self, Place, Request, Target};
 use crate::spec::Spec;
@@ -46,7 +46,12 @@ pub struct Attach {
 #[serde(rename_all = "lowercase")]
 pub(super) enum Attachment {
     Krbd(Krbd),
-    Nbd { device: Device, pid: Option<u32> },
+    /// It is not `certain` to show the image if it is rbd-nbd's.
+    Nbd {
+        device: Device,
+        pid: Option<u32>,
+        certain: bool,
+    },
 }
 
 /// Whether we map the image. `try_krbd` runs unless we were asked for, and its failure is final only if krbd was.
@@ -62,21 +67,27 @@ fn use_nbd_driver(driver: Driver, try_krbd: impl FnOnce() -> Result<()>, note: &
 }
 
 impl Attachment {
-    fn of(device: Device) -> Self {
-        Self::Nbd { device, pid: device.pid() }
+    fn of(device: Device, certain: bool) -> Self {
+        Self::Nbd { device, pid: device.pid(), certain }
     }
 
     /// The mappings that this node has of the image.
-    pub fn find(node: &Node, spec: &Spec, identity: &Identity) -> Result<Vec<Self>> {
-        let mut found: Vec<Self> = Krbd::find(spec, identity)?.into_iter().map(Self::Krbd).collect();
+    pub fn find(node: &Node, volume: &Volume, image: &Sighting) -> Result<Vec<Self>> {
+        let Volume { spec, store, .. } = volume;
+        let mut found: Vec<Self> = Krbd::find(spec, &image.identity)?.into_iter().map(Self::Krbd).collect();
         for mapping in node.host.mappings()? {
-            let Some(subject) = &mapping.subject else { continue };
-            if subject.identity.as_ref().map_or(subject.spec == *spec, |its| its == identity) {
-                if mapping.server().is_none() {
-                    bail!(Busy, "{spec} is on {}, which has no server; attach or unmap that first", mapping.device);
-                }
-                found.push(Self::of(mapping.device));
+            let (device, Some(subject)) = (mapping.device, &mapping.subject) else { continue };
+            let is_it = match &subject.identity {
+                Some(identity) => *identity == image.identity,
+                None if subject.spec != *spec || store.directory().is_some() => false,
+                None if mapping.server().is_none() => true,
+                // rbd-nbd tells only a name, which another cluster may have too.
+                None => device.blocks() == Some(image.size / BLOCK_BYTES) && !event_loop(image.watchers())?.is_empty(),
+            };
+            if is_it && mapping.server().is_none() {
+                bail!(Busy, "{spec} is on {device}, which has no server; attach or unmap that first");
             }
+            found.extend(is_it.then(|| Self::of(device, subject.identity.is_some())));
         }
         Ok(found)
     }
@@ -101,7 +112,8 @@ impl Attachment {
             state_is_fleeting: false,
             log: log.clone(),
         };
-        mapping::map(&request, &["nbd".into(), "map".into(), config.spec.to_string().into()]).map(Self::of)
+        mapping::map(&request, &["nbd".into(), "map".into(), config.spec.to_string().into()])
+            .map(|device| Self::of(device, true))
     }
 
     pub fn path(&self) -> PathBuf {
@@ -120,15 +132,24 @@ impl Attachment {
     pub fn is_mapped(&self) -> bool {
         match self {
             Self::Krbd(krbd) => krbd.is_mapped(),
-            Self::Nbd { device, pid } => pid.is_some() && device.pid() == *pid,
+            Self::Nbd { device, pid, .. } => pid.is_some() && device.pid() == *pid,
         }
     }
 
-    pub fn unmap(&self, node: &Node) -> Result<()> {
+    /// Whether some program has it mounted or open, for longer than udev takes to look at it.
+    pub fn is_in_use(&self) -> bool {
+        let server = if let Self::Nbd { pid, .. } = self { *pid } else { None };
+        let is_free =
+            || !kernel::is_claimed(&self.path()) && process::any_has_open(&self.path(), server).is_ok_and(|open| !open);
+        !kernel::wait_until(Duration::from_secs(1), is_free)
+    }
+
+    /// Gives what the user should know of writes that were lost.
+    pub fn unmap(&self, node: &Node) -> Result<Option<String>> {
         match self {
-            Self::Krbd(krbd) => krbd.unmap(),
+            Self::Krbd(krbd) => krbd.unmap().map(|()| None),
             Self::Nbd { device, .. } => {
-                mapping::unmap(&node.host, &Target::Device(*device), false, node.drain_time).map(drop)
+                Ok(mapping::unmap(&node.host, &Target::Device(*device), false, node.drain_time)?.loss)
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::process::Command;
 
@@ -14,13 +14,13 @@ use crate::limits::MIB;
 const BLANK_BYTES: u64 = 4 * MIB;
 const BLKID_FOUND_NOTHING: i32 = 2;
 
+fn blkid(device: &Path) -> Result<tool::Outcome> {
+    tool::run(Command::new("blkid").args(["--probe", "--output=export"]).arg(device), "", &[0, BLKID_FOUND_NOTHING])
+}
+
 /// The type of the device's file system, or `None` if it is blank. Any other content is an error.
 pub fn probe(device: &Path) -> Result<Option<String>> {
-    let found = tool::run(
-        Command::new("blkid").args(["--probe", "--output=export"]).arg(device),
-        "",
-        &[0, BLKID_FOUND_NOTHING],
-    )?;
+    let found = blkid(device)?;
     let tag = |name: &str| found.output.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('='));
     let content = match (tag("USAGE"), tag("TYPE"), tag("PTTYPE")) {
         (Some("filesystem"), Some(kind), None) => return Ok(Some(kind.into())),
@@ -54,8 +54,8 @@ fn ends_are_zeros(device: &Path) -> Result<bool> {
     Ok(true)
 }
 
-/// Makes a file system on a device that `probe` has found blank. If that fails, it is left blank.
-pub fn make(device: &Path, kind: &str) -> Result<()> {
+/// Makes a file system on a device that `probe` has found blank. If that fails, one that `is_ours` is left blank.
+pub fn make(device: &Path, kind: &str, is_ours: bool) -> Result<()> {
     // There is nothing to discard, and on a large image without an object map that takes long.
     let options: &[&str] = match kind {
         "ext2" | "ext3" | "ext4" => &["-q", "-m0", "-Enodiscard"],
@@ -64,13 +64,16 @@ pub fn make(device: &Path, kind: &str) -> Result<()> {
     };
     let made = tool::run(Command::new(format!("mkfs.{kind}")).args(options).arg(device), "", &[0]).map(drop);
     let blank = || -> Result<()> {
-        let mut device = File::options().write(true).open(device)?;
+        let mut device = File::options().write(true).custom_flags(nix::libc::O_EXCL).open(device)?;
         for end in ends(&mut device)? {
             device.write_all_at(&vec![0; (end.end - end.start) as usize], end.start)?;
         }
         Ok(device.sync_all()?)
     };
-    made.inspect_err(|_| drop(ends_are_zeros(device).is_ok_and(|untouched| !untouched).then(blank)))
+    // mkfs also fails if another program has just made a file system, and that must stay.
+    made.inspect_err(|_| {
+        drop((is_ours && blkid(device).is_ok_and(|found| found.status == BLKID_FOUND_NOTHING)).then(blank))
+    })
 }
 
 /// Mends what can be mended without asking. True if there was something.

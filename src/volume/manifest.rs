@@ -12,7 +12,10 @@ use crate::limits::MANIFEST_BYTES_MAX;
 use crate::spec::human_size;
 
 /// The objects in some files. They may hold keys, so this has no `Debug`.
-pub struct Manifests(Vec<Object>);
+pub struct Manifests {
+    objects: Vec<Object>,
+    files: Vec<String>,
+}
 
 struct Object {
     file: String,
@@ -30,12 +33,13 @@ pub(super) struct Field<'a> {
 impl Manifests {
     /// Reads YAML or JSON files, each with any number of documents and lists. `-` is standard input.
     pub fn read(paths: &[PathBuf]) -> Result<Self> {
-        let mut manifests = Self(Vec::new());
+        let mut manifests = Self { objects: Vec::new(), files: Vec::new() };
         for path in paths {
             let file = if path == Path::new("-") { "standard input".into() } else { path.display().to_string() };
             for document in documents(path).context(|| &file)? {
                 manifests.add(&file, document)?;
             }
+            manifests.files.push(file);
         }
         Ok(manifests)
     }
@@ -53,8 +57,8 @@ impl Manifests {
                     self.add(file, item)?;
                 }
             }
-            Some(_) if self.0.iter().any(|known| known.value == value) => {}
-            Some(_) => self.0.push(Object { file: file.into(), value }),
+            Some(_) if self.objects.iter().any(|known| known.value == value) => {}
+            Some(_) => self.objects.push(Object { file: file.into(), value }),
             None => bail!(Invalid, "{file}: kind: a document has none, so it is no Kubernetes object"),
         }
         Ok(())
@@ -62,7 +66,7 @@ impl Manifests {
 
     /// All objects of a kind.
     pub(super) fn all(&self, kind: &str) -> Vec<Field<'_>> {
-        let objects = self.0.iter().filter(|object| object.value["kind"] == kind);
+        let objects = self.objects.iter().filter(|object| object.value["kind"] == kind);
         objects.map(|object| Field { object, path: String::new(), value: &object.value }).collect()
     }
 
@@ -83,9 +87,7 @@ impl Manifests {
 
     /// The error for files that lack a kind of object.
     pub(super) fn lacking(&self, kind: &str) -> Error {
-        let mut files: Vec<&str> = self.0.iter().map(|object| &*object.file).collect();
-        files.dedup();
-        let files = if files.is_empty() { "the files, which are empty".into() } else { files.join(", ") };
+        let files = self.files.join(", ");
         Error::new(Kind::NotFound, format_args!("there is no object with `kind: {kind}` in {files}"))
     }
 }

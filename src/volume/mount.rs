@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::attach::{Attach, Attachment, backoff, wait_until_unused};
 use super::ledger::{Entry, Ledger};
 use super::{Node, Volume, file_system, ownership, tool};
-use crate::error::{Context, Kind, Result, bail};
+use crate::error::{Context, Error, Kind, Result, bail};
 use crate::image::Sighting;
 use crate::kernel;
 use crate::stack::event_loop;
@@ -55,6 +55,13 @@ fn unmount(place: &Path) -> Result<()> {
 pub fn mount(node: &Node, volume: &Volume, dir: &Path, group: Option<u32>, how: &Attach) -> Result<PathBuf> {
     kernel::require_privilege()?;
     let image = event_loop(Sighting::of(&volume.store, &volume.spec))?;
+    if let Some(wanted) = volume.fsid.as_ref().filter(|wanted| **wanted != image.identity.cluster) {
+        bail!(
+            Invalid,
+            "the volume's clusterID is {wanted}, and this is the cluster {}; give ceph-csi's ConfigMap, or -m",
+            image.identity.cluster
+        );
+    }
     let is_new = !dir.exists();
     let made = fs::create_dir_all(dir).and_then(|()| dir.canonicalize());
     let dir = made.context(|| format!("cannot use {} as a directory", dir.display()))?;
@@ -99,9 +106,9 @@ impl Flow<'_> {
                 bail!(Busy, "{} is mounted at {} already", other.source.display(), self.dir.display());
             }
         }
-        let mut found = Attachment::find(node, spec, &image.identity)?;
+        let mut found = Attachment::find(node, self.volume, image)?;
         if let Some(entry) = entry {
-            if !found.contains(&entry.attachment) {
+            if !found.iter().any(|found| found.path() == entry.attachment.path()) {
                 bail!(
                     Busy,
                     "another image of that name, on {}, has {}",
@@ -111,13 +118,16 @@ impl Flow<'_> {
             }
             return Ok((entry, false));
         }
+        let own = found.len();
+        // Even a read-only mount replays a journal if its device lets it.
+        found.retain(|found| !self.volume.is_read_only() || found.is_read_only() || kernel::is_claimed(&found.path()));
         // Two devices under one file system would destroy it, so the one that is mounted comes first.
         found.sort_by_key(|found| (kernel::is_claimed(&found.path()), !found.is_read_only()));
         if let Some(attachment) = found.pop() {
             return Ok((Entry::new(attachment), false));
         }
         if !shared {
-            wait_until_unused(node, spec, image, 0, backoff())?;
+            wait_until_unused(node, spec, image, own, backoff())?;
         }
         Ok((Entry::new(Attachment::create(node, how)?), true))
     }
@@ -143,17 +153,24 @@ impl Flow<'_> {
             bail!(ReadOnly, "it is mapped read-only on {}; unmap that first, or give --read-only", device.display());
         }
         let is_claimed = kernel::is_claimed(&device);
-        if !volume.shared && !is_claimed {
+        if !read_only && !is_claimed {
             // Another node may have looked at the same moment as we did. Then neither must wait for the other.
             wait_until_unused(node, &volume.spec, image, 1, backoff().filter(|_| !is_fresh))?;
         }
         let kind = match file_system::probe(&device)? {
             None if read_only => bail!(ReadOnly, "it is blank, and a read-only volume is never formatted"),
-            None if is_claimed => bail!(Busy, "{} is blank, but in use", device.display()),
+            None if !is_fresh && attachment.is_in_use() => bail!(Busy, "{} is blank, but in use", device.display()),
+            None if matches!(attachment, Attachment::Nbd { certain: false, .. }) => {
+                bail!(
+                    Busy,
+                    "{} is blank, but rbd-nbd does not tell which cluster it is from; unmap it first",
+                    device.display()
+                )
+            }
             None => {
                 let kind = volume.fs_type.as_deref().unwrap_or("ext4");
                 (node.note)(&format!("{} is blank; making {kind} on it", volume.spec));
-                file_system::make(&device, kind).map(|()| kind.to_owned())?
+                file_system::make(&device, kind, is_fresh).map(|()| kind.to_owned())?
             }
             Some(kind) => {
                 check_type(&kind)?;
@@ -186,7 +203,9 @@ impl Flow<'_> {
     fn run_mount(&self, mount: &mut Command, extra: &str, source: &Path, target: &Path) -> Result<()> {
         // With `--read-write`, mount(8) does not settle for less.
         let access = if self.volume.is_read_only() { "--read-only" } else { "--read-write" };
-        let options = self.volume.options.iter().map(|option| &**option).chain([extra]).collect::<Vec<_>>().join(",");
+        // With `_netdev`, systemd unmounts it while the network is still up.
+        let options =
+            self.volume.options.iter().map(|option| &**option).chain([extra, "_netdev"]).collect::<Vec<_>>().join(",");
         tool::run(mount.arg(format!("--options={options}")).arg(access).args([source, target]), "", &[0]).map(drop)
     }
 }
@@ -203,18 +222,27 @@ fn release(node: &Node, ledger: &Ledger, mut entry: Entry, dir: &Path, unmap: bo
             return ledger.write(Some(&entry));
         }
     }
+    let mut loss = None;
     if is_mounted(attachment, &ledger.global)? {
+        // Unmounting reports no failed write.
+        let sync = |root| Ok(nix::unistd::syncfs(root)?);
+        loss = fs::File::open(&ledger.global)
+            .map_err(Into::into)
+            .and_then(sync)
+            .err()
+            .map(|error: Error| error.to_string());
         unmount(&ledger.global)?;
     }
     let _ = fs::remove_dir(&ledger.global);
     match unmap && attachment.is_mapped() {
-        true if kernel::is_claimed(&attachment.path()) => {
-            (node.note)(&format!("{} stays mapped, since it is mounted elsewhere", attachment.path().display()));
+        true if attachment.is_in_use() => {
+            (node.note)(&format!("{} stays mapped, since another program is using it", attachment.path().display()));
         }
-        true => attachment.unmap(node)?,
+        true => loss = attachment.unmap(node)?.or(loss),
         false => {}
     }
-    ledger.write(None)
+    ledger.write(None)?;
+    loss.map_or(Ok(()), |loss| bail!(Io, "{} is unmounted, but its latest writes may be lost: {loss}", dir.display()))
 }
 
 /// Undoes `mount`, or what is left of it. Doing it again changes nothing.

@@ -7,7 +7,7 @@ use uuid::Uuid;
 use super::manifest::{Field, Manifests};
 use super::quantity;
 use super::secret::Secret;
-use super::source::{image_spec, monitors};
+use super::source::{image_spec, monitors, user};
 use crate::error::{Context, Error, Kind, Result, bail};
 use crate::image::{self, Blueprint, Sighting};
 use crate::limits::MIB;
@@ -171,7 +171,7 @@ impl<'a> Class<'a> {
 
         let listed = parameter("monitors")?;
         let monitors = monitors(&listed, listed.required()?.split(',').collect())?;
-        let admin = parameter("adminId")?.text()?.unwrap_or("admin");
+        let admin = user(&parameter("adminId")?)?.unwrap_or("admin");
         let store = base.completed(&monitors, || {
             let namespace = parameter("adminSecretNamespace")?.text()?.unwrap_or("default");
             let key = Secret::named_by(manifests, &parameter("adminSecretName")?, Some(namespace))?.key()?;
@@ -182,7 +182,7 @@ impl<'a> Class<'a> {
         let class = Self {
             name: class.get("metadata.name").required()?,
             monitors,
-            user: parameter("userId")?.text()?.unwrap_or(admin),
+            user: user(&parameter("userId")?)?.unwrap_or(admin),
             secret: if needs_secret { Some(secret.required()?) } else { secret.text()? },
             secret_namespace: parameter("userSecretNamespace")?.text()?,
             keyring,
@@ -298,9 +298,11 @@ impl<'a> Plan<'a> {
                 };
                 // ceph-csi does not delete the image of a static volume.
                 spec["persistentVolumeReclaimPolicy"] = "Retain".into();
+                // It requires the attribute of a static volume, some releases with a value, and only checks the kernel by it.
+                let features = class.features.names().join(",");
                 let attributes = json!({
                     "clusterID": cluster_id, "pool": pool, "staticVolume": "true", "mounter": "rbd-nbd",
-                    "imageFeatures": class.features.names().join(","),
+                    "imageFeatures": if features.is_empty() { "layering" } else { &features },
                 });
                 spec["csi"] = json!({
                     "driver": driver, "volumeHandle": image, "fsType": fs_type,

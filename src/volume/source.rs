@@ -17,6 +17,8 @@ pub struct Volume {
     pub spec: Spec,
     /// ReadOnlyMany: read-only, whoever else has it open.
     pub(super) shared: bool,
+    /// The cluster that it must be in, if only the node's configuration has led there.
+    pub(super) fsid: Option<String>,
     /// Whether that was asked for in so many words.
     pub read_only: bool,
     /// The file system that it must have.
@@ -28,7 +30,15 @@ pub struct Volume {
 impl Volume {
     /// An image by name. If it is `shared` it is read-only, and other clients are not waited for.
     pub fn new(store: Store, spec: Spec, shared: bool) -> Self {
-        Self { shared: shared || spec.is_snapshot(), store, spec, read_only: false, fs_type: None, options: Vec::new() }
+        Self {
+            shared: shared || spec.is_snapshot(),
+            store,
+            spec,
+            fsid: None,
+            read_only: false,
+            fs_type: None,
+            options: Vec::new(),
+        }
     }
 
     /// Whether anything says that it must not be written.
@@ -68,7 +78,14 @@ impl Volume {
             () => return spec.fail("has neither `rbd` nor `csi`, so this is no Ceph RBD volume"),
         };
         let modes = spec.get("accessModes").texts()?;
+        // By convention a clusterID is the fsid.
+        let id = source
+            .get("volumeAttributes.clusterID")
+            .text()?
+            .and_then(|id| uuid::Uuid::try_parse(id).ok().filter(|_| id.len() == 36));
+        let is_guessed = matches!(&store, Store::Ceph(options) if !options.sets(&["mon_host"]));
         Ok(Self {
+            fsid: id.filter(|_| is_guessed).map(|id| id.to_string()),
             read_only: source.get("readOnly").is_true()?,
             fs_type: source.get("fsType").text()?.map(Into::into),
             options: spec.get("mountOptions").texts()?.into_iter().map(Into::into).collect(),
@@ -84,7 +101,7 @@ fn in_tree<'a>(rbd: &Field, base: &Store, secret: impl Fn(&Field) -> Result<Secr
             reference if reference.is_set() => ("key", secret(&reference)?.key()?),
             _ => ("keyring", rbd.get("keyring").text()?.unwrap_or("/etc/ceph/keyring").into()),
         };
-        Ok((rbd.get("user").text()?.unwrap_or("admin").into(), proof))
+        Ok((user(&rbd.get("user"))?.unwrap_or("admin").into(), proof))
     })?;
     Ok((store, image_spec(&rbd.get("pool"), "", rbd.get("image").required()?, &rbd.get("image"))?))
 }
@@ -105,7 +122,7 @@ fn csi<'a>(
             .get("encrypted")
             .fail("nbd does not open ceph-csi's encryption; use `nbd map` and cryptsetup");
     }
-    let cluster = csi_cluster(manifests, attributes.get("clusterID").text()?)?;
+    let cluster = csi_cluster(manifests, &attributes.get("clusterID"))?;
     let listed = cluster["monitors"].as_array().into_iter().flatten().filter_map(Value::as_str);
     let monitors: Vec<&str> = listed.chain(attributes.get("monitors").text()?).collect();
     let store = base.completed(&monitors, || {
@@ -120,12 +137,14 @@ fn csi<'a>(
     Ok((store, image_spec(&attributes.get("pool"), namespace, image.required()?, &image)?))
 }
 
-/// The cluster's entry in ceph-csi's ConfigMap, or null if the files have none.
-fn csi_cluster(manifests: &Manifests, id: Option<&str>) -> Result<Value> {
+/// The cluster's entry in ceph-csi's ConfigMap, or null if the files have no such map.
+fn csi_cluster(manifests: &Manifests, field: &Field) -> Result<Value> {
+    let (id, mut has_map) = (field.text()?, false);
     for map in manifests.all("ConfigMap") {
         // The second is Rook's name for it.
         for field in ["config.json", "csi-cluster-config-json"].map(|key| map.get("data").key(key)) {
             let Some(text) = field.text()? else { continue };
+            has_map = true;
             let clusters: Value = serde_json::from_str(text).or_else(|error| field.fail(error))?;
             let mut clusters = clusters.as_array().into_iter().flatten();
             if let Some(cluster) = clusters.find(|cluster| id.is_some_and(|id| cluster["clusterID"] == id)) {
@@ -133,7 +152,15 @@ fn csi_cluster(manifests: &Manifests, id: Option<&str>) -> Result<Value> {
             }
         }
     }
-    Ok(Value::Null)
+    if has_map { field.fail("is not in ceph-csi's ConfigMap") } else { Ok(Value::Null) }
+}
+
+/// The Ceph user that a field names.
+pub(super) fn user<'a>(field: &Field<'a>) -> Result<Option<&'a str>> {
+    match field.text()? {
+        Some(name) if name.starts_with("client.") => field.fail("takes the user without `client.`"),
+        name => Ok(name),
+    }
 }
 
 /// The addresses that `field` lists, of which there must be one.

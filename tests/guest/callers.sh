@@ -199,7 +199,7 @@ test_a_mounted_device_moves_from_rbd_nbd_to_us() {
   rbd-nbd detach "$device"
   rbd rename "$image" "renamed$BOOT"
   rbd rename "twin$BOOT" "$image"
-  refused "another image of that name" rbd-nbd attach "$image" --device "$device" --cookie "$cookie"
+  refused "belongs to another image of that name" rbd-nbd attach "$image" --device "$device" --cookie "$cookie"
   rbd-nbd attach "renamed$BOOT" --device "$device" --cookie "$cookie"
   stop_load
   umount mnt

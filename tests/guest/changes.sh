@@ -119,7 +119,7 @@ test_a_fenced_device_fails_and_says_what_it_lost() {
   rbd config image set fenced rbd_cache_max_dirty_age 600
   device=$(nbd map fenced)
   dd if=/dev/urandom of="$device" bs=64K count=1 oflag=direct
-  ceph osd blocklist add "$(rbd status fenced | sed -n 's/.*watcher=\([^ ]*\).*/\1/p')"
+  ask_monitors "osd blocklist" blocklistop=add addr="$(rbd status fenced | sed -n 's/.*watcher=\([^ ]*\).*/\1/p')"
   wait_for grep -q blocklisted log
   if dd if="$device" of=/dev/null bs=4K count=1 iflag=direct; then false; fi
   # With another state folder, unmap cannot know what the device holds.

@@ -12,6 +12,7 @@ test_ioctl_fallback() {
   mkfs.ext4 -q "$device"
   mount "$device" mnt
   fill mnt >sums
+  unshare --net nbd restart disk
   fstrim mnt
   umount mnt
   unshare --net nbd unmap disk
@@ -20,6 +21,7 @@ test_ioctl_fallback() {
 
   device=$(nbd map disk)
   grep '"interface": "netlink"' state/*/mapping.json
+  kill -KILL "$(worker_pid)"
   check_file_system ext4 "$device"
   verify "$device"
   nbd unmap disk

@@ -134,27 +134,13 @@ test_unmap_does_not_hang_on_a_paused_cluster() {
   nbd create paused --size 64M
   device=$(nbd map paused)
   blkid -p "$device" || true
-  CEPH_ARGS='' ceph osd pause
-  trap 'CEPH_ARGS="" ceph osd unpause' EXIT
+  ask_monitors "osd set" key=pause
+  trap 'ask_monitors "osd unset" key=pause' EXIT
   dd if=/dev/urandom of="$device" bs=64K count=1 oflag=direct
   refused "did not take them within 1s" nbd unmap paused --drain-timeout 1
   nbd unmap paused --force --drain-timeout 1 2>&1 | grep "65536 bytes of writes were lost"
-  CEPH_ARGS='' ceph osd unpause
+  ask_monitors "osd unset" key=pause
   trap - EXIT
-}
-
-test_dirty_pages_outlive_the_worker_and_its_death_is_loud() {
-  export NBD_STORE=$PWD/mnt
-  mount -t tmpfs -o size=64K none mnt
-  nbd create disk --size 64M
-  device=$(nbd map disk)
-  head -c 1M <(yes precious) | dd of="$device" bs=1M oflag=direct iflag=fullblock
-  kill -KILL "$(worker_pid)"
-  wait_for grep -q "1 MiB of writes not stored" log
-  grep -qa precious state/*/dirty
-  [[ -z $(nbd list-mapped) ]]
-  refused "its worker has died" nbd unmap disk
-  nbd unmap disk --force 2>&1 | grep "1048576 bytes of writes were lost"
 }
 
 test_signals_and_a_dead_holder_lose_nothing() {

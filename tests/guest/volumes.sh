@@ -103,6 +103,9 @@ test_auto_falls_back_and_mappings_are_reused() {
   [[ $(nbd mount "$image" mnt --driver nbd) == "$device" ]]
   nbd umount mnt
   device=$(rbd-nbd map "$image")
+  nbd create "$image" --size 32M --store store
+  [[ $(nbd mount "$image" mnt --store store) != "$device" ]]
+  nbd umount mnt
   mkdir theirs
   mount "$device" theirs
   [[ $(nbd mount "$image" mnt --driver krbd) == "$device" ]]
@@ -128,6 +131,9 @@ test_only_a_blank_device_is_formatted() {
   is_unmapped
 
   device=$(nbd map disk)
+  sleep 60 <"$device" &
+  refused "is blank, but in use" nbd mount disk mnt
+  kill $!
   for content in "data of no known kind" swap "a dos partition table"; do
     case $content in
       data*) echo precious | dd of="$device" bs=1M seek=31 ;;
@@ -144,6 +150,11 @@ test_only_a_blank_device_is_formatted() {
   refused "mount failed" nbd mount disk mnt -o nonsense
   debugfs -w -R "ssv state 0" "$device"
   debugfs -w -R "set_bg 0 free_blocks_count 1" "$device"
+  # Read-only gets a device that cannot replay a journal, and a copy of the store is another image.
+  cp -a store copy
+  [[ $(nbd mount disk mnt --store copy) != "$device" ]]
+  nbd umount mnt
+  refused "another process is using it" nbd mount disk mnt --read-only
   nbd mount disk mnt 2>&1 | grep "fsck has mended"
   nbd umount mnt
 
@@ -178,6 +189,10 @@ test_another_nodes_watch_is_waited_for() {
   kill "$other"
   wait "$waiter"
   touch mnt/file
+  ask_monitors "osd blocklist" blocklistop=add addr="$(sed -n 's/.*"address": "\(.*\)"/\1/p' state/*/lineage.json)"
+  wait_for grep -q blocklisted log
+  refused "writes" nbd umount mnt
+  nbd unmap "$image" --force || true
   nbd umount mnt
   wait "$refusal"
   kill "$held"

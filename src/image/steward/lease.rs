@@ -3,11 +3,10 @@
 //! A client that is stalled or cut off gets no news. Peers take it for dead after 30 s, and the blocklist entry that
 //! stops its writes expires an hour later. So silence proves nothing, and what we know must be confirmed to stay valid.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
-use nix::time::{ClockId, clock_gettime};
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 
 use crate::error::{Error, Kind, Result};
 
@@ -18,7 +17,8 @@ pub struct Lease {
     until: Cell<Duration>,
     doubts: Cell<u64>,
     /// How the latest attempt to confirm ended.
-    outcome: watch::Sender<Result<()>>,
+    outcome: RefCell<Result<()>>,
+    concluded: Notify,
     wanted: Notify,
 }
 
@@ -34,13 +34,22 @@ pub fn ends_waiting(error: &Error) -> bool {
 }
 
 /// This clock also runs while the machine is suspended.
+#[cfg(not(test))]
 fn now() -> Duration {
-    clock_gettime(ClockId::CLOCK_BOOTTIME).expect("Linux has this clock").into()
+    nix::time::clock_gettime(nix::time::ClockId::CLOCK_BOOTTIME).expect("Linux has this clock").into()
 }
+#[cfg(test)]
+use crate::simulation::now;
 
 impl Lease {
     pub fn new() -> Self {
-        Self { until: Cell::default(), doubts: 0.into(), outcome: watch::Sender::new(Ok(())), wanted: Notify::new() }
+        Self {
+            until: Cell::default(),
+            doubts: 0.into(),
+            outcome: Ok(()).into(),
+            concluded: Notify::new(),
+            wanted: Notify::new(),
+        }
     }
 
     pub fn is_valid(&self) -> bool {
@@ -51,7 +60,7 @@ impl Lease {
     pub async fn wait(&self) -> Result<()> {
         while !self.is_valid() {
             self.fence().map_or(Ok(()), Err)?;
-            let _ = self.outcome.subscribe().changed().await;
+            self.concluded.notified().await;
             self.outcome.borrow().clone().or_else(|error| if ends_waiting(&error) { Err(error) } else { Ok(()) })?;
         }
         Ok(())
@@ -85,6 +94,7 @@ impl Lease {
             Err(error) if error.kind() == Kind::Fenced => self.until.set(Duration::ZERO),
             _ => {}
         }
-        let _ = self.outcome.send_replace(result);
+        *self.outcome.borrow_mut() = result;
+        self.concluded.notify_waiters();
     }
 }

@@ -9,6 +9,7 @@ mod presence;
 mod quiesce;
 mod refresh;
 mod responder;
+mod succession;
 mod tenure;
 
 use std::cell::Cell;
@@ -30,8 +31,8 @@ use self::presence::Presence;
 use self::quiesce::{Frost, Quiesce};
 use self::responder::Responder;
 use self::tenure::Tenure;
-use super::Image;
 use super::open::{Access, check_supported, objects};
+use super::{Client, Image};
 use crate::disk::{Event, Events, Sharing, Upstream};
 use crate::error::{Error, Kind, Result, bail};
 use crate::store::rados::Notification;
@@ -70,6 +71,10 @@ impl Handle {
         &self.0.lease
     }
 
+    pub fn insist(&self) {
+        self.0.exclusive.set(true);
+    }
+
     pub async fn claim(&self) -> Result<()> {
         self.ask(News::Claim).await
     }
@@ -89,7 +94,6 @@ pub(super) struct Steward {
     image: Rc<Image>,
     upstream: Upstream,
     presence: Rc<Presence>,
-    exclusive: bool,
     tenure: Tenure,
     quiesce: Quiesce,
 
@@ -135,6 +139,7 @@ impl Steward {
                 watch,
                 lease: Lease::new(),
                 steward: sender,
+                exclusive: false.into(),
                 owns_lock: false.into(),
                 tenures: 0.into(),
                 watch_lost: false.into(),
@@ -143,14 +148,14 @@ impl Steward {
             Image::new(data, layout, revision.size, access.read_only, Some(Handle(Rc::new(presence))))
         });
         let presence = image.steward.as_ref().expect("it was just given one").0.clone();
-        spawn_local(Responder::new(presence.clone(), access.exclusive).run(notifications));
+        spawn_local(Responder::new(presence.clone()).run(notifications));
         let quiesce = Quiesce::new(access.hook);
         let mut steward = Self {
             image: image.clone(),
             // No cache is listening yet.
             upstream: Upstream::channel().0,
             presence: presence.clone(),
-            exclusive: access.exclusive,
+
             // A hook cannot freeze anything for a client that finds the lock free and takes it unannounced.
             tenure: Tenure::new(Instant::now(), quiesce.has_hook()),
             quiesce,
@@ -168,20 +173,32 @@ impl Steward {
             growths: VecDeque::new(),
             awaiting_refresh: Vec::new(),
         };
+        let mut estate = access.estate;
+        let inherits_writes = estate.as_ref().is_some_and(|estate| estate.writes.is_some());
         let started = async {
             presence.renew().await?;
+            spawn_local(presence.clone().keep());
             image.check_readable()?;
-            steward.reconcile().await
+            let Some(estate) = &mut estate else { return steward.reconcile().await };
+            // No news is heard before this is done, so nobody gets the lock or a snapshot in between.
+            let me = Client::of(&presence.header)?;
+            steward.succeed(estate, &me).await?;
+            steward.reconcile().await?;
+            steward.check_writable().or_else(|refusal| if estate.writes.is_some() { Err(refusal) } else { Ok(()) })?;
+            estate.settle(&image, &me).await
         };
         if let Err(error) = started.await {
-            let _ = steward.close().await;
+            // Our lock and our watch are the next heir's proof.
+            if !inherits_writes || error.kind() == Kind::Fenced {
+                let _ = steward.close().await;
+            }
             return Err(error);
         }
         let events;
         (steward.upstream, events) = Upstream::channel();
         steward.sharing = Sharing::Yielded;
         spawn_local(probe(presence.clone(), steward.probing.clone()));
-        spawn_local(presence.keep());
+
         spawn_local(steward.run(inbox));
         Ok((image, events))
     }
@@ -198,8 +215,9 @@ impl Steward {
             };
             while let Some(news) = next {
                 if let Some(waiter) = self.note(news) {
+                    let fence = self.presence.lease.fence();
                     let closed = self.close().await;
-                    return drop(waiter.send(if self.presence.lease.fence().is_some() { Ok(()) } else { closed }));
+                    return drop(waiter.send(fence.map_or(closed, Err)));
                 }
                 next = inbox.try_recv().ok();
             }

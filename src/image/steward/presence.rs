@@ -17,7 +17,7 @@ use crate::error::{Context, Kind, Result, bail};
 use crate::image::Image;
 use crate::image::open::check_supported;
 use crate::image::parent::Parent;
-use crate::store::rados::{Registration, Watch};
+use crate::store::rados::{Locker, Registration, Watch};
 use crate::store::rbd::{DataObjects, Features, HEAD, Header, Message, Peer, Revision};
 
 const CONFIRM_EVERY: Duration = Duration::from_secs(5);
@@ -33,6 +33,8 @@ pub struct Presence {
     pub watch: Watch,
     pub lease: Lease,
     pub steward: UnboundedSender<News>,
+    /// Whether the lock is kept from other writers.
+    pub exclusive: Cell<bool>,
     /// Whether we act as the lock's owner.
     pub owns_lock: Cell<bool>,
     /// How often we have taken the lock.
@@ -91,10 +93,19 @@ impl Presence {
 
     /// Takes the lock if it is free, and tells the others.
     pub async fn try_lock(&self) -> Result<bool> {
+        self.take_lock(async |handle| self.header.try_lock(handle).await).await
+    }
+
+    /// Takes the lock if this dead client still has it, and tells the others.
+    pub async fn inherit_lock(&self, locker: &Locker) -> Result<bool> {
+        self.take_lock(async |handle| self.header.inherit_lock(locker, handle).await).await
+    }
+
+    async fn take_lock(&self, attempt: impl AsyncFnOnce(u64) -> Result<bool>) -> Result<bool> {
         let mut seat = self.seat.lock().await;
         let me = self.peer(&seat)?;
         seat.cookie = Some(me.handle);
-        if self.header.try_lock(me.handle).await? {
+        if attempt(me.handle).await? {
             self.owns_lock.set(true);
             self.tenures.update(|count| count + 1);
             drop(self.header.notify(Message::AcquiredLock(me)));

@@ -19,7 +19,6 @@ const LOAN_OFFER_TIME: Duration = Duration::from_secs(10);
 
 pub struct Responder {
     presence: Rc<Presence>,
-    exclusive: bool,
     /// The clients whose jobs we have declined, and until when each may ask for the lock.
     borrowers: Vec<(u64, Instant)>,
     /// The client that was promised the lock, and in which of our tenures. It asks again until it has it.
@@ -27,8 +26,8 @@ pub struct Responder {
 }
 
 impl Responder {
-    pub fn new(presence: Rc<Presence>, exclusive: bool) -> Self {
-        Self { presence, exclusive, borrowers: Vec::new(), promised: None }
+    pub fn new(presence: Rc<Presence>) -> Self {
+        Self { presence, borrowers: Vec::new(), promised: None }
     }
 
     pub async fn run(mut self, mut events: UnboundedReceiver<WatchEvent>) {
@@ -61,7 +60,7 @@ impl Responder {
                 (Answer::Seen, None)
             }
             Message::AcquiredLock(_) | Message::ReleasedLock(_) => (Answer::Seen, Some(News::Message(message, None))),
-            Message::RequestLock(_) if owner && self.exclusive && !self.may_borrow(sender) => {
+            Message::RequestLock(_) if owner && self.presence.exclusive.get() && !self.may_borrow(sender) => {
                 (Answer::No(Errno::EROFS), None)
             }
             Message::RequestLock(_) if owner => (Answer::Yes, Some(News::Message(message, None))),
@@ -79,7 +78,7 @@ impl Responder {
             {
                 (Answer::Yes, Some(News::Grow(size, request)))
             }
-            Job::Disable(features) if self.exclusive && features.has(Features::EXCLUSIVE_LOCK) => {
+            Job::Disable(features) if self.presence.exclusive.get() && features.has(Features::EXCLUSIVE_LOCK) => {
                 (Answer::No(Errno::EROFS), None)
             }
             _ => {

@@ -118,7 +118,7 @@ impl Steward {
 
     /// Whether the lock is worth asking its owner for. A hook needs it before the next snapshot is announced.
     fn wants_lock(&self) -> bool {
-        self.exclusive || !self.claims.is_empty() || (self.tenure.lent && self.quiesce.has_hook())
+        self.presence.exclusive.get() || !self.claims.is_empty() || (self.tenure.lent && self.quiesce.has_hook())
     }
 
     /// When `settle_lock` next has something to do, unless news comes first.

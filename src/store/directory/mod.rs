@@ -19,6 +19,8 @@ use crate::spec::Spec;
 
 const FORMAT: u32 = 1;
 const HEADER_FILE: &str = "header.json";
+/// A symbolic link, since that needs no space.
+const WRITER_LINK: &str = "writer";
 
 /// All that describes an image.
 #[derive(Serialize, Deserialize)]
@@ -113,6 +115,24 @@ impl Folder {
         }
         let files = Files::new(folder, header.prefix());
         Ok((header, files))
+    }
+
+    /// The number that the image's latest writer has left, if it could.
+    pub fn last_writer(&self) -> Option<u64> {
+        fs::read_link(self.path.join(WRITER_LINK)).ok()?.to_str()?.parse().ok()
+    }
+
+    /// Leaves our number, or at least nobody else's. We have the writer's lock.
+    pub fn sign(&self, writer: u64) -> Result<()> {
+        let (link, draft) = (self.path.join(WRITER_LINK), self.path.join("writer.new"));
+        let _ = fs::remove_file(&draft);
+        let signed = std::os::unix::fs::symlink(writer.to_string(), &draft).and_then(|()| fs::rename(&draft, &link));
+        signed.or_else(|_| fs::remove_file(&link)).unless(Kind::NotFound).map(drop).context(|| link.display())
+    }
+
+    /// Makes stable what a writer that has died had not synced.
+    pub fn sync_all(&self) -> Result<()> {
+        nix::unistd::syncfs(File::open(&self.path)?).context(|| self.path.display())
     }
 
     /// Removes the image, unless it is in use. `progress` is told how many files are gone, and of how many.

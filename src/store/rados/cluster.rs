@@ -6,12 +6,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{env, fs, ptr};
 
+use bytes::Bytes;
 use ceph::rados::*;
 use nix::errno::Errno;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::completion::Output;
-use super::{Options, c_string, rados_blocklist_add, text};
+use super::{Options, c_string, rados_blocklist_add, rados_getaddrs, text};
 use crate::error::{Context, Kind, Result, bail};
 use crate::store::off_loop;
 
@@ -37,6 +38,7 @@ pub struct Cluster {
     pub(super) handle: rados_t,
     name: String,
     connect_timeout: Duration,
+    waits_for_osds: bool,
     lanes: [Semaphore; 3],
     /// Set by the first sign that we are blocklisted. The blocklist entry expires, but this does not.
     fenced: AtomicBool,
@@ -62,8 +64,9 @@ impl Cluster {
             bail!(Invalid, "{name:?} is not a Ceph user name such as client.admin");
         }
         let lanes = [(); 3].map(|()| Semaphore::new(LANE_BYTES as usize));
-        let connect_timeout = options.connect_timeout;
-        let this: &Self = Box::leak(Box::new(Self { handle, name, connect_timeout, lanes, fenced: false.into() }));
+        let Options { connect_timeout, waits_for_osds, .. } = *options;
+        let this: &Self =
+            Box::leak(Box::new(Self { handle, name, connect_timeout, waits_for_osds, lanes, fenced: false.into() }));
         // librados quotes a key that it cannot parse.
         this.set("err_to_stderr", "false").map(|()| this)
     }
@@ -93,6 +96,12 @@ impl Cluster {
         }
         // SAFETY: the handle is live, and null stands for `CEPH_ARGS`.
         this.check(unsafe { rados_conf_parse_env(handle, ptr::null()) }).context(|| "cannot parse CEPH_ARGS")?;
+        if options.no_mon_config {
+            // It is no option, so only the parser of arguments can set it.
+            let mut arguments = [c"nbd".as_ptr(), c"--no-mon-config".as_ptr()];
+            // SAFETY: the handle is live, and there are two arguments.
+            this.check(unsafe { rados_conf_parse_argv(handle, 2, arguments.as_mut_ptr()) })?;
+        }
         options.settings.iter().try_for_each(|(option, value)| this.set(option, value))?;
         Ok(this)
     }
@@ -156,7 +165,7 @@ impl Cluster {
 
     /// Bounds the first request to the OSDs, which would otherwise wait for ever if they are down.
     pub async fn first_contact<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
-        let time = self.connect_timeout;
+        let time = if self.waits_for_osds { Duration::MAX } else { self.connect_timeout };
         match tokio::time::timeout(time, request).await {
             Ok(Err(error)) if error.kind() == Kind::Denied => {
                 bail!(Denied, "{} may not use this pool; it needs `profile rbd` there", self.name)
@@ -200,16 +209,28 @@ impl Cluster {
         added.await.context(|| format!("cannot blocklist {address}"))
     }
 
-    /// Asks the monitors whether a pool takes no writes for lack of space or quota.
-    pub async fn is_full(&'static self, pool: i64) -> Result<bool> {
-        #[derive(serde::Deserialize)]
-        struct Listed {
-            pool_id: i64,
-            flags_names: String,
+    /// Our address, as blocklisting takes it.
+    pub fn address(&self) -> Result<String> {
+        let mut output = Output::new();
+        // SAFETY: the handle is connected. On success librados has allocated a string, which `output` frees.
+        unsafe {
+            self.check(rados_getaddrs(self.handle, &mut output.data))
+                .map(|()| text(CStr::from_ptr(output.data).to_bytes()))
         }
-        let listing = off_loop(move || {
-            let mut command = cr#"{"prefix": "osd pool ls", "detail": "detail", "format": "json"}"#.as_ptr();
-            let (mut output, none) = (Output::new(), ptr::null_mut());
+    }
+
+    /// Asks the monitors whether the client at `address` is cut off.
+    pub async fn is_blocklisted(&'static self, address: &str) -> Result<bool> {
+        let listing = self.ask_monitors(cr#"{"prefix": "osd blocklist ls", "format": "json"}"#).await;
+        // The listing's shape differs between releases, and in some it is not even one JSON value.
+        let listing = text(&listing.context(|| "cannot read the blocklist")?);
+        let address = address.trim_start_matches("v1:").trim_start_matches("v2:");
+        Ok(listing.contains(&format!("{address}\"")))
+    }
+
+    async fn ask_monitors(&'static self, command: &'static CStr) -> Result<Bytes> {
+        let answer = off_loop(move || {
+            let (mut command, mut output, none) = (command.as_ptr(), Output::new(), ptr::null_mut());
             let Output { data, length } = &mut output;
             // SAFETY: the handle is connected, there is one command and no input, and the status text is declined.
             let code = unsafe {
@@ -217,6 +238,17 @@ impl Cluster {
             };
             self.check(code).map(|()| output.to_bytes())
         });
+        answer.await
+    }
+
+    /// Asks the monitors whether a pool takes no writes for lack of space or quota.
+    pub async fn is_full(&'static self, pool: i64) -> Result<bool> {
+        #[derive(serde::Deserialize)]
+        struct Listed {
+            pool_id: i64,
+            flags_names: String,
+        }
+        let listing = self.ask_monitors(cr#"{"prefix": "osd pool ls", "detail": "detail", "format": "json"}"#);
         let pools: Vec<Listed> = serde_json::from_slice(&listing.await?)?;
         Ok(pools
             .iter()

@@ -10,7 +10,8 @@ use bytes::Bytes;
 use ceph::rados::*;
 use tokio::sync::oneshot;
 
-use super::{Cluster, Pool};
+use super::cluster::Cluster;
+use super::pool::Pool;
 use crate::error::Result;
 
 struct Operation<C> {

@@ -4,7 +4,8 @@ use std::ffi::CStr;
 
 use ceph::rados::{rados_break_lock, rados_list_lockers};
 
-use super::{Pool, c_string, text};
+use super::pool::Pool;
+use super::{c_string, text};
 use crate::error::Result;
 use crate::store::off_loop;
 

@@ -4,6 +4,8 @@
 //! options before connecting.
 
 #![allow(unsafe_code)]
+// Unit tests reach the simulated cluster instead.
+#![cfg_attr(test, allow(dead_code))]
 
 mod cluster;
 mod completion;
@@ -16,17 +18,25 @@ use std::ffi::{CString, c_char, c_int};
 
 use ceph::rados::{rados_completion_t, rados_ioctx_t, rados_t, rados_write_op_t};
 
-pub use cluster::{Cluster, Lane, exit};
+#[cfg(not(test))]
+pub use self::{
+    cluster::Cluster,
+    pool::Pool,
+    watch::{Notification, Registration, Watch, WatchEvent},
+};
+#[cfg(test)]
+pub use crate::simulation::rados::{Cluster, Notification, Pool, Registration, Watch, WatchEvent};
+pub use cluster::{Cluster as Librados, Lane, exit};
 pub use lockers::Locker;
 pub use options::{Options, bare_key};
-pub use pool::{Call, Pool, SnapContext, Step, View};
-pub use watch::{Notification, Registration, Watch, WatchEvent};
+pub use pool::{Call, SnapContext, Step, View};
 
 use crate::error::{Error, Kind, Result};
 
 // In librados since 16.2, and missing from the `ceph` crate.
 unsafe extern "C" {
     fn rados_blocklist_add(cluster: rados_t, address: *const c_char, expire_seconds: u32) -> c_int;
+    fn rados_getaddrs(cluster: rados_t, addresses: *mut *mut c_char) -> c_int;
     fn rados_write_op_writesame(op: rados_write_op_t, data: *const c_char, length: usize, total: usize, offset: u64);
     fn rados_aio_notify(
         io: rados_ioctx_t,

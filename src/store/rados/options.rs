@@ -18,6 +18,12 @@ pub struct Options {
     pub settings: Vec<(String, String)>,
     /// How long the monitors, and then the OSDs, may take to answer for the first time.
     pub connect_timeout: Duration,
+    /// Ignore the options that the monitors have.
+    #[serde(default)]
+    pub no_mon_config: bool,
+    /// Whether the OSDs may take any time.
+    #[serde(default)]
+    pub waits_for_osds: bool,
 }
 
 /// The key in a text that must hold one and nothing else.

@@ -8,8 +8,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use ceph::rados::*;
 
+use super::cluster::Cluster;
 use super::completion::{Output, submit};
-use super::{Cluster, c_string, rados_write_op_writesame};
+use super::{c_string, rados_write_op_writesame};
 use crate::error::{Context, Kind, Result};
 use crate::store::off_loop;
 
@@ -65,6 +66,10 @@ pub enum Step<'a> {
     Truncate(u64),
     /// Removes the object.
     Remove,
+    /// Sets an extended attribute.
+    SetAttribute(&'a CStr, &'a [u8]),
+    /// Removes one.
+    RemoveAttribute(&'a CStr),
     /// Calls a method that modifies the object.
     Call(Call),
 }
@@ -207,6 +212,25 @@ impl Pool {
         .await
     }
 
+    /// The value of a small extended attribute, if the object has it.
+    pub async fn attribute(&self, object: &CStr, name: &'static CStr) -> Result<Option<Vec<u8>>> {
+        let (pool, object) = (self.clone(), object.to_owned());
+        let value = off_loop(move || {
+            let mut value = vec![0; 4096];
+            // SAFETY: the context is live, and the buffer is passed with its length.
+            let length = unsafe {
+                rados_getxattr(pool.handle(), object.as_ptr(), name.as_ptr(), value.as_mut_ptr().cast(), value.len())
+            };
+            if length == -nix::libc::ENODATA {
+                return Ok(None);
+            }
+            pool.cluster().check(length)?;
+            value.truncate(length as usize);
+            Ok(Some(value))
+        });
+        value.await
+    }
+
     /// Fails with `NotFound` unless the object exists.
     pub async fn probe(&self, object: &CStr) -> Result<()> {
         // SAFETY: the step has no result to write.
@@ -255,6 +279,10 @@ unsafe fn add(op: rados_write_op_t, step: &Step) {
             Step::Zero(range) => rados_write_op_zero(op, range.start, range.end - range.start),
             Step::Truncate(length) => rados_write_op_truncate(op, *length),
             Step::Remove => rados_write_op_remove(op),
+            Step::SetAttribute(name, value) => {
+                rados_write_op_setxattr(op, name.as_ptr(), value.as_ptr().cast(), value.len())
+            }
+            Step::RemoveAttribute(name) => rados_write_op_rmxattr(op, name.as_ptr()),
             Step::Call(Call { class, method, input }) => {
                 let first = input.as_ptr().cast();
                 rados_write_op_exec(op, class.as_ptr(), method.as_ptr(), first, input.len(), ptr::null_mut());

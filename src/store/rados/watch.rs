@@ -11,7 +11,8 @@ use nix::errno::Errno;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::completion::{Output, borrow, submit};
-use super::{Pool, rados_aio_notify};
+use super::pool::Pool;
+use super::rados_aio_notify;
 use crate::error::{Context, Kind, Result};
 use crate::store::off_loop;
 

@@ -39,7 +39,11 @@ pub struct Catalog {
 impl Catalog {
     /// Opens it, and makes sure that the OSDs answer.
     pub async fn open(cluster: &'static Cluster, pool: &str, namespace: &str) -> Result<Self> {
-        let pool_id = cluster.pool_id(pool).await?;
+        Self::by_id(cluster, cluster.pool_id(pool).await?, namespace).await
+    }
+
+    /// The same for the pool with this id.
+    pub async fn by_id(cluster: &'static Cluster, pool_id: i64, namespace: &str) -> Result<Self> {
         let pool = Pool::open(cluster, pool_id, namespace, View::Plain)?;
         let found = cluster.first_contact(pool.probe(DIRECTORY)).await.unless(Kind::NotFound)?;
         if found.is_none() && !namespace.is_empty() {
@@ -68,6 +72,17 @@ impl Catalog {
             )),
             None => bail!(NotFound, "no such image"),
         }
+    }
+
+    /// The image with this id, or for format 1 this prefix, which was once called `name`.
+    pub fn find_again(&self, id: &str, name: &str) -> Result<Header> {
+        if !id.contains('.') {
+            return self.header(id.into());
+        }
+        let header =
+            Header::of_format_1(self.pool.clone(), self.pool_id, self.namespace.clone(), format1::header_name(name)?);
+        header.prefix.get_or_init(|| id.into());
+        Ok(header)
     }
 
     /// The options of this pool, or of one of its images.

@@ -12,27 +12,33 @@ use crate::store::rados::Call;
 pub struct Encoder(pub Vec<u8>);
 
 impl Encoder {
+    /// No fields yet.
     pub fn new() -> Self {
         Self::default()
     }
 
+    /// Bytes as they are.
     pub fn raw(mut self, bytes: &[u8]) -> Self {
         self.0.extend_from_slice(bytes);
         self
     }
 
+    /// One byte.
     pub fn u8(self, value: u8) -> Self {
         self.raw(&[value])
     }
 
+    /// Four bytes.
     pub fn u32(self, value: u32) -> Self {
         self.raw(&value.to_le_bytes())
     }
 
+    /// Eight bytes.
     pub fn u64(self, value: u64) -> Self {
         self.raw(&value.to_le_bytes())
     }
 
+    /// Bytes behind their length.
     pub fn bytes(self, value: impl AsRef<[u8]>) -> Self {
         self.u32(value.as_ref().len() as u32).raw(value.as_ref())
     }

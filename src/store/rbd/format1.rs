@@ -51,11 +51,13 @@ fn take_until_nul(data: &mut Bytes) -> Bytes {
 }
 
 impl Format1 {
+    /// Fetches it.
     pub async fn read(pool: &Pool, object: &CStr) -> Result<Self> {
         Self::decode(pool.read(object, 0..BYTES_MAX).await?)
     }
 
-    fn decode(mut data: Bytes) -> Result<Self> {
+    /// Reads the header object's data.
+    pub fn decode(mut data: Bytes) -> Result<Self> {
         if data.len() < FIXED_BYTES || !data.starts_with(BANNER) {
             bail!(
                 Unsupported,

@@ -31,7 +31,7 @@ pub struct Header {
     pub namespace: String,
     /// A format 1 header moves when the image is renamed, and is then known by its objects' prefix.
     object: Rc<RefCell<CString>>,
-    prefix: Rc<OnceCell<String>>,
+    pub(super) prefix: Rc<OnceCell<String>>,
     /// The image's id, which stays the same when it is renamed. A format 1 image has none.
     pub id: String,
 }

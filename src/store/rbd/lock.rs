@@ -19,17 +19,21 @@ pub(super) struct Holding {
 
 impl Holding {
     /// The image's lock. Peers judge whether its holder is alive by the watch that the cookie names.
-    fn of_watch(handle: u64) -> Self {
+    pub fn of_watch(handle: u64) -> Self {
         Self { cookie: format!("auto {handle}"), tag: TAG }
     }
 
-    fn identify(&self) -> Encoder {
-        Encoder::new().bytes(NAME.to_bytes()).u8(EXCLUSIVE).bytes(&self.cookie).bytes(self.tag)
+    fn identify(&self, name: &CStr) -> Encoder {
+        Encoder::new().bytes(name.to_bytes()).u8(EXCLUSIVE).bytes(&self.cookie).bytes(self.tag)
     }
 
     pub fn lock(&self) -> Call {
+        self.lock_named(NAME)
+    }
+
+    pub fn lock_named(&self, name: &CStr) -> Call {
         // No description, no expiry, no flags.
-        call(c"lock", self.identify().bytes("").u64(0).u8(0))
+        call(c"lock", self.identify(name).bytes("").u64(0).u8(0))
     }
 
     pub fn unlock(&self) -> Call {
@@ -37,11 +41,11 @@ impl Holding {
     }
 
     pub fn assert(&self) -> Call {
-        call(c"assert_locked", self.identify())
+        call(c"assert_locked", self.identify(NAME))
     }
 }
 
-fn call(method: &'static CStr, arguments: Encoder) -> Call {
+pub(super) fn call(method: &'static CStr, arguments: Encoder) -> Call {
     Call { class: c"lock", method, input: arguments.versioned(1).0 }
 }
 
@@ -74,7 +78,9 @@ impl Header {
         let new = Holding::of_watch(handle);
         if cookie != handle {
             // This is refused too if an attempt that timed out has done it already.
-            is_held(self.modify(call(c"set_cookie", Holding::of_watch(cookie).identify().bytes(&new.cookie))).await)?;
+            is_held(
+                self.modify(call(c"set_cookie", Holding::of_watch(cookie).identify(NAME).bytes(&new.cookie))).await,
+            )?;
         }
         let held = is_held(self.get(new.assert()).await.map(drop)).unless(Kind::NotFound);
         Ok(held.context(|| "cannot confirm the image's lock")? == Some(true))

@@ -7,6 +7,7 @@ mod codec;
 mod features;
 mod format1;
 mod header;
+mod heir;
 mod lock;
 mod map;
 mod notify;
@@ -15,6 +16,10 @@ mod settings;
 mod stall;
 
 pub use catalog::{Catalog, NewImage};
+#[cfg(test)]
+pub use codec::Decode;
+#[cfg(any(test, feature = "internals"))]
+pub use codec::Encoder;
 pub use features::Features;
 pub use header::{HEAD, Header, ParentSpec, Revision};
 pub use lock::owner_of;
@@ -22,3 +27,5 @@ pub use map::{MapObject, ObjectState, States};
 pub use notify::{Answer, Job, Message, Peer, RequestId};
 pub use objects::DataObjects;
 pub use settings::Settings;
+#[cfg(feature = "internals")]
+pub use {format1::Format1, notify::Replies};

@@ -45,7 +45,7 @@ impl Peer {
 
 /// Names a request across its repeats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct RequestId(Peer, u64);
+pub struct RequestId(pub Peer, pub u64);
 
 impl RequestId {
     fn decode(data: &mut Bytes) -> Result<Self> {
@@ -135,7 +135,8 @@ impl Message {
         })
     }
 
-    fn encode(self) -> Vec<u8> {
+    /// The notification's payload.
+    pub fn encode(self) -> Vec<u8> {
         let from = |op: u32, peer: Peer| Encoder::new().u32(op).u64(peer.instance).u64(peer.handle);
         let body = match self {
             Self::AcquiredLock(peer) => from(ACQUIRED_LOCK, peer),
@@ -194,7 +195,7 @@ pub type Reply = Option<Answer>;
 
 /// Every watcher of the header. The C interface has no other way to list them.
 #[derive(Debug)]
-pub struct Replies(Vec<(Peer, Reply)>);
+pub struct Replies(pub Vec<(Peer, Reply)>);
 
 impl Replies {
     /// Reads the reply to a notification.
@@ -229,7 +230,16 @@ impl Header {
 
     /// Sends a message now, to our own watch too. The future may be dropped if the replies do not matter.
     pub fn notify(&self, message: Message) -> impl Future<Output = Result<Replies>> + use<> {
-        let replies = self.pool.notify(&self.object(), &message.encode(), ANSWER_TIME_MAX);
+        self.notify_within(message, ANSWER_TIME_MAX)
+    }
+
+    /// Learns who is watching, and waits for the dead as briefly as the OSD allows.
+    pub async fn roll_call(&self) -> Result<Replies> {
+        self.notify_within(Message::Progress, Duration::from_secs(1)).await
+    }
+
+    fn notify_within(&self, message: Message, time: Duration) -> impl Future<Output = Result<Replies>> + use<> {
+        let replies = self.pool.notify(&self.object(), &message.encode(), time);
         async { replies.await.and_then(Replies::decode).context(|| "cannot notify the image's other clients") }
     }
 }

@@ -1,0 +1,55 @@
+//! Feeds a client's bytes to the request decoder. It must find the frames that a plain reading of the protocol finds,
+//! wherever the input is cut, and accept only ranges inside the export.
+
+#![no_main]
+
+use bytes::{Buf, BytesMut};
+use rados_nbd::internals::{Command, Decoder, Export, Frame, Session};
+
+const SIZE: u64 = (1 << 32) + 1;
+
+/// The cookie, offset and length of each whole request before the first DISC or bad magic.
+fn plain_reading(mut client: &[u8]) -> Vec<(u64, u64, u32)> {
+    let mut requests = Vec::new();
+    while client.len() >= 28 && client.get_u32() == 0x2560_9513 {
+        let (kind, request) = (client.get_u32() as u16, (client.get_u64(), client.get_u64(), client.get_u32()));
+        let payload = if kind == 1 { request.2 as usize } else { 0 };
+        if kind == 2 || payload > client.len() {
+            break;
+        }
+        client.advance(payload);
+        requests.push(request);
+    }
+    requests
+}
+
+libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    let [step, mode, client @ ..] = data else { return };
+    let export = Export { size: SIZE, read_only: mode & 4 != 0 };
+    let mut decoder = Decoder::new(Session { structured: mode & 1 != 0, allocation: mode & 3 == 3 });
+    let (mut input, mut requests) = (BytesMut::new(), Vec::new());
+    'connection: for piece in client.chunks(usize::from(*step) + 1) {
+        input.extend_from_slice(piece);
+        loop {
+            match decoder.decode(&mut input, export) {
+                Ok(None) => break,
+                Ok(Some(Frame::Disconnect)) | Err(_) => break 'connection,
+                Ok(Some(Frame::Request(request))) => requests.push(request),
+            }
+        }
+        assert!(input.is_empty() || decoder.bytes_to_boundary(input.len()) > 0);
+    }
+    let expected = plain_reading(client);
+    assert_eq!(requests.len(), expected.len());
+    for (request, (cookie, offset, length)) in requests.into_iter().zip(expected) {
+        assert_eq!(request.cookie, cookie);
+        let (range, changes) = match request.command {
+            Ok(Command::Write(extent, _)) => (extent.range(), true),
+            Ok(Command::Clear(range, ..)) => (range, true),
+            Ok(Command::Read(range) | Command::Prefetch(range) | Command::Status { range, .. }) => (range, false),
+            Ok(Command::Flush) | Err(_) => continue,
+        };
+        assert_eq!(range, offset..offset + u64::from(length));
+        assert!(!range.is_empty() && range.end <= SIZE && !(changes && export.read_only));
+    }
+});

@@ -1,0 +1,94 @@
+//! Writes well-formed inputs for each target into `FOLDER/TARGET/`.
+
+use std::io::{Read, Seek};
+use std::path::PathBuf;
+use std::rc::Rc;
+
+// Its runtime has the hooks that instrumented code calls.
+use libfuzzer_sys as _;
+use rados_nbd::internals::*;
+use rados_nbd_fuzz::{Memory, memory_file, request, run};
+
+fn handshakes() -> Vec<Vec<u8>> {
+    let counted = |data: &[u8]| [&(data.len() as u32).to_be_bytes(), data].concat();
+    let option = |code: u32, data: &[u8]| [b"IHAVEOPT", &code.to_be_bytes()[..], &counted(data)].concat();
+    let query = [counted(b"disk"), vec![0, 0, 0, 1], counted(b"base:allocation")].concat();
+    let go = [counted(b"disk"), vec![0, 1, 0, 3]].concat();
+    let scripts = [
+        vec![option(1, b"disk")],
+        vec![option(3, b""), option(6, &go), option(2, b"")],
+        vec![option(8, b""), option(9, &query), option(10, &query), option(7, &go)],
+    ];
+    scripts.map(|options| [vec![5, 0, 0, 0, 3], options.concat()].concat()).into()
+}
+
+fn requests() -> Vec<Vec<u8>> {
+    let one = |kind: u16| {
+        [vec![9, 3], request(0, kind, 1, 512, 8), vec![7; if kind == 1 { 8 } else { 0 }], request(0, 3, 2, 0, 0)]
+    };
+    (0..8).map(|kind| one(kind).concat()).collect()
+}
+
+fn connections() -> Vec<Vec<u8>> {
+    let script = |unit: u8| {
+        [1, 0, 9, 5, 4, 0, 6, 1, 3, 0]
+            .into_iter()
+            .zip(1..)
+            .flat_map(move |(verb, step)| [verb, unit, 0, step % 3, 9, step])
+    };
+    (0..4).map(|unit| [unit].into_iter().chain(script(unit)).collect()).collect()
+}
+
+fn rbd_values() -> Vec<Vec<u8>> {
+    let new = Encoder::new;
+    let parent = new().u64(1).bytes("space").bytes("id").u64(4).versioned(1);
+    let outputs = [
+        new().u8(22).u64(1 << 30),
+        new().u64(61).u64(1),
+        new().u64(0),
+        new().u64(4).u32(1).u64(4),
+        new().u8(1).u64(512),
+        parent,
+    ];
+    let header = outputs.iter().fold(new().u8(0), |all, output| all.u8(output.0.len() as u8).raw(&output.0));
+    let mut old = [&b"\x01<<< Rados Block Device Image >>>\n"[..], &[0; 7], b"rb.0.1.2"].concat();
+    old.resize(1 + 112, 0);
+    old[1 + 76] = 22;
+    let replies = new().u8(3).u32(1).u64(7).u64(8).bytes(new().u32(0).versioned(1).0).u32(1).u64(9).u64(1);
+    let map = new().u8(4).bytes(new().u64(7).versioned(1).0).raw(&[0x1b, 0xe4]);
+    let message = |op: u32| new().u8(2).raw(&new().u32(op).raw(&[0; 48]).versioned(7).0).0;
+    [header.0, old, replies.0, map.0].into_iter().chain((0..21).map(message)).collect()
+}
+
+/// What a worker leaves that is killed after each of a few writes.
+fn states() -> Vec<Vec<u8>> {
+    let (mut file, mut states) = (memory_file(), Vec::new());
+    run(async {
+        let slots = Slots::in_file(file.try_clone().unwrap(), 44 << 10).unwrap();
+        let cache = Rc::new(Memory::default()).cached(Mode::Auto, slots).await;
+        for (offset, length) in [(512, 512), (3584, 1024), (65536, 4096)] {
+            cache.write(vec![Extent { offset, data: vec![7; length].into() }], Durability::OnFlush).await.unwrap();
+            states.push(Vec::new());
+            file.rewind().and_then(|()| file.read_to_end(states.last_mut().unwrap())).unwrap();
+        }
+    });
+    states
+}
+
+fn main() {
+    let folder = PathBuf::from(std::env::args_os().nth(1).expect("usage: seeds FOLDER"));
+    let specs = ["disk", "pool/space/disk@monday", "pool//é", "1.5GiB", "10240"].map(Vec::from).into();
+    for (target, seeds) in [
+        ("handshake", handshakes()),
+        ("requests", requests()),
+        ("connection", connections()),
+        ("rbd", rbd_values()),
+        ("state", states()),
+        ("spec", specs),
+    ] {
+        std::fs::create_dir_all(folder.join(target)).unwrap();
+        for (number, seed) in seeds.iter().enumerate() {
+            std::fs::write(folder.join(target).join(format!("seed-{number}")), seed).unwrap();
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! `restart`, and the socket in a mapping's folder by which it reaches the holder.
+
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
+use std::thread;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::channel::Channel;
+use super::folder::Folder;
+use super::host::{Host, Owner, Target};
+use crate::error::{Context, Kind, Result, bail};
+use crate::kernel;
+
+/// What the caller asks for. The holder may be an older release.
+#[derive(Serialize, Deserialize)]
+pub struct Wish {
+    pub program: PathBuf,
+    pub patience: Duration,
+}
+
+/// A socket's path must be short, and the folder's need not be.
+fn at_socket<T>(folder: &Folder, act: impl FnOnce(&str) -> std::io::Result<T>) -> Result<T> {
+    let folder = File::open(&folder.0)?;
+    Ok(act(&format!("/proc/self/fd/{}/control", folder.as_raw_fd()))?)
+}
+
+/// Passes on each wish, with the channel for its answer.
+pub(super) fn listen(folder: &Folder, deliver: impl Fn(Wish, Channel) + Send + 'static) -> Result<()> {
+    at_socket(folder, |path| fs::remove_file(path)).unless(Kind::NotFound)?;
+    let listener = at_socket(folder, |path| UnixListener::bind(path)).context(|| "cannot make the control socket")?;
+    thread::spawn(move || {
+        for mut caller in listener.incoming().flatten().map(Channel::new) {
+            if let Ok(Some(wish)) = caller.receive() {
+                deliver(wish, caller);
+            }
+        }
+    });
+    Ok(())
+}
+
+/// Moves a device to a worker from the binary that we are running from. If the store does not take the old worker's
+/// writes within `patience`, that one stays.
+pub fn restart(host: &Host, target: &Target, patience: Duration) -> Result<()> {
+    kernel::require_privilege()?;
+    let mapping = host.find(target)?;
+    let restarted = || {
+        let Owner::Ours(folder, _) = &mapping.owner else {
+            bail!(Unsupported, "it is not in this state folder; `detach` and `attach` take over rbd-nbd's devices")
+        };
+        folder.obstacle().map_or(Ok(()), |obstacle| bail!(Fenced, "{obstacle}"))?;
+        let Ok(mut holder) = at_socket(folder, |path| UnixStream::connect(path)).map(Channel::new) else {
+            bail!(
+                NotFound,
+                "its holder is gone; use {}`attach`",
+                if folder.has_process() { "`detach` and " } else { "" }
+            )
+        };
+        holder.send(&Wish { program: std::env::current_exe()?, patience })?;
+        holder.receive::<Result<()>>()?.unwrap_or_else(|| bail!(Io, "its holder has ended"))
+    };
+    restarted().context(|| format!("cannot restart {}", mapping.device))
+}

@@ -1,0 +1,37 @@
+//! Under systemd, a holder leaves the service that started it for a scope of its own.
+
+use std::fs;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use super::folder::Folder;
+use crate::error::{Context, Result, bail};
+use crate::kernel::wait_until;
+use crate::spec::Spec;
+
+const MOVE_TIME_MAX: Duration = Duration::from_secs(10);
+
+/// Moves this process, unless systemd is not there or numbers processes differently, as it does outside a container.
+pub fn leave_service(folder: &Folder, spec: &Spec) -> Result<()> {
+    if !fs::exists("/run/systemd/system")? || fs::read_to_string("/proc/1/comm")? != "systemd\n" {
+        return Ok(());
+    }
+    let pid = std::process::id().to_string();
+    let scope = format!("nbd-{}-{pid}.scope", folder.0.file_name().unwrap_or_default().display());
+    let mut busctl = Command::new("busctl");
+    busctl.args(["call", "--timeout=10", "--", "org.freedesktop.systemd1", "/org/freedesktop/systemd1"]);
+    busctl.args(["org.freedesktop.systemd1.Manager", "StartTransientUnit", "ssa(sv)a(sa(sv))", &scope, "fail", "4"]);
+    busctl.args(["PIDs", "au", "1", &pid, "Description", "s", &format!("nbd mapping of {spec}").replace('%', "%%")]);
+    // Without these dependencies nothing stops it at shutdown, so it is there until all has been unmounted.
+    busctl.args(["DefaultDependencies", "b", "false", "CollectMode", "s", "inactive-or-failed", "0"]);
+    let called = busctl.stdin(Stdio::null()).output().context(|| "cannot run busctl")?;
+    if !called.status.success() {
+        bail!(Io, "{}", String::from_utf8_lossy(&called.stderr).trim());
+    }
+    if !wait_until(MOVE_TIME_MAX, || {
+        fs::read_to_string("/proc/self/cgroup").is_ok_and(|groups| groups.contains(&scope))
+    }) {
+        bail!(TimedOut, "systemd did not start {scope}");
+    }
+    Ok(())
+}

@@ -1,0 +1,48 @@
+//! Moves the image's lock from a dead client to us in one operation.
+//!
+//! The class `lock` cannot do that: a `lock` would not see a `break_lock` earlier in its operation. Between two
+//! operations another client could come and go unseen, and our own death there would leave no trace of whose the lock
+//! was. But a lock is one extended attribute. So the OSD is made to write ours under a spare name, and that value
+//! replaces the real one in the operation that breaks it.
+
+use std::ffi::CStr;
+
+use super::Header;
+use super::codec::Encoder;
+use super::lock::{self, Holding};
+use crate::error::{Context, Kind, Result, bail};
+use crate::store::rados::{Locker, Step};
+
+const SPARE: &CStr = c"nbd_heir";
+const SPARE_ATTRIBUTE: &CStr = c"lock.nbd_heir";
+const ATTRIBUTE: &CStr = c"lock.rbd_lock";
+/// The type of entity that `client.N` is.
+const CLIENT: u8 = 8;
+
+impl Header {
+    /// Makes `locker`'s lock ours, for our watch `handle`. False if that client no longer has it.
+    pub async fn inherit_lock(&self, locker: &Locker, handle: u64) -> Result<bool> {
+        let (object, holding) = (self.object(), Holding::of_watch(handle));
+        let Some(owner) = lock::owner_of(locker) else {
+            bail!(Invalid, "{} has locked the image by hand", locker.client)
+        };
+        let inherit = async {
+            let write = async |steps: &[Step<'_>]| self.pool.write_even_if_full(&object, steps).await;
+            // An heir that died here has left it behind.
+            if self.pool.attribute(&object, SPARE_ATTRIBUTE).await?.is_some() {
+                write(&[Step::RemoveAttribute(SPARE_ATTRIBUTE)]).await?;
+            }
+            write(&[Step::AssertExists, Step::Call(holding.lock_named(SPARE))]).await?;
+            let Some(ours) = self.pool.attribute(&object, SPARE_ATTRIBUTE).await? else {
+                bail!(Unsupported, "this cluster keeps its locks in a way that nbd does not know");
+            };
+            let theirs =
+                Encoder::new().bytes(lock::NAME.to_bytes()).u8(CLIENT).u64(owner.instance).bytes(&locker.cookie);
+            let broken = Step::Call(lock::call(c"break_lock", theirs));
+            let swapped = write(&[broken, Step::SetAttribute(ATTRIBUTE, &ours)]).await.unless(Kind::NotFound)?;
+            write(&[Step::RemoveAttribute(SPARE_ATTRIBUTE)]).await?;
+            Ok(swapped.is_some() && self.keep_lock(handle, handle).await?)
+        };
+        inherit.await.context(|| "cannot take over the last server's lock")
+    }
+}
