@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cache::{Cache, Mode, Slots, Tuning};
 
+use crate::disk::Disk;
 use crate::error::{Context, Kind, Result, bail};
 use crate::image::{self, Access, Client, Identity, Image, Opened};
 use crate::limits::{CACHE_BYTES_MAX, CACHE_BYTES_MIN, MIB};
@@ -61,16 +62,18 @@ impl Stack {
         access: Access,
         slots: impl FnOnce(&mut Tuning) -> Result<Slots>,
     ) -> Result<Self> {
+        let exclusive = access.exclusive;
         let Opened { image, identity, client, events, settings } =
             image::open(&config.store, &config.spec, access).await?;
-        let start = || -> Result<Rc<Cache>> {
+        let cache = async {
             let mut tuning = settings.as_ref().map_or(Ok(Tuning::default()), tuning)?;
             tuning.bytes = config.cache_bytes.unwrap_or(tuning.bytes);
             tuning.mode = if config.cache_mode == Mode::Auto { tuning.mode } else { config.cache_mode };
             let slots = slots(&mut tuning)?;
-            Ok(Cache::start(image.clone(), events, tuning, slots))
+            let cache = Cache::start(image.clone(), events, tuning, slots);
+            if exclusive { image.claim().await.map(|()| cache) } else { Ok(cache) }
         };
-        match start().context(|| format!("cannot open {}", config.spec)) {
+        match cache.await.context(|| format!("cannot open {}", config.spec)) {
             Ok(cache) => Ok(Self { image, identity, client, cache }),
             Err(error) => {
                 let _ = image.close().await;
@@ -82,14 +85,6 @@ impl Stack {
     /// Takes the lock, and from now on keeps it from other writers.
     pub async fn keep_lock(&self) -> Result<()> {
         self.image.keep_lock().await.context(|| "cannot have the image exclusively")
-    }
-
-    /// Does that if it is `wanted`, or else closes the image.
-    pub async fn with_lock_if(self, wanted: bool) -> Result<Self> {
-        if wanted && let Err(error) = self.keep_lock().await {
-            return self.close().await.and(Err(error));
-        }
-        Ok(self)
     }
 
     /// Writes everything back, then lets go of the image. An error means that answered writes may be lost.

@@ -33,7 +33,7 @@ def guest(command, **settings):
 @functools.cache
 def boot(file, kernel, cases):
     """Each case's log, which ends in a line that says whether it passed."""
-    memory = "400M" if file == "survival.sh" else "2G"
+    memory = "340M" if file == "survival.sh" else "2G"
     command = f"BOOT={uuid.uuid4().hex[:6]} tests/guest/run {file} {' '.join(cases)}"
     # A second processor slows all down when other tests want the host's.
     return guest(command, KERNEL=KERNELS[kernel], MEM=memory, CPUS="2" if file == "changes.sh" else "1")

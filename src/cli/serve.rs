@@ -22,7 +22,7 @@ pub fn serve(store: Store, args: ServeArgs) -> Result<()> {
 
 async fn run(config: &Config, address: &Address) -> Result<()> {
     let stack = Stack::open(config, config.access(), |tuning| Slots::anonymous(tuning.bytes)).await?;
-    let stack = stack.with_lock_if(config.exclusive).await?;
+
     let served = async {
         let stop = Stop::on_signal()?;
         let listener = Listener::bind(address).await?;

@@ -19,7 +19,7 @@ use crate::store::rbd::{Catalog, DataObjects, Header, Revision, Settings};
 pub struct Access {
     /// Refuse writes. A snapshot always does.
     pub read_only: bool,
-    /// Refuse an image whose lock `keep_lock` could not keep.
+    /// Keep the lock from other writers, and lend it only for maintenance.
     pub exclusive: bool,
     /// What to run around snapshots.
     pub hook: Option<Rc<dyn Hook>>,

@@ -10,6 +10,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use nix::unistd::{close, setsid};
+use rustix::mm::{MlockAllFlags, mlockall};
 
 use crate::error::{Context, Result, bail};
 
@@ -66,6 +67,13 @@ pub fn shield_from_memory_pressure() -> Result<()> {
     let score = fs::write("/proc/self/oom_score_adj", "-999").context(|| "cannot lower the OOM score");
     let flusher = rustix::process::configure_io_flusher_behavior(true).map_err(std::io::Error::from);
     flusher.context(|| "cannot set PR_SET_IO_FLUSHER (it needs Linux 5.6 and CAP_SYS_RESOURCE)").and(score)
+}
+
+/// Keeps the code that this process has used in memory. Among dirty pages it is all that reclaim could take, over and
+/// over, and those pages would wait for it.
+pub fn pin_code() -> Result<()> {
+    let pinned = mlockall(MlockAllFlags::CURRENT | MlockAllFlags::ONFAULT).map_err(std::io::Error::from);
+    pinned.context(|| "cannot lock the worker's code in memory (it needs CAP_IPC_LOCK)")
 }
 
 /// Overwrites these bytes of `/proc/self/cmdline`, which every user can read, with `x`.

@@ -11,6 +11,7 @@ use std::thread;
 
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::unistd::Pid;
+use uuid::Uuid;
 
 use super::channel::Channel;
 use super::folder::Folder;
@@ -24,8 +25,8 @@ use crate::store::Store;
 enum Event {
     Signal,
     Restart(Wish, Channel),
-    /// From the worker with this pid. `None` means that it is ending.
-    Report(u32, Option<Report>),
+    /// From the worker with this name, which unlike a pid is never used again. `None` means that it is ending.
+    Report(Uuid, Option<Report>),
 }
 
 /// What has become of a worker, or is wanted of it.
@@ -36,6 +37,7 @@ pub enum News {
 }
 
 pub struct Worker {
+    name: Uuid,
     child: Child,
     channel: Channel,
 }
@@ -101,8 +103,8 @@ impl<'a> Crew<'a> {
             command.current_dir(directory);
         }
         let child = command.stderr(Stdio::inherit()).spawn().context(|| "cannot start a worker")?;
-        let (sender, pid) = (self.sender.clone(), child.id());
-        let channel = Channel::new(ours).forward(move |report| drop(sender.send(Event::Report(pid, report))))?;
+        let (sender, name) = (self.sender.clone(), Uuid::new_v4());
+        let channel = Channel::new(ours).forward(move |report| drop(sender.send(Event::Report(name, report))))?;
 
         let Request { config, log, hook, state_is_fleeting, .. } = self.request;
         let (mut config, log, hook) = (config.clone(), log.clone(), hook.clone());
@@ -111,18 +113,18 @@ impl<'a> Crew<'a> {
             options.waits_for_osds = matches!(role, Role::Heir { .. });
         }
         let _ = channel.send(&Order { config, log, hook, state_is_fleeting: *state_is_fleeting, role, lookup });
-        Ok(Worker { child, channel })
+        Ok(Worker { name, child, channel })
     }
 
     /// Waits for the next thing that concerns `worker`, and passes signals on to it meanwhile.
     pub fn news(&mut self, worker: &mut Worker) -> Result<News> {
-        let pid = worker.pid();
+        let name = worker.name;
         loop {
             let earlier =
-                self.deferred.iter().position(|event| matches!(event, Event::Report(from, _) if *from == pid));
+                self.deferred.iter().position(|event| matches!(event, Event::Report(from, _) if *from == name));
             match earlier.and_then(|index| self.deferred.remove(index)).or_else(|| self.events.recv().ok()) {
-                Some(Event::Report(from, Some(report))) if from == pid => return Ok(News::Report(report)),
-                Some(Event::Report(from, None)) if from == pid => return Ok(News::Ended(worker.child.wait()?)),
+                Some(Event::Report(from, Some(report))) if from == name => return Ok(News::Report(report)),
+                Some(Event::Report(from, None)) if from == name => return Ok(News::Ended(worker.child.wait()?)),
                 Some(Event::Restart(wish, caller)) => return Ok(News::Restart(wish, caller)),
                 Some(Event::Signal) => {
                     self.stopping = true;

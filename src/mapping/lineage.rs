@@ -1,8 +1,11 @@
 //! A mapping's line of workers: who has had the image open, and whether the file of dirty pages is theirs.
 
 use std::fs::{self, File};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 use super::folder::Folder;
 use crate::cache::Leftovers;
@@ -11,7 +14,8 @@ use crate::image::{Client, Estate, Register};
 
 const LINEAGE_FILE: &str = "lineage.json";
 const DIRTY_FILE: &str = "dirty";
-const NEXT_DIRTY_FILE: &str = "dirty.new";
+/// The name of a worker's file begins with this until it serves.
+const NEXT_DIRTY_PREFIX: &str = "dirty.";
 
 #[derive(Default, Serialize, Deserialize)]
 struct Lineage {
@@ -70,16 +74,19 @@ impl Folder {
     }
 
     /// Makes the file for a worker's dirty pages. It counts only after `enthrone`.
-    pub fn create_dirty_file(&self) -> Result<File> {
-        let path = self.0.join(NEXT_DIRTY_FILE);
-        fs::remove_file(&path).unless(Kind::NotFound)?;
-        Ok(File::options().read(true).write(true).create_new(true).open(path)?)
+    pub fn create_dirty_file(&self) -> Result<(PathBuf, File)> {
+        // A relief whose holder has died may still be starting beside us.
+        let path = self.0.join(format!("{NEXT_DIRTY_PREFIX}{}", Uuid::new_v4()));
+        Ok((path.clone(), File::options().read(true).write(true).create_new(true).mode(0o600).open(path)?))
     }
 
-    /// Records the worker that is about to serve. The last one has left nothing.
-    pub fn enthrone(&self, client: &Client, writes_back: bool) -> Result<()> {
-        if writes_back {
-            fs::rename(self.0.join(NEXT_DIRTY_FILE), self.0.join(DIRTY_FILE))?;
+    /// Records the worker that is about to serve, with its file if it writes back. The last one has left nothing.
+    pub fn enthrone(&self, client: &Client, dirty_file: Option<&Path>) -> Result<()> {
+        let writes_back = dirty_file.map(|path| fs::rename(path, self.0.join(DIRTY_FILE))).transpose()?.is_some();
+        for entry in fs::read_dir(&self.0)?.flatten() {
+            if entry.file_name().as_encoded_bytes().starts_with(NEXT_DIRTY_PREFIX.as_bytes()) {
+                let _ = fs::remove_file(entry.path());
+            }
         }
         self.write_json(LINEAGE_FILE, &Lineage { clients: vec![client.clone()], writes_back })
     }

@@ -61,7 +61,7 @@ pub struct Ready {
     pub identity: Identity,
 }
 
-/// The exit statuses of a worker that has stored everything.
+/// The exit statuses of a worker that has ended on purpose. All but the last say that it has stored everything.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
     /// The kernel has let go of the socket.
@@ -70,11 +70,13 @@ pub enum Ending {
     Stopped = 3,
     /// It has left the socket between two requests, with none unanswered.
     MadeWay = 4,
+    /// It was to end, and could not store its writes.
+    Stranded = 5,
 }
 
 impl Ending {
     pub fn of(status: ExitStatus) -> Option<Self> {
-        [Self::Disconnected, Self::Stopped, Self::MadeWay]
+        [Self::Disconnected, Self::Stopped, Self::MadeWay, Self::Stranded]
             .into_iter()
             .find(|ending| status.code() == Some(*ending as i32))
     }

@@ -87,6 +87,7 @@ impl Supervisor<'_> {
             };
             match Ending::of(status) {
                 Some(Ending::MadeWay) | None => {}
+                Some(Ending::Stranded) => bail!(Io, "the worker has stopped"),
                 Some(ending) => return Ok(ending),
             }
             // A kill from outside says nothing against a worker that had got as far as serving.

@@ -111,11 +111,13 @@ pub fn detach(host: &Host, target: &Target, patience: Duration) -> Result<()> {
     if !wait_until(patience.max(LAST_CHANCE), || !mapping.has_process()) {
         bail!(TimedOut, "the server of {device} is still waiting for the store, and ends once that has all writes");
     }
-    match &mapping.owner {
-        Owner::Ours(folder, _) => {
-            loss_in(folder).or(folder.obstacle()).map_or(Ok(()), |loss| bail!(Io, "{device} is detached, but {loss}"))
+    let Owner::Ours(folder, _) = &mapping.owner else { return Ok(()) };
+    match (folder.obstacle(), folder.dirty_bytes()?) {
+        (None, 0) => Ok(()),
+        (None, bytes) => {
+            bail!(Io, "{device} is detached with {} of writes that only `attach` can store", human_size(bytes))
         }
-        _ => Ok(()),
+        (Some(obstacle), _) => bail!(Io, "{device} is detached, but {obstacle}"),
     }
 }
 
@@ -157,7 +159,7 @@ impl Drain {
         let why = match self {
             Self::TimedOut => format!("the store did not take them within {patience:?}"),
             Self::Failed if dirty_bytes != Some(0) => "they cannot be stored (see the log)".into(),
-            Self::NoServer if dirty_bytes != Some(0) => "its worker has died (`attach` recovers them)".into(),
+            Self::NoServer if dirty_bytes != Some(0) => "its worker has died (`attach` may recover them)".into(),
             _ => return Ok(()),
         };
         let holds = dirty_bytes.map_or("may hold".into(), |bytes| format!("holds {} of", human_size(bytes)));

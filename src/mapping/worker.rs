@@ -1,7 +1,7 @@
 //! The process that serves a device. Its standard input is the channel to the holder, and its standard output the
 //! socket to the kernel.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
@@ -28,7 +28,7 @@ use crate::cache::{Cache, Mode, Resize, Slots, Tuning};
 use crate::disk::{Disk, Geometry};
 use crate::error::{Context, Error, Kind, Result, bail};
 use crate::image::{Access, Hook};
-use crate::kernel::BLOCK_BYTES;
+use crate::kernel::{BLOCK_BYTES, process};
 use crate::log;
 use crate::protocol::Session;
 use crate::server::{Halt, Stop, transmit};
@@ -43,11 +43,13 @@ pub fn work(folder: PathBuf) -> Result<i32> {
     // A library that prints must not reach the kernel.
     nix::unistd::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
     let Some(order) = holder.receive::<Order>()? else { bail!(Invalid, "only `nbd map` runs this command") };
-    let _log = log::start(&order.log, &order.config.spec)?;
+    let pinned = process::pin_code();
+let _log = log::start(&order.log, &order.config.spec)?;
+pinned.unwrap_or_else(|error| warn!("{error}; the device may stall when memory is short"));
     let (sender, commands) = unbounded_channel();
     let holder = holder.forward(move |command| drop(command.map(|command| sender.send(command))))?;
     let hook = order.hook.clone().map(|program| Runner::new(program, Folder(folder.clone())));
-    let worker = Worker { folder: Folder(folder), order, holder, hook, writes_back: false.into() };
+    let worker = Worker { folder: Folder(folder), order, holder, hook, dirty_file: OnceCell::new() };
     event_loop(worker.live(socket, commands)).map(|ending| ending as i32).inspect_err(|error| error!("{error}"))
 }
 
@@ -56,7 +58,8 @@ struct Worker {
     order: Order,
     holder: Channel,
     hook: Option<Rc<Runner>>,
-    writes_back: Cell<bool>,
+    /// Set if we write back.
+    dirty_file: OnceCell<PathBuf>,
 }
 
 impl Worker {
@@ -90,11 +93,11 @@ impl Worker {
             None => self.open().await?,
         };
         let _ = std::env::set_current_dir("/");
-        self.folder.enthrone(&stack.client, self.writes_back.get())?;
+        self.folder.enthrone(&stack.client, self.dirty_file.get().map(AsRef::as_ref))?;
         if is_relief && self.order.config.exclusive {
             stack.keep_lock().await?;
         }
-        self.label(&record, self.writes_back.get());
+        self.label(&record, self.dirty_file.get().is_some());
         info!("mapped on {}", record.device);
         spawn_local(follow_resizes(*record.clone(), stack.cache.geometry().size, stack.cache.resizes()));
         if let Some(hook) = self.hook.clone() {
@@ -118,11 +121,11 @@ impl Worker {
             Role::First | Role::Relief => None,
         };
         let (hook, lookup) = (self.hook.clone().map(|hook| hook as Rc<dyn Hook>), lookup.clone());
-        let access = Access { hook, lookup, estate, ..config.access() };
-        let open = async {
-            let stack = Stack::open(config, access, |tuning| self.slots(tuning)).await?;
-            if *role == Role::Relief { Ok(stack) } else { stack.with_lock_if(config.exclusive).await }
-        };
+        // A relief leaves the lock to the worker that is still serving.
+        let exclusive = config.exclusive && *role != Role::Relief;
+        let open = Stack::open(config, Access { hook, lookup, estate, exclusive, ..config.access() }, |tuning| {
+            self.slots(tuning)
+        });
         open.await.inspect_err(|error| {
             if error.kind() == Kind::Fenced && matches!(role, Role::Heir { .. }) {
                 let _ = self.folder.mark_fenced(error);
@@ -140,15 +143,17 @@ impl Worker {
         if !may_write || !matches!(tuning.mode, Mode::Auto | Mode::Writeback) {
             return Slots::anonymous(tuning.bytes);
         }
-        let slots = self.folder.create_dirty_file().and_then(|file| Slots::in_file(file, tuning.bytes));
-        self.writes_back.set(slots.is_ok());
+        let slots = self.folder.create_dirty_file().and_then(|(path, file)| {
+            let slots = Slots::in_file(file, tuning.bytes).inspect_err(|_| drop(std::fs::remove_file(&path)))?;
+            self.dirty_file.get_or_init(|| path);
+            Ok(slots)
+        });
         slots.or_else(|error| {
             warn!(
                 "no room for dirty pages in {}, so every write waits for the store: {error}",
                 self.folder.0.display()
             );
-            // This frees what the attempt has taken.
-            let _ = self.folder.create_dirty_file();
+
             tuning.mode = Mode::Writethrough;
             Slots::anonymous(tuning.bytes)
         })
@@ -162,7 +167,7 @@ impl Worker {
         stop: Stop,
         mut commands: UnboundedReceiver<Command>,
     ) -> Result<Ending> {
-        let (cache, ending) = (stack.cache.clone(), Cell::new(Ending::Disconnected));
+        let (cache, ending, is_whole) = (stack.cache.clone(), Cell::new(Ending::Disconnected), Cell::new(false));
         // Thawing a file system writes to it, so that comes before we stop serving.
         let thaw = async || OptionFuture::from(self.hook.as_ref().map(|hook| hook.retire())).await;
         let halt = async {
@@ -175,10 +180,7 @@ impl Worker {
             Halt::BetweenRequests
         };
         let served = async {
-            let is_whole = transmit(socket, BytesMut::new(), Session::default(), &*cache, halt, &|| false).await;
-            if !is_whole && ending.get() == Ending::MadeWay {
-                ending.set(Ending::Disconnected);
-            }
+            is_whole.set(transmit(socket, BytesMut::new(), Session::default(), &*cache, halt, &|| false).await);
             thaw().await;
             stack.close().await
         };
@@ -195,11 +197,22 @@ impl Worker {
             Some(fence) => self.mark_fenced(record, &fence),
             None if closed.is_ok() => {
                 self.folder.end_line()?;
-                self.label(record, ending.get() == Ending::MadeWay && self.writes_back.get());
+                self.label(record, ending.get() == Ending::MadeWay && self.dirty_file.get().is_some());
             }
             None => {}
         }
-        closed.map(|()| ending.get()).inspect_err(|failure| drop(self.folder.mark_failed(failure)))
+        match (closed, ending.get()) {
+            (Ok(()), Ending::MadeWay) if !is_whole.get() => bail!(Io, "the socket cannot be handed over"),
+            (Ok(()), ending) => Ok(ending),
+            (Err(failure), _) => {
+                // Pages that are still dirty can be recovered. Any other failure has lost something.
+                if !matches!(self.folder.dirty_bytes(), Ok(1..)) {
+                    let _ = self.folder.mark_failed(&failure);
+                }
+                error!("{failure}");
+                Ok(Ending::Stranded)
+            }
+        }
     }
 
     /// Returns once the holder has asked for it and nothing is dirty. Writes go on meanwhile, but wait for the store.

@@ -112,7 +112,7 @@ test_ceph_csi() {
   grep "writing through; for write-back, set NBD_STATE_DIR" log
   mkfs.ext4 -q "$device"
   mount "$device" mnt
-  rbd resize --no-progress "$image" --size 96M
+  command rbd resize --no-progress "$image" --size 96M
   resize2fs "$device"
   head -c 1M /dev/urandom >data
   refused "rbd-nbd: $device has process" csi attach "rbd/$image" --device "$device"

@@ -13,14 +13,14 @@ test_a_mounted_ext4_grows_at_once() {
     mkfs.ext4 -q "$device"
     mount "$device" mnt
     start_load
-    rbd resize --no-progress "grown$features" --size 256M
+    command rbd resize --no-progress "grown$features" --size 256M
     [[ $(<"/sys/block/${device#/dev/}/size") == 524288 ]]
     resize2fs "$device"
     head -c 100M /dev/zero >mnt/large
     stop_load
     umount mnt
     e2fsck -fn "$device"
-    rbd resize --no-progress "grown$features" --size 32M --allow-shrink
+    command rbd resize --no-progress "grown$features" --size 32M --allow-shrink
     [[ $(<"/sys/block/${device#/dev/}/size") == 65536 ]]
     nbd unmap "$device"
   done
@@ -119,7 +119,7 @@ test_a_fenced_device_fails_and_says_what_it_lost() {
   rbd config image set fenced rbd_cache_max_dirty_age 600
   device=$(nbd map fenced)
   dd if=/dev/urandom of="$device" bs=64K count=1 oflag=direct
-  ask_monitors "osd blocklist" blocklistop=add addr="$(rbd status fenced | sed -n 's/.*watcher=\([^ ]*\).*/\1/p')"
+  fence
   wait_for grep -q blocklisted log
   if dd if="$device" of=/dev/null bs=4K count=1 iflag=direct; then false; fi
   # With another state folder, unmap cannot know what the device holds.

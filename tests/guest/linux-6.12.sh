@@ -134,12 +134,12 @@ test_unmap_does_not_hang_on_a_paused_cluster() {
   nbd create paused --size 64M
   device=$(nbd map paused)
   blkid -p "$device" || true
-  ask_monitors "osd set" key=pause
-  trap 'ask_monitors "osd unset" key=pause' EXIT
+  ceph osd pause
+  trap 'ceph osd unpause' EXIT
   dd if=/dev/urandom of="$device" bs=64K count=1 oflag=direct
   refused "did not take them within 1s" nbd unmap paused --drain-timeout 1
   nbd unmap paused --force --drain-timeout 1 2>&1 | grep "65536 bytes of writes were lost"
-  ask_monitors "osd unset" key=pause
+  ceph osd unpause
   trap - EXIT
 }
 

@@ -23,7 +23,7 @@ storm() {
   set +x
   nbd create storm --size 64M
   device=$(nbd map storm --cookie c)
-  start_writer "$device"
+  start_writer "$device" 0.005
   for ((count = 1; count <= KILLS; count++)); do
     # Many of these hit a worker that is still recovering.
     sleep "$((RANDOM % 3)).$((RANDOM % 10))"

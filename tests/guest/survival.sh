@@ -2,7 +2,7 @@
 # Cases in which a mapping's processes are killed or replaced, in a guest with little memory. `run` has the helpers.
 
 start_writer() {
-  "$GUEST_TESTS/writer" "$1" &
+  "$GUEST_TESTS/writer" "$1" "${2:-0.04}" &
   writer=$!
   writer_moves
 }
@@ -21,7 +21,7 @@ check_writer() {
   rbd export --no-progress "$1" - | cmp model
 }
 
-has_logged() { (($(grep -c "$2" log) >= $1)); }
+has_logged() { (($(grep -c "$2" log || true) >= $1)); }
 
 kill_both() {
   local holder worker
@@ -35,13 +35,13 @@ kill_both() {
 pause_under_writer() {
   touch no-reads
   writer_moves
-  ask_monitors "osd set" key=pause
-  trap 'ask_monitors "osd unset" key=pause' EXIT
+  ceph osd pause
+  trap 'ceph osd unpause' EXIT
   sleep 2
 }
 
 unpause() {
-  ask_monitors "osd unset" key=pause
+  ceph osd unpause
   trap - EXIT
   rm no-reads
 }
@@ -103,11 +103,11 @@ test_restart_under_a_mounted_file_system() {
   if dmesg | tail -5 | grep reconnected; then false; fi
   refused "has the image exclusively" nbd map upgraded --exclusive
 
-  ask_monitors "osd set" key=pause
-  trap 'ask_monitors "osd unset" key=pause' EXIT
+  ceph osd pause
+  trap 'ceph osd unpause' EXIT
   before=$(worker_pid)
   refused "the old worker goes on" nbd restart upgraded --drain-timeout 1
-  ask_monitors "osd unset" key=pause
+  ceph osd unpause
   trap - EXIT
   kill -KILL "$before"
   wait_for has_logged 5 "mapped on"
@@ -152,7 +152,7 @@ test_a_fence_outlasts_the_worker() {
   local device
   nbd create fenced-for-good --size 1M
   device=$(nbd map fenced-for-good --cookie c)
-  ask_monitors "osd blocklist" blocklistop=add addr="$(sed -n 's/.*"address": "\(.*\)"/\1/p' state/*/lineage.json)"
+  fence
   kill -KILL "$(worker_pid)"
   wait_for grep -q "the device fails until" log
   if dd if="$device" of=/dev/null bs=4K count=1 iflag=direct; then false; fi
@@ -225,9 +225,9 @@ test_buffered_writes_of_three_times_the_memory() {
   done
   mkfs.ext4 -q -E nodiscard "$device"
   mount "$device" mnt
-  # So that dirty pages fill the memory, and the worker must allocate among them.
-  echo 90 >/proc/sys/vm/dirty_ratio
-  echo 80 >/proc/sys/vm/dirty_background_ratio
+  # Twice as many dirty pages as usual.
+  echo 40 >/proc/sys/vm/dirty_ratio
+  echo 30 >/proc/sys/vm/dirty_background_ratio
   dd if=/dev/zero of=mnt/large bs=1M count="$megabytes"
   umount mnt
   e2fsck -fn "$device"

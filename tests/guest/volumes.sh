@@ -189,7 +189,7 @@ test_another_nodes_watch_is_waited_for() {
   kill "$other"
   wait "$waiter"
   touch mnt/file
-  ask_monitors "osd blocklist" blocklistop=add addr="$(sed -n 's/.*"address": "\(.*\)"/\1/p' state/*/lineage.json)"
+  fence
   wait_for grep -q blocklisted log
   refused "writes" nbd umount mnt
   nbd unmap "$image" --force || true

@@ -139,7 +139,7 @@ impl Steward {
                 watch,
                 lease: Lease::new(),
                 steward: sender,
-                exclusive: false.into(),
+                exclusive: access.exclusive.into(),
                 owns_lock: false.into(),
                 tenures: 0.into(),
                 watch_lost: false.into(),
