@@ -182,3 +182,19 @@ def test_mistakes_name_their_cause_and_never_the_key(login, tmp_path):
         ]:
             message = nbd(*arguments, status=1, timeout=8)
             assert cause in message and key[:20] not in message
+
+
+def test_any_ceph_option_is_a_flag(name):
+    def order(*flags):
+        nbd(*flags[:1], "create", *flags[1:], name, "--size=1M")
+        info = rbd_json("info", name)
+        nbd("rm", name)
+        return info["order"]
+
+    assert order("--no-rbd-cache", "--rbd_default_order", "20") == 20
+    assert order("--debug-ms=0,rbd-default-order=19") == 19
+    assert order("--rbd_default_order=many") == 22
+    assert "nbd: unknown args: --pool;" in nbd("info", name, "--pool", "rbd", status=1)
+    assert "nbd: unknown args: more;" in nbd("info", name, "more", status=1)
+    assert "does not change its user" in nbd("--setuser", "ceph", "info", name, status=1)
+    assert "does not decrypt" in nbd("map", name, "--encryption-format", "luks2", status=1)

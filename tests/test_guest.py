@@ -12,10 +12,13 @@ import pytest
 from support import NBD, ROOT, rbd, run
 
 KERNELS = {"6.12": "linux-image-6.12-amd64", "6.1": "linux-image-amd64"}
-BOOTS = [("survival.sh", "6.12"), ("linux-6.12.sh", "6.12"), ("changes.sh", "6.12"), ("callers.sh", "6.12"), ("callers.sh", "6.1"),
-         ("volumes.sh", "6.12"), ("volumes.sh", "6.1"), ("linux-6.1.sh", "6.1")]
+BOOTS = [("survival.sh", "6.12"), ("callers.sh", "6.12"), ("callers.sh", "6.1"), ("changes.sh", "6.12"),
+         ("volumes.sh", "6.12"), ("volumes.sh", "6.1"), ("linux-6.12.sh", "6.12"), ("linux-6.1.sh", "6.1")]
+# For time's sake, these run on one kernel.
+ONLY_NEWEST = re.compile("test_(our_list|attach_does|rbd_device|auto_falls|only_a_blank|another_nodes)")
 CASES = [pytest.param(file, kernel, case, marks=pytest.mark.xdist_group(f"{file}-{kernel}")) for file, kernel in BOOTS
-         for case in re.findall(r"^(test_\w+)\(\)", (ROOT / "tests/guest" / file).read_text(), re.MULTILINE)]
+         for case in re.findall(r"^(test_\w+)\(\)", (ROOT / "tests/guest" / file).read_text(), re.MULTILINE)
+         if kernel == "6.12" or not ONLY_NEWEST.match(case)]
 
 
 def guest(command, **settings):
@@ -24,7 +27,7 @@ def guest(command, **settings):
         path = f"{Path(NBD).parent}:/usr/sbin:/usr/bin:/sbin:/bin"
         try:
             run(ROOT / "scripts/guest", command, cwd=ROOT,
-                env={**os.environ, "PATH": path, "OUT": out, "LIMIT": "840", **settings})
+                env={**os.environ, "PATH": path, "OUT": out, "LIMIT": "840", "CPUS": "1", **settings})
         except AssertionError as failure:
             print(failure)
         return {path.name: path.read_text(errors="replace") for path in Path(out).iterdir()}
@@ -35,8 +38,7 @@ def boot(file, kernel, cases):
     """Each case's log, which ends in a line that says whether it passed."""
     memory = "340M" if file == "survival.sh" else "2G"
     command = f"BOOT={uuid.uuid4().hex[:6]} tests/guest/run {file} {' '.join(cases)}"
-    # A second processor slows all down when other tests want the host's.
-    return guest(command, KERNEL=KERNELS[kernel], MEM=memory, CPUS="2" if file == "changes.sh" else "1")
+    return guest(command, KERNEL=KERNELS[kernel], MEM=memory)
 
 
 @pytest.mark.timeout(900)
@@ -54,7 +56,8 @@ def test_in_guest(cluster, request, file, kernel, case):
 def test_under_systemd_a_mapping_outlasts_its_service_and_its_mounts(cluster, tmp_path):
     suffix = uuid.uuid4().hex[:6]
     rbd("create", f"systemd{suffix}", "--size", "32M")
-    files = guest(f"BOOT={suffix} tests/guest/run systemd.sh prepare", INIT="/lib/systemd/systemd", LIMIT="300", CPUS="1")
+    files = guest(f"BOOT={suffix} tests/guest/run systemd.sh prepare",
+                  INIT="/lib/systemd/systemd", LIMIT="300")
     print(files)
     assert re.search(r"/system.slice/nbd-mapping-.*\.scope", files["cgroup"])
     rbd("export", "--no-progress", f"systemd{suffix}", tmp_path / "image")

@@ -159,7 +159,8 @@ def test_a_wrong_manifest_is_named_by_file_and_field(objects, provision, index, 
         place = place.setdefault(parent, {})
     place[last] = value
     message = provision(objects, status=1)
-    assert message.startswith(f'nbd: in.yaml: {objects[index]["kind"]} "{objects[index]["metadata"]["name"]}": {path}: ')
+    blamed = objects[index]
+    assert message.startswith(f'nbd: in.yaml: {blamed["kind"]} "{blamed["metadata"]["name"]}": {path}: ')
     assert why in message and (index > 0 or value not in message)
 
 
@@ -198,6 +199,7 @@ def test_a_volume_that_cannot_be_mounted_says_why(provision, spec, why):
 
 def test_a_ceph_csi_volume_is_not_looked_for_in_another_cluster(provision):
     attributes = {"clusterID": "main", "pool": "rbd", "imageName": "a"}
-    volume = {"kind": "PersistentVolume", "spec": {"csi": {"driver": "rbd.csi.ceph.com", "volumeAttributes": attributes}}}
+    source = {"driver": "rbd.csi.ceph.com", "volumeAttributes": attributes}
+    volume = {"kind": "PersistentVolume", "spec": {"csi": source}}
     config = {"kind": "ConfigMap", "data": {"config.json": '[{"clusterID": "other", "monitors": ["127.0.0.1:1"]}]'}}
     assert "clusterID: is not in ceph-csi's ConfigMap" in provision([volume, config], "dir", command="mount", status=1)

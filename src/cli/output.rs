@@ -72,7 +72,7 @@ fn xml(rows: Vec<Row>, pretty: bool) -> Result<String> {
         device: Vec<Row>,
     }
     if pretty && rows.is_empty() {
-        return Ok("<devices>\n</devices>\n".into());
+        return Ok("<devices>\n</devices>\n\n".into());
     }
     let mut text = String::new();
     let mut serializer = quick_xml::se::Serializer::new(&mut text);
@@ -81,7 +81,7 @@ fn xml(rows: Vec<Row>, pretty: bool) -> Result<String> {
         serializer.indent(' ', 1);
     }
     Devices { device: rows }.serialize(serializer).map_err(|error| Error::new(Kind::Invalid, error))?;
-    Ok(text + if pretty { "\n" } else { "" })
+    Ok(text + if pretty { "\n\n" } else { "" })
 }
 
 pub fn info(info: &Info, format: InfoFormat) -> Result<String> {

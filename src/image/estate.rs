@@ -36,6 +36,9 @@ pub trait Register {
     /// `heir` is about to act in the others' place.
     fn add(&self, heir: &Client) -> Result<()>;
 
+    /// The writes are given up, and no later heir may take our lock or watch as leave to replay them.
+    fn forfeit(&self) -> Result<()>;
+
     /// The others are cut off, and all their writes are stored.
     fn settle(&self, heir: &Client) -> Result<()>;
 }
@@ -64,7 +67,7 @@ impl Estate {
             bail!(Fenced, "{reason}{unstored}; unmap the device and map it again");
         }
         warn!("{reason}{unstored}; going on as forced");
-        Ok(())
+        self.register.forfeit()
     }
 
     /// Stores the writes. Nothing else may use the image meanwhile, and its lock must stay with us.

@@ -166,8 +166,10 @@ impl Device {
         let Some(netlink) = Netlink::open()? else {
             bail!(Unsupported, "before Linux 6.4, {self} can be attached only from the host's network namespace")
         };
+        // Any timeout resets the timer, and the requests that are waiting would start with the long one.
+        let io = Some(timeouts.io).filter(|io| !io.is_zero() || !self.is_hastened());
         if netlink
-            .resume(self, &socket, timeouts)
+            .resume(self, &socket, io, timeouts.reattach)
             .unless(Kind::Invalid)
             .context(|| format!("cannot attach {self}"))?
             .is_none()
@@ -187,9 +189,13 @@ impl Device {
         }
     }
 
+    fn is_hastened(self) -> bool {
+        self.attribute("queue/io_timeout").is_some_and(|period| period == SHORT_TIMER)
+    }
+
     /// The kernel would leave the short timer to the device's next user.
     fn relax(self) {
-        if self.attribute("queue/io_timeout").is_some_and(|period| period == SHORT_TIMER) {
+        if self.is_hastened() {
             let _ = fs::write(self.sysfs("queue/io_timeout"), USUAL_TIMER);
         }
     }

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::time::Duration;
 
 use neli::consts::genl::{CtrlAttr, CtrlCmd};
 use neli::consts::nl::{GenlId, NlmF};
@@ -14,7 +15,7 @@ use neli::utils::Groups;
 use neli::{Size, ToBytes};
 use nix::errno::Errno;
 
-use super::{BLOCK_BYTES, Device, Setup, Timeouts};
+use super::{BLOCK_BYTES, Device, Setup};
 use crate::error::{Context, Error, Kind, Result, bail};
 
 const CONNECT: u8 = 1;
@@ -55,12 +56,13 @@ fn nested(kind: u16, inner: &Attribute) -> Result<Attribute> {
     attribute(kind, Buffer::new())?.nest(inner).map_err(broken)
 }
 
-fn server(socket: &OwnedFd, timeouts: Timeouts) -> Result<Vec<Attribute>> {
-    Ok(vec![
-        attribute(TIMEOUT, timeouts.io.as_secs())?,
-        attribute(DEAD_CONN_TIMEOUT, timeouts.reattach.as_secs())?,
+fn server(socket: &OwnedFd, io: Option<Duration>, reattach: Duration) -> Result<Vec<Attribute>> {
+    let mut attributes = vec![
+        attribute(DEAD_CONN_TIMEOUT, reattach.as_secs())?,
         nested(SOCKETS, &nested(SOCKET_ITEM, &attribute(SOCKET_FD, socket.as_raw_fd() as u32)?)?)?,
-    ])
+    ];
+    attributes.extend(io.map(|io| attribute(TIMEOUT, io.as_secs())).transpose()?);
+    Ok(attributes)
 }
 
 impl Netlink {
@@ -98,7 +100,7 @@ impl Netlink {
     }
 
     pub fn connect(&self, setup: Setup) -> Result<Device> {
-        let mut attributes = server(&setup.socket, setup.timeouts)?;
+        let mut attributes = server(&setup.socket, Some(setup.timeouts.io), setup.timeouts.reattach)?;
         attributes.extend([
             attribute(SIZE_BYTES, setup.size)?,
             attribute(BLOCK_SIZE_BYTES, BLOCK_BYTES)?,
@@ -129,8 +131,8 @@ impl Netlink {
         self.call(RECONFIGURE, attributes).map(drop)
     }
 
-    pub fn resume(&self, device: Device, socket: &OwnedFd, timeouts: Timeouts) -> Result<()> {
-        self.reconfigure(device, server(socket, timeouts)?)
+    pub fn resume(&self, device: Device, socket: &OwnedFd, io: Option<Duration>, reattach: Duration) -> Result<()> {
+        self.reconfigure(device, server(socket, io, reattach)?)
     }
 
     pub fn clear_timeout(&self, device: Device) -> Result<()> {

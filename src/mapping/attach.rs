@@ -7,7 +7,7 @@ use super::host::{Host, Target};
 use super::label::Label;
 
 use crate::error::{Result, bail};
-use crate::image::Lookup;
+use crate::image::{Client, Lookup};
 use crate::kernel::{BLOCK_BYTES, Device};
 use crate::spec::{Spec, human_size};
 use crate::stack::Config;
@@ -29,6 +29,8 @@ pub(super) struct Vacancy {
     pub device: Device,
     /// The mapping's folder, and the holder's lock on it, if it is still there.
     pub folder: Option<(Folder, File)>,
+    /// Its last servers, if their folder is gone.
+    pub clients: Vec<Client>,
     /// How to be sure of the image.
     pub lookup: Lookup,
     pub force: bool,
@@ -70,6 +72,7 @@ impl Vacancy {
         if config.read_only && !spec.is_snapshot() && !device.is_read_only() {
             bail!(Invalid, "{device} is writable; attach it without --read-only");
         }
+        let clients = label.as_ref().map(|label| label.clients.clone()).unwrap_or_default();
         let lookup = match record.map(|record| record.subject).or(label.map(|label| label.subject)) {
             Some(Subject { identity: Some(identity), spec: shown, .. }) => Lookup::Expecting(identity, shown.into()),
             Some(Subject { spec: shown, .. }) if shown != *spec => {
@@ -77,7 +80,7 @@ impl Vacancy {
             }
             _ => Lookup::ByName,
         };
-        Ok(Self { device, folder: folder.zip(lock), lookup, force })
+        Ok(Self { device, folder: folder.zip(lock), clients, lookup, force })
     }
 
     /// Refuses an image of this size, if nothing better shows that it is the device's own.

@@ -14,12 +14,13 @@ use nix::unistd::Pid;
 use uuid::Uuid;
 
 use super::channel::Channel;
-use super::folder::Folder;
+use super::folder::{Folder, Record};
 use super::holder::Request;
 use super::orders::{Command, Order, Ready, Report, Role};
 use super::restart::{self, Wish};
 use crate::error::{Context, Error, Kind, Result, bail};
 use crate::image::Lookup;
+use crate::kernel::Device;
 use crate::store::Store;
 
 enum Event {
@@ -75,6 +76,8 @@ pub struct Crew<'a> {
     events: Receiver<Event>,
     /// Those of workers that we were not listening to.
     deferred: VecDeque<Event>,
+    /// Once it is known.
+    pub device: Option<Device>,
     /// A signal has told us to end.
     pub stopping: bool,
 }
@@ -91,7 +94,17 @@ impl<'a> Crew<'a> {
         });
         restart::listen(folder, move |wish, caller| drop(restarts.send(Event::Restart(wish, caller))))?;
         let (program, directory) = (File::open(super::THIS_BINARY)?, std::env::current_dir().ok());
-        Ok(Self { request, folder, program, directory, sender, events, deferred: VecDeque::new(), stopping: false })
+        Ok(Self {
+            request,
+            folder,
+            program,
+            directory,
+            sender,
+            events,
+            deferred: VecDeque::new(),
+            device: None,
+            stopping: false,
+        })
     }
 
     /// Starts a worker for the worker's end of a socket.
@@ -103,6 +116,11 @@ impl<'a> Crew<'a> {
             command.current_dir(directory);
         }
         let child = command.stderr(Stdio::inherit()).spawn().context(|| "cannot start a worker")?;
+        if let (Role::Heir { .. }, Ok(Some(record))) = (role, self.folder.record()) {
+            // It may wait for the cluster for ever, and `unmap --force` must find it.
+            let _ =
+                self.folder.write_record(&Record { worker_pid: child.id(), holder_pid: std::process::id(), ..record });
+        }
         let (sender, name) = (self.sender.clone(), Uuid::new_v4());
         let channel = Channel::new(ours).forward(move |report| drop(sender.send(Event::Report(name, report))))?;
 
@@ -112,7 +130,15 @@ impl<'a> Crew<'a> {
             // The device's requests wait through an outage, so its new server must too.
             options.waits_for_osds = matches!(role, Role::Heir { .. });
         }
-        let _ = channel.send(&Order { config, log, hook, state_is_fleeting: *state_is_fleeting, role, lookup });
+        let _ = channel.send(&Order {
+            config,
+            log,
+            hook,
+            state_is_fleeting: *state_is_fleeting,
+            role,
+            lookup,
+            device: self.device,
+        });
         Ok(Worker { name, child, channel })
     }
 

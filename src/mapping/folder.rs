@@ -227,9 +227,10 @@ impl Folder {
             .try_for_each(|name| fs::remove_file(self.0.join(name)).unless(Kind::NotFound).map(drop))
     }
 
-    /// Leaves word for the holder that the device is being unmapped, and needs no new worker.
-    pub fn mark_ending(&self) -> Result<()> {
-        File::create(self.0.join(ENDING_FILE)).unless(Kind::NotFound).map(drop)
+    /// Leaves word for the holder whether the device is being unmapped, and needs no new worker.
+    pub fn mark_ending(&self, is_ending: bool) -> Result<()> {
+        let path = self.0.join(ENDING_FILE);
+        if is_ending { File::create(path).map(drop) } else { fs::remove_file(path) }.unless(Kind::NotFound).map(drop)
     }
 
     pub fn is_ending(&self) -> bool {

@@ -111,6 +111,10 @@ pub fn hold(request: &Request, announce: &(dyn Fn(Device) -> Result<()> + Sync))
     let inherited = vacancy.as_mut().and_then(|vacancy| vacancy.folder.take());
     let is_new = inherited.is_none();
     let (folder, _lock) = inherited.map_or_else(|| request.state.create(), Ok)?;
+    match &vacancy {
+        Some(vacancy) if is_new => folder.restart_line(vacancy.clients.clone())?,
+        _ => folder.mark_ending(false)?,
+    }
     if std::env::var_os(HOLDER_VARIABLE).is_some() {
         let left = systemd::leave_service(&folder, &request.config.spec);
         left.unwrap_or_else(|error| warn!("the mapping will end with the service that started it: {error}"));
@@ -214,6 +218,7 @@ fn take_over(
     announce: &dyn Fn(Device) -> Result<()>,
 ) -> Result<()> {
     let Vacancy { device, force, .. } = *vacancy;
+    crew.device = Some(device);
     // This shows that there is no other server before we touch the image, and stops the kernel's countdown.
     let socket = socket::reconnect(device, request.timeouts)?;
     let started =

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::folder::Subject;
 use crate::error::{Context, Result};
+use crate::image::Client;
 use crate::kernel::Device;
 
 const ATTRIBUTE: &str = "trusted.rados-nbd";
@@ -17,6 +18,9 @@ pub(super) struct Label {
     pub subject: Subject,
     /// The mapping's folder, while it may hold something that forbids going on without it: dirty pages, or a fence.
     pub needs: Option<PathBuf>,
+    /// As in the folder's lineage.
+    #[serde(default)]
+    pub clients: Vec<Client>,
     /// These two tell the device's present connection from earlier ones.
     pid: Option<u32>,
     cookie: Option<String>,
@@ -29,8 +33,8 @@ impl Label {
         (label.pid.is_some() && label.pid == device.pid() && label.cookie == device.cookie()).then_some(label)
     }
 
-    pub fn write(device: Device, subject: Subject, needs: Option<PathBuf>) -> Result<()> {
-        let label = serde_json::to_vec(&Self { subject, needs, pid: device.pid(), cookie: device.cookie() })?;
+    pub fn write(device: Device, subject: Subject, needs: Option<PathBuf>, clients: Vec<Client>) -> Result<()> {
+        let label = serde_json::to_vec(&Self { subject, needs, clients, pid: device.pid(), cookie: device.cookie() })?;
         xattr::set(device.path(), ATTRIBUTE, &label).context(|| format!("cannot label {device}"))
     }
 }

@@ -8,9 +8,11 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::folder::Folder;
+use super::label::Label;
 use crate::cache::Leftovers;
-use crate::error::{Context, Error, Kind, Result, bail};
+use crate::error::{Context, Kind, Result, bail};
 use crate::image::{Client, Estate, Register};
+use crate::kernel::Device;
 
 const LINEAGE_FILE: &str = "lineage.json";
 const DIRTY_FILE: &str = "dirty";
@@ -51,25 +53,28 @@ impl Folder {
     }
 
     /// What the last workers have left. With `force`, what cannot be used is given up.
-    pub fn estate(&self, force: bool) -> Result<Estate> {
-        let lineage = self.lineage();
-        let leftovers = match (self.obstacle(), &lineage) {
-            (Some(obstacle), _) => Err(Error::new(Kind::Invalid, obstacle)),
-            (_, Ok(lineage)) => self.leftovers(lineage, Leftovers::verify),
-            (_, Err(error)) => Err(error.clone()),
+    pub fn estate(&self, device: Option<Device>, force: bool) -> Result<Estate> {
+        let read = || match self.obstacle() {
+            Some(obstacle) => bail!(Invalid, "{obstacle}"),
+            None => self.leftovers(&self.lineage()?, Leftovers::verify),
         };
-        let leftovers = match leftovers {
-            Err(error) if !force => bail!(
+        let leftovers = match read() {
+            Ok(leftovers) => leftovers,
+            Err(error) if force => {
+                tracing::warn!("{error}; going on as forced");
+                self.restart_line(self.clients())?;
+                None
+            }
+            Err(error) => bail!(
                 Invalid,
                 "{error}; unmount and unmap the device, or attach with --force and lose its unstored writes"
             ),
-            leftovers => leftovers.inspect_err(|error| tracing::warn!("{error}; going on as forced")).ok().flatten(),
         };
         Ok(Estate {
-            predecessors: lineage.unwrap_or_default().clients,
+            predecessors: self.clients(),
             writes: leftovers.map(|leftovers| Box::new(leftovers.into_writes()) as _),
             may_forfeit: force,
-            register: Box::new(self.clone()),
+            register: Box::new(Registry { folder: self.clone(), device }),
         })
     }
 
@@ -93,24 +98,49 @@ impl Folder {
 
     /// Records that there is nothing to inherit.
     pub fn end_line(&self) -> Result<()> {
-        self.forget(Vec::new())
+        self.restart_line(Vec::new())
     }
 
-    fn forget(&self, clients: Vec<Client>) -> Result<()> {
+    /// Those who may still have a lock, a watch or writes on their way.
+    pub fn clients(&self) -> Vec<Client> {
+        self.lineage().unwrap_or_default().clients
+    }
+
+    /// Starts the line again with these, who have left no dirty pages.
+    pub fn restart_line(&self, clients: Vec<Client>) -> Result<()> {
         self.write_json(LINEAGE_FILE, &Lineage { clients, writes_back: false })?;
         fs::remove_file(self.0.join(DIRTY_FILE)).unless(Kind::NotFound).map(drop)
     }
 }
 
-impl Register for Folder {
+/// The folder, and the device's label in case the folder is lost.
+struct Registry {
+    folder: Folder,
+    device: Option<Device>,
+}
+
+impl Registry {
+    fn copy_to_label(&self) -> Result<()> {
+        match self.device.and_then(|device| Some((device, Label::read(device)?))) {
+            Some((device, label)) => Label::write(device, label.subject, label.needs, self.folder.clients()),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Register for Registry {
     fn add(&self, heir: &Client) -> Result<()> {
-        // Only a forced heir gets here without a lineage, and then nobody may trust the pages after it.
-        let Ok(mut lineage) = self.lineage() else { return Ok(()) };
+        let mut lineage = self.folder.lineage()?;
         lineage.clients.push(heir.clone());
-        self.write_json(LINEAGE_FILE, &lineage)
+        self.folder.write_json(LINEAGE_FILE, &lineage).and_then(|()| self.copy_to_label())
+    }
+
+    fn forfeit(&self) -> Result<()> {
+        self.folder.restart_line(self.folder.clients())
     }
 
     fn settle(&self, heir: &Client) -> Result<()> {
-        self.forget(vec![heir.clone()]).and_then(|()| self.clear_obstacles())
+        self.folder.restart_line(vec![heir.clone()])?;
+        self.folder.clear_obstacles().and_then(|()| self.copy_to_label())
     }
 }

@@ -10,6 +10,7 @@ use super::folder::Record;
 use super::hook::Program;
 use crate::error::Result;
 use crate::image::{Identity, Lookup};
+use crate::kernel::Device;
 use crate::log;
 use crate::stack::Config;
 
@@ -22,6 +23,8 @@ pub struct Order {
     pub state_is_fleeting: bool,
     pub role: Role,
     pub lookup: Lookup,
+    /// For an heir.
+    pub device: Option<Device>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -40,6 +40,7 @@ pub struct Supervisor<'a> {
 impl Supervisor<'_> {
     /// Returns when the device has no worker and is to get none.
     pub fn run(mut self, worker: Worker) -> Result<()> {
+        self.crew.device = Some(self.record.device);
         let ended = self.supervise(worker);
         let (folder, Record { device, .. }) = (self.folder, &self.record);
         let _ = self.socket.shutdown(Shutdown::Both);
@@ -125,7 +126,7 @@ impl Supervisor<'_> {
         loop {
             let mut worker =
                 self.crew.spawn(&self.crew.program, &self.socket, Role::Heir { force: false }, self.lookup())?;
-            self.record_worker(&worker);
+            self.record.worker_pid = worker.pid();
             match self.crew.opened(&mut worker) {
                 Ok(_) => {
                     worker.tell(&Command::Serve(self.record.clone().into()));
@@ -137,11 +138,6 @@ impl Supervisor<'_> {
             }
             self.check_replaceable()?;
         }
-    }
-
-    fn record_worker(&mut self, worker: &Worker) {
-        self.record.worker_pid = worker.pid();
-        self.folder.write_record(&self.record).unwrap_or_else(|error| warn!("{error}"));
     }
 
     /// Hands the live socket to a worker from another binary. Also says if `worker`, old or new, has ended.
@@ -169,7 +165,8 @@ impl Supervisor<'_> {
                 bail!(Io, "{}", obstacle.unwrap_or(format!("the old worker ended ({})", answer?)));
             }
             (*worker, ended) = (relief, None);
-            self.record_worker(worker);
+            self.record.worker_pid = worker.pid();
+            self.folder.write_record(&self.record).unwrap_or_else(|error| warn!("{error}"));
             worker.tell(&Command::Serve(self.record.clone().into()));
             self.crew.stop(worker);
             if let Err(status) = self.crew.answer(worker)? {

@@ -38,10 +38,9 @@ pub fn unmap(host: &Host, target: &Target, force: bool, patience: Duration) -> R
         if !force {
             drain.check(&mapping, patience).context(|| format!("{device} stays mapped"))?;
         }
-        if let Owner::Ours(folder, _) = &mapping.owner {
-            folder.mark_ending()?;
-        }
-        device.disconnect()?;
+        let folder = if let Owner::Ours(folder, _) = &mapping.owner { Some(folder) } else { None };
+        folder.map(|folder| folder.mark_ending(true)).transpose()?;
+        device.disconnect().inspect_err(|_| drop(folder.map(|folder| folder.mark_ending(false))))?;
     }
     let mut loss = matches!(drain, Drain::Failed | Drain::TimedOut).then(|| "its last flush failed".to_owned());
     let has_ended = |time| wait_until(time, || !mapping.has_process());
@@ -105,7 +104,7 @@ pub fn detach(host: &Host, target: &Target, patience: Duration) -> Result<()> {
     Drain::run(&mapping, patience)?.check(&mapping, patience).context(|| format!("{device} stays attached"))?;
     if survives && Label::read(device).is_none() {
         // rbd-nbd's command line is the only record of its image. Without a label `attach` goes by cookie and size.
-        let _ = Label::write(device, subject.clone(), None);
+        let _ = Label::write(device, subject.clone(), None, Vec::new());
     }
     mapping.signal(Signal::SIGTERM)?;
     if !wait_until(patience.max(LAST_CHANCE), || !mapping.has_process()) {

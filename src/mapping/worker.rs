@@ -35,6 +35,9 @@ use crate::server::{Halt, Stop, transmit};
 use crate::spec::human_size;
 use crate::stack::{Stack, event_loop};
 
+/// How long a worker that is told to stop may go on opening the image and recovering.
+const OPEN_GRACE: Duration = Duration::from_secs(10);
+
 /// Runs the worker of the mapping in `folder`, and gives its exit status.
 pub fn work(folder: PathBuf) -> Result<i32> {
     nix::sys::prctl::set_name(c"nbd-worker")?;
@@ -44,8 +47,8 @@ pub fn work(folder: PathBuf) -> Result<i32> {
     nix::unistd::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
     let Some(order) = holder.receive::<Order>()? else { bail!(Invalid, "only `nbd map` runs this command") };
     let pinned = process::pin_code();
-let _log = log::start(&order.log, &order.config.spec)?;
-pinned.unwrap_or_else(|error| warn!("{error}; the device may stall when memory is short"));
+    let _log = log::start(&order.log, &order.config.spec)?;
+    pinned.unwrap_or_else(|error| warn!("{error}; the device may stall when memory is short"));
     let (sender, commands) = unbounded_channel();
     let holder = holder.forward(move |command| drop(command.map(|command| sender.send(command))))?;
     let hook = order.hook.clone().map(|program| Runner::new(program, Folder(folder.clone())));
@@ -74,7 +77,11 @@ impl Worker {
         }
         // A directory store's image has one writer at a time, and opens at once.
         let opens_early = !is_relief || self.order.config.store.directory().is_none();
-        let opened = OptionFuture::from(opens_early.then(|| self.open())).await.transpose();
+        let opened = tokio::select! {
+            opened = OptionFuture::from(opens_early.then(|| self.open())) => opened.transpose(),
+            // This is no worse than a kill.
+            () = stop.clone().wait().then(|()| tokio::time::sleep(OPEN_GRACE)) => Err(Error::new(Kind::Io, "stopped while waiting for the store")),
+        };
         let ready = |stack: &Stack| {
             let Geometry { size, read_only, .. } = stack.cache.geometry();
             Ready { size, read_only, identity: stack.identity.clone() }
@@ -115,9 +122,9 @@ impl Worker {
     }
 
     async fn open(&self) -> Result<Stack> {
-        let Order { config, role, lookup, .. } = &self.order;
+        let Order { config, role, lookup, device, .. } = &self.order;
         let estate = match role {
-            Role::Heir { force } => Some(self.folder.estate(*force)?),
+            Role::Heir { force } => Some(self.folder.estate(*device, *force)?),
             Role::First | Role::Relief => None,
         };
         let (hook, lookup) = (self.hook.clone().map(|hook| hook as Rc<dyn Hook>), lookup.clone());
@@ -236,8 +243,12 @@ impl Worker {
 
     fn label(&self, record: &Record, needs_folder: bool) {
         if record.is_connected() {
-            let written =
-                Label::write(record.device, record.subject.clone(), needs_folder.then(|| self.folder.0.clone()));
+            let written = Label::write(
+                record.device,
+                record.subject.clone(),
+                needs_folder.then(|| self.folder.0.clone()),
+                self.folder.clients(),
+            );
             written.unwrap_or_else(|error| warn!("{error}; `attach` will need the state folder"));
         }
     }

@@ -61,7 +61,9 @@ fn every_seed_keeps_the_promises() {
     println!("{totals:#?}");
     // A simulation in which nothing happens would pass too.
     if seeds().count() >= 300 {
-        for what in ["replays", "refused successions", "kills between stores", "hand-overs", "checked snapshots"] {
+        for what in
+            ["inherited pages", "refused successions", "kills between stores", "hand-overs", "checked snapshots"]
+        {
             assert!(totals.get(what) > Some(&10), "too few {what}");
         }
     }

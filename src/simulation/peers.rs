@@ -7,6 +7,7 @@ use tokio::task::{LocalSet, spawn_local};
 use tokio::time::sleep;
 
 use super::SECTOR;
+use super::classes::HEADER;
 use super::history::content;
 use super::rados::{Cluster, WatchEvent};
 use super::server::config;
@@ -20,9 +21,12 @@ use crate::store::rbd::{Answer, Catalog, Features, Header, Message, Peer, Reques
 
 pub async fn run(world: &Rc<World>) {
     let has_lock = world.image.borrow().features.has(Features::EXCLUSIVE_LOCK);
-    let patience = world.choose(&[300, 3000, 30_000]);
+    let (patience, robs) = (world.choose(&[300, 3000, 30_000]), world.one_in(2));
     while !world.calm.get() {
         sleep(world.pause(&[patience])).await;
+        if robs {
+            rob(world);
+        }
         let client = world.next_id();
         match (world.pick(0..8), world.server.get()) {
             (0..4, _) if has_lock => drop(LocalSet::new().run_until(write(world, client)).await),
@@ -33,6 +37,16 @@ pub async fn run(world: &Rc<World>) {
         // A peer that has failed is not what is tested, so an operator clears up after it.
         world.blocklist.borrow_mut().entry(client).or_insert(client);
         world.drop_watches(client);
+    }
+}
+
+/// Breaks a dead owner's lock as a client does that is set not to blocklist.
+fn rob(world: &World) {
+    let Some(locker) = world.image.borrow().locker(HEADER, "rbd_lock") else { return };
+    let owner = locker.address.parse().unwrap();
+    if world.is_dead(owner) && world.watches.borrow().keys().all(|watch| watch.instance != owner) {
+        world.image.borrow_mut().break_lock(HEADER, "rbd_lock", &locker.client, &locker.cookie).unwrap();
+        world.robbed.borrow_mut().push(owner);
     }
 }
 

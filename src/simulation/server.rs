@@ -37,6 +37,13 @@ impl Register for Folder {
         Ok(())
     }
 
+    fn forfeit(&self) -> Result<()> {
+        self.0.borrow_mut().1 = None;
+        World::current().history.borrow_mut().excuse_unflushed();
+        World::current().count("forced successions");
+        Ok(())
+    }
+
     fn settle(&self, heir: &Client) -> Result<()> {
         self.0.replace((vec![heir.clone()], None));
         Ok(())
@@ -89,11 +96,14 @@ pub async fn run(world: &Rc<World>) {
                 // Refusing is safe, but must have its reason.
                 let was_evicted =
                     world.blocklist.borrow().iter().any(|(id, by)| (is_ours(id) || *id == client) && !is_ours(by));
+                let was_robbed = had_writes && world.robbed.borrow().iter().any(is_ours);
                 let has_lock = world.image.borrow().features.has(Features::EXCLUSIVE_LOCK);
                 let is_watched =
                     world.watches.borrow().keys().any(|watch| watch.instance != client && is_ours(&watch.instance));
-                assert!(was_evicted || (had_writes && !has_lock && !is_watched), "refused for no reason: {error}");
-                world.count("refused successions");
+                assert!(
+                    was_evicted || was_robbed || (had_writes && !has_lock && !is_watched),
+                    "refused for no reason: {error}"
+                );
                 true
             }
             _ => !world.calm.get() && world.one_in(8),
@@ -155,10 +165,13 @@ async fn live(world: &Rc<World>, client: u64, mode: Mode, folder: &Folder) -> Op
 async fn work(world: &World, client: u64, mode: Mode, folder: &Folder) -> Result<()> {
     let (config, estate, file) = (config(world, client, mode), folder.estate(), memory_file());
     let had_writes = estate.writes.is_some();
-    let access = Access { estate: Some(estate), ..Access::default() };
-    let stack = Stack::open(&config, access, |tuning| Slots::in_file(file.try_clone()?, tuning.bytes)).await?;
+    let access = Access { estate: Some(Estate { may_forfeit: world.one_in(4), ..estate }), ..Access::default() };
+    let stack = Stack::open(&config, access, |tuning| Slots::in_file(file.try_clone()?, tuning.bytes)).await;
+    let stack = stack.inspect_err(|error| {
+        world.count(if error.kind() == Kind::Fenced { "refused successions" } else { "failed starts" })
+    })?;
     if had_writes {
-        world.count("replays");
+        world.count("inherited pages");
     }
     // As a mapping does, it keeps no pages that were never answered.
     folder.0.borrow_mut().1 = Some(file).filter(|_| matches!(mode, Mode::Auto | Mode::Writeback));

@@ -40,6 +40,8 @@ pub struct World {
     pub watches: RefCell<BTreeMap<Peer, UnboundedSender<WatchEvent>>>,
     /// Who has blocklisted whom.
     pub blocklist: RefCell<BTreeMap<u64, u64>>,
+    /// Whose locks were broken without that.
+    pub robbed: RefCell<Vec<u64>>,
     pub dead: RefCell<BTreeSet<u64>>,
 
     pub history: RefCell<History>,
@@ -65,6 +67,7 @@ impl World {
             serial: 0.into(),
             watches: RefCell::default(),
             blocklist: RefCell::default(),
+            robbed: RefCell::default(),
             dead: RefCell::default(),
             history: History::new().into(),
             server: None.into(),

@@ -118,17 +118,16 @@ test_ceph_csi() {
   refused "rbd-nbd: $device has process" csi attach "rbd/$image" --device "$device"
   dd if=data of=mnt/unflushed bs=1M oflag=direct
 
+  # The healer would wait for the watch to expire, but we need not.
   end_container /run/nbd
   dd if=data of=mnt/waiting bs=1M oflag=direct conv=fsync &
   writer=$!
   [[ $(bare rbd-nbd list-mapped --format=json) == "[]" ]]
-  wait_for rbd_is_unwatched "$image"
-  rbd resize --no-progress "$image" --size 128M
   refused "rbd-nbd: must specify cookie to attach" rbd-nbd attach "$image" --device "$device"
   refused "rbd-nbd: cookie mismatch" rbd-nbd attach "$image" --device "$device" --cookie other
   refused "belongs to rbd/$image" csi attach "rbd/other$BOOT" --device "$device"
   [[ $(csi attach "rbd/$image" --device "$device" --notrim --rbd_cache_max_dirty_age=600) == "$device" ]]
-  [[ $(blockdev --getsize64 "$device") == 134217728 ]]
+  [[ $(blockdev --getsize64 "$device") == 100663296 ]]
   wait "$writer"
   bare rbd-nbd list-mapped --format=json | grep "\"device\":\"$device\""
   umount mnt
@@ -140,8 +139,11 @@ test_ceph_csi() {
   cmp data mnt/unflushed
   cmp data mnt/waiting
   umount mnt
-  # A volume that is unstaged before it is healed.
+  # A volume that is fenced while the container is away, and then unstaged.
+  cp /run/nbd/*/lineage.json .
   end_container /run/nbd
+  ceph osd blocklist add "$(sed -n 's/.*"address": "\(.*\)"/\1/p' lineage.json)"
+  refused "the last server was blocklisted" csi attach "rbd/$image" --device "$device" --read-only
   bare rbd-nbd unmap "rbd/$image"
   wait_for test ! -e "/sys/block/${device#/dev/}/pid"
 }
@@ -154,7 +156,7 @@ test_our_list_equals_rbd_nbds() {
   nbd create "rbd/space$BOOT/$image" --size 1M
   nbd create "listed$BOOT" --size 1M
   rbd snap create --no-progress "listed$BOOT@monday"
-  [[ $(rbd-nbd list-mapped --format xml --pretty-format) == $(stock list-mapped --format xml --pretty-format) ]]
+  diff <(rbd-nbd list-mapped --format xml --pretty-format) <(stock list-mapped --format xml --pretty-format)
   stock --try-netlink map "listed$BOOT@monday" --cookie "two words" --debug_ms 0
   stock map "listed$BOOT"
   [[ $(rbd-nbd --read_only map "rbd/space$BOOT/$image" --show-cookie --cookie '<&>' --no-rbd-cache) == "/dev/nbd2 <&>" ]]
@@ -199,8 +201,10 @@ test_a_mounted_device_moves_from_rbd_nbd_to_us() {
   rbd-nbd detach "$device"
   rbd rename "$image" "renamed$BOOT"
   rbd rename "twin$BOOT" "$image"
+  rbd resize --no-progress "renamed$BOOT" --size 128M
   refused "belongs to another image of that name" rbd-nbd attach "$image" --device "$device" --cookie "$cookie"
   rbd-nbd attach "renamed$BOOT" --device "$device" --cookie "$cookie"
+  [[ $(blockdev --getsize64 "$device") == 134217728 ]]
   stop_load
   umount mnt
   rbd-nbd unmap "renamed$BOOT"

@@ -16,7 +16,7 @@ test_a_mounted_ext4_grows_at_once() {
     command rbd resize --no-progress "grown$features" --size 256M
     [[ $(<"/sys/block/${device#/dev/}/size") == 524288 ]]
     resize2fs "$device"
-    head -c 100M /dev/zero >mnt/large
+    fallocate --length 100M mnt/large
     stop_load
     umount mnt
     e2fsck -fn "$device"

@@ -22,7 +22,7 @@ krbd_reads_ours() {
   device=$(nbd map "rbd/$image")
   "mkfs.$type" -q "$device"
   mount "$device" mnt
-  fill mnt >sums
+  fill mnt 20M >sums
   sync -f mnt
   used=$(used_bytes "$image")
   fstrim mnt
@@ -69,7 +69,7 @@ test_directory_store() {
   device=$(nbd map disk)
   mkfs.ext4 -q "$device"
   mount "$device" mnt
-  fill mnt >sums
+  fill mnt 48M >sums
   refused "is mounted or in use" nbd unmap disk
   sync -f mnt
   fstrim mnt

@@ -125,15 +125,13 @@ test_only_a_blank_device_is_formatted() {
   # It is too small for XFS. Then a mkfs that fails half-way.
   refused "mkfs.xfs failed" nbd mount disk mnt --fs-type xfs
   mkdir bin
-  printf '#!/bin/bash\necho junk | dd of="${*: -1}" conv=notrunc; false' >bin/mkfs.ext4
+  echo $'#!/bin/bash\necho junk | dd of="${*: -1}" conv=notrunc; false' >bin/mkfs.ext4
   chmod +x bin/mkfs.ext4
   PATH=$PWD/bin:$PATH refused "mkfs.ext4 failed" nbd mount disk mnt
   is_unmapped
 
   device=$(nbd map disk)
-  sleep 60 <"$device" &
-  refused "is blank, but in use" nbd mount disk mnt
-  kill $!
+  refused "is blank, but in use" nbd mount disk mnt 3<"$device"
   for content in "data of no known kind" swap "a dos partition table"; do
     case $content in
       data*) echo precious | dd of="$device" bs=1M seek=31 ;;

@@ -7,6 +7,7 @@
 use super::Steward;
 use crate::error::{Context, Kind, Result};
 use crate::image::estate::{Client, Estate};
+use crate::store::rados::Locker;
 use crate::store::rbd::owner_of;
 
 impl Steward {
@@ -28,14 +29,14 @@ impl Steward {
         estate.register.add(me)?;
 
         if self.needs_lock() && !self.image.read_only {
-            let locker = header
-                .locker()
-                .await?
-                .filter(|locker| owner_of(locker).is_some_and(|owner| estate.includes(owner.instance)));
-            let inherited = match locker {
-                Some(locker) => self.presence.inherit_lock(&locker).await?,
-                None => false,
-            };
+            let is_theirs = |locker: &Locker| owner_of(locker).is_some_and(|owner| estate.includes(owner.instance));
+            let mut inherited = false;
+            // It may still move from one of them to the next, by an operation that was on its way.
+            for _ in &estate.predecessors {
+                if !inherited && let Some(locker) = header.locker().await?.filter(is_theirs) {
+                    inherited = self.presence.inherit_lock(&locker).await?;
+                }
+            }
             if !inherited && estate.writes.is_some() {
                 estate.forfeit("the last server's lock was taken: another client may have written to the image")?;
             }
