@@ -145,12 +145,12 @@ pub fn map(store: StoreArgs, args: MapArgs, attach: Option<bool>) -> Result<()> 
     // ceph-csi gives this flag, and the default folder dies with its container.
     let state_is_fleeting = args.reattach_timeout.is_some() && args.state.state_dir.is_none();
     let hook = args.quiesce.then(|| args.quiesce_hook.map_or(Ok(Program::Ours), Program::at)).transpose()?;
+    kernel::require_privilege()?;
     let host = args.state.host(store.without_key()?)?;
     let default_log = if args.foreground_log { log::Target::Stderr } else { log::Target::System };
     let (config, log) = args.export.resolve(store.resolve()?, default_log)?;
     let log = usable(log);
 
-    kernel::require_privilege()?;
     if !kernel::require_driver(args.nbds_max, args.max_part)? && (args.nbds_max.is_some() || args.max_part.is_some()) {
         note("ignoring --nbds_max and --max_part: the nbd module is loaded already");
     }
@@ -159,14 +159,15 @@ pub fn map(store: StoreArgs, args: MapArgs, attach: Option<bool>) -> Result<()> 
     }
     let (trim, state) = (!args.notrim, host.state);
     let request = Request { config, place, cookie, timeouts, trim, hook, state, state_is_fleeting, log };
-    let announce = |device: Device| match device.cookie().filter(|cookie| args.show_cookie && !cookie.is_empty()) {
+    let show = |device: Device| match device.cookie().filter(|cookie| args.show_cookie && !cookie.is_empty()) {
         Some(cookie) => print(&format!("{device} {cookie}\n")),
         None => print(&format!("{device}\n")),
     };
     if args.foreground || args.foreground_log {
-        mapping::hold(&request, &announce)
+        // The holder must never wait for its own device.
+        mapping::hold(&request, &|device| show(device).inspect(|()| drop(std::thread::spawn(move || device.scan()))))
     } else {
-        announce(mapping::map(&request, &process::command_line("self"))?)
+        show(mapping::map(&request, &process::command_line("self"))?)
     }
 }
 

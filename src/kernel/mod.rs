@@ -238,6 +238,11 @@ impl Device {
         }
     }
 
+    /// Makes its partitions appear, which the kernel puts off until it is first opened.
+    pub fn scan(self) {
+        let _ = File::open(self.path());
+    }
+
     /// Whether it, or a partition of it, is mounted or otherwise claimed.
     pub fn is_claimed(self) -> bool {
         is_claimed(&self.path())

@@ -80,7 +80,7 @@ pub fn map(request: &Request, command_line: &[OsString]) -> Result<Device> {
         bail!(Io, "the mapping's process died while starting ({})", child.wait()?)
     };
     // A caller that tries again must find the lock and the watch gone.
-    result.inspect_err(|_| drop(child.wait()))
+    result.inspect_err(|_| drop(child.wait())).inspect(|device| device.scan())
 }
 
 /// If `map` has started this process as a holder, that is its whole life.

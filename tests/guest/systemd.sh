@@ -16,6 +16,8 @@ Requires=dbus.service
 After=dbus.service
 [Service]
 Type=oneshot
+# systemd has given the loopback device the address by which the guest knows its host.
+ExecStartPre=busybox ip address flush dev lo
 ExecStart=bash -c 'source /run/environment; nbd mount systemd$$BOOT /run/volume --driver nbd --log-file $$OUT/log >>$$OUT/log 2>&1'
 END
   cat >$units/writer.service <<'END'
