@@ -70,6 +70,12 @@ fn every_seed_keeps_the_promises() {
 }
 
 #[test]
+fn seeds_that_have_found_a_fault() {
+    // A renewal of the lock's cookie lands but times out, and then the watch is lost again.
+    assert!(simulate(38129).tally.borrow()["checked reads"] > 0);
+}
+
+#[test]
 fn a_seed_repeats_exactly() {
     for seed in 0..10 {
         let [first, second] = [(); 2].map(|()| simulate(seed).digest.get());

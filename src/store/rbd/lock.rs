@@ -77,10 +77,11 @@ impl Header {
     pub async fn keep_lock(&self, cookie: u64, handle: u64) -> Result<bool> {
         let new = Holding::of_watch(handle);
         if cookie != handle {
-            // This is refused too if an attempt that timed out has done it already.
-            is_held(
-                self.modify(call(c"set_cookie", Holding::of_watch(cookie).identify(NAME).bytes(&new.cookie))).await,
-            )?;
+            // An attempt that timed out may have tied it to this watch already, or to one that has been lost since.
+            let stored =
+                self.locker().await?.as_ref().and_then(owner_of).filter(|owner| owner.instance == self.instance());
+            let old = Holding::of_watch(stored.map_or(cookie, |owner| owner.handle));
+            is_held(self.modify(call(c"set_cookie", old.identify(NAME).bytes(&new.cookie))).await)?;
         }
         let held = is_held(self.get(new.assert()).await.map(drop)).unless(Kind::NotFound);
         Ok(held.context(|| "cannot confirm the image's lock")? == Some(true))
