@@ -2,6 +2,7 @@
 //!
 //! The product is the `nbd` command, which is [`main`]. `docs/architecture.md` explains the modules.
 
+mod bench;
 mod cache;
 mod cli;
 mod disk;
@@ -26,11 +27,12 @@ pub use cli::main;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
+    pub use crate::bench::{Client, Entrance, pair, serve};
     pub use crate::cache::{Cache, Leftovers, Mode, Slots, Tuning};
     pub use crate::disk::{Clear, Disk, Durability, Event, Extent, Geometry, Run, Sharing, Upstream};
     pub use crate::error::Result;
     pub use crate::image::Layout;
-    pub use crate::protocol::{Command, Decoder, Export, Frame, Handshake, Outcome, Session};
+    pub use crate::protocol::{Command, Decoder, Export, Frame, Handshake, Outcome, Query, Reply, Session};
     pub use crate::server::{negotiate, transmit};
     pub use crate::spec::{Spec, parse_size};
     pub use crate::store::rbd::{Encoder, Format1, Message, ObjectState, Replies, Revision, States};

@@ -39,3 +39,8 @@ pub const MANIFEST_BYTES_MAX: u64 = 4 * MIB;
 pub const WORKER_DEATHS_MAX: u32 = 10;
 /// A worker that has served this long ends such a row.
 pub const WORKER_PROVEN_AFTER: Duration = Duration::from_secs(60);
+
+/// Requests that `bench` keeps in flight.
+pub const BENCH_DEPTH_MAX: u16 = CONNECTION_REQUESTS_MAX as u16;
+/// And their bytes.
+pub const BENCH_BYTES_MAX: u64 = 256 * MIB;

@@ -130,6 +130,7 @@ fn tuning(settings: &Settings) -> Result<Tuning> {
         bytes: bytes.map_or(default.bytes, |bytes| bytes.clamp(CACHE_BYTES_MIN, CACHE_BYTES_MAX)),
         dirty_bytes_max: dirty.filter(|bytes| *bytes > 0).unwrap_or(default.dirty_bytes_max),
         dirty_age_max,
+        ..default
     })
 }
 

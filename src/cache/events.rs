@@ -27,7 +27,7 @@ impl Cache {
             Event::Invalidate => self.state().forget(&EVERYTHING),
             Event::Sharing(sharing) => {
                 let mut state = self.state();
-                state.policy = Policy::new(self.mode, sharing);
+                state.policy = Policy::new(self.tuning, sharing);
                 state.forget(&EVERYTHING);
             }
             Event::Resized(followed) => {

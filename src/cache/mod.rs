@@ -56,7 +56,7 @@ pub type Resize = (u64, oneshot::Sender<()>);
 /// The cache of one image, shared by all its connections.
 pub struct Cache {
     disk: Rc<dyn Disk>,
-    mode: Mode,
+    tuning: Tuning,
     state: RefCell<State>,
     /// Writes take room one at a time, in the order of their arrival.
     staging: Mutex<()>,
@@ -126,7 +126,7 @@ impl State {
 impl Cache {
     /// Puts a cache over `disk`. It admits writes once `events` tells it to resume.
     pub fn start(disk: Rc<dyn Disk>, events: Events, tuning: Tuning, slots: Slots) -> Rc<Self> {
-        let Tuning { mode, bytes, dirty_bytes_max, dirty_age_max } = tuning;
+        let Tuning { bytes, dirty_bytes_max, dirty_age_max, .. } = tuning;
         let geometry = disk.geometry();
         let ahead = Ahead::new(bytes);
         let mut state = State {
@@ -134,7 +134,7 @@ impl Cache {
             dirty: Dirty::new(slots, geometry.batch_bytes.clamp(PAGE_BYTES, SPAN_BYTES_MAX)),
             clean: Clean::new(),
             traffic: Traffic::default(),
-            policy: Policy::new(mode, Sharing::Yielded),
+            policy: Policy::new(tuning, Sharing::Yielded),
             pages: (bytes - ahead.capacity_bytes()) / PAGE_BYTES,
             ahead,
             dirty_age_max,
@@ -151,7 +151,7 @@ impl Cache {
         state.rebalance();
         let cache = Rc::new(Self {
             disk,
-            mode,
+            tuning,
             state: RefCell::new(state),
             staging: Mutex::new(()),
             progress: Notify::new(),

@@ -30,11 +30,19 @@ pub struct Tuning {
     pub dirty_bytes_max: u64,
     /// How long a write may wait for neighbours.
     pub dirty_age_max: Duration,
+    /// Keep clean data whoever else may be writing. Only a benchmark that writes nothing can afford this.
+    pub stale_reads: bool,
 }
 
 impl Default for Tuning {
     fn default() -> Self {
-        Self { mode: Mode::Auto, bytes: 128 << 20, dirty_bytes_max: u64::MAX, dirty_age_max: Duration::from_secs(1) }
+        Self {
+            mode: Mode::Auto,
+            bytes: 128 << 20,
+            dirty_bytes_max: u64::MAX,
+            dirty_age_max: Duration::from_secs(1),
+            stale_reads: false,
+        }
     }
 }
 
@@ -56,7 +64,7 @@ pub(super) struct Policy {
 }
 
 impl Policy {
-    pub fn new(mode: Mode, sharing: Sharing) -> Self {
+    pub fn new(Tuning { mode, stale_reads, .. }: Tuning, sharing: Sharing) -> Self {
         let (writes, keeps_clean) = match (mode, sharing) {
             (Mode::None, _) | (_, Sharing::Yielded) => (Writes::Through, false),
             (Mode::Writethrough, _) => (Writes::Through, sharing == Sharing::Exclusive),
@@ -64,6 +72,6 @@ impl Policy {
             (Mode::Auto, Sharing::Unwatched) => (Writes::Around, false),
             (Mode::Auto, Sharing::Watched) => (Writes::Through, false),
         };
-        Self { writes, keeps_clean }
+        Self { writes, keeps_clean: keeps_clean || (stale_reads && mode != Mode::None) }
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 
+use super::bench::BenchArgs;
 use super::device::{MapArgs, StateArgs, TargetArgs};
 use super::store::StoreArgs;
 use super::volume::{MountArgs, ProvisionArgs};
@@ -105,6 +106,14 @@ pub enum Command {
     /// Serve an image to NBD clients, until SIGTERM or Ctrl-C
     #[command(after_help = "Example:\n  nbd serve rbd/disk --socket /tmp/disk.sock")]
     Serve(ServeArgs),
+    /// Measure each layer that a request passes, from the store up to the device
+    ///
+    /// Reads come from the image itself. A pattern with writes uses a scratch image like it, which is filled first and
+    /// removed afterwards.
+    #[command(
+        after_help = "Example:\n  nbd bench rbd/disk --pattern write --block-size 4K --depth 32 --plot latency.svg"
+    )]
+    Bench(BenchArgs),
     /// Create an image
     #[command(after_help = "Example:\n  nbd create rbd/disk --size 10G")]
     Create {

@@ -1,8 +1,10 @@
 //! Arguments and output. This is the only module that prints.
 
 mod args;
+mod bench;
 mod device;
 mod output;
+mod plot;
 mod serve;
 mod store;
 mod volume;
@@ -111,6 +113,7 @@ fn run(arguments: &[OsString]) -> Result<i32> {
         Command::Mount(args) => volume::mount(store, args)?,
         Command::Umount { dir, state } => volume::umount(store, state, dir)?,
         Command::Serve(args) => serve::serve(store.resolve()?, args)?,
+        Command::Bench(args) => bench::bench(store, args)?,
         Command::Create { spec, image } => {
             let (store, spec) = locate(store, spec)?;
             event_loop(image::create(&store, &spec, image.into()))?;

@@ -53,13 +53,23 @@ fn table(rows: Vec<Row>) -> String {
     lines.extend(rows.into_iter().map(|Row { id, pool, namespace, image, snap, device, cookie }| {
         [id.to_string(), pool, namespace, image, if snap.is_empty() { "-".into() } else { snap }, device, cookie]
     }));
-    let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max().unwrap_or_default();
-    let padded =
-        |line: &[String; 7]| (0..7).map(|column| format!("{:1$}", line[column], width(column))).collect::<Vec<_>>();
-    lines.iter().map(|line| padded(line).join("  ") + "\n").collect()
+    columns(&lines, 7)
 }
 
-fn pretty_json(value: &impl Serialize) -> Result<String> {
+/// Pads cells to their column's width. The first `texts` columns go to the left, and the others to the right.
+pub fn columns(lines: &[impl AsRef<[String]>], texts: usize) -> String {
+    let width = |column: usize| lines.iter().map(|line| line.as_ref()[column].chars().count()).max().unwrap_or(0);
+    let padded = |(column, cell): (usize, &String)| match width(column) {
+        width if column < texts => format!("{cell:<width$}"),
+        width => format!("{cell:>width$}"),
+    };
+    lines
+        .iter()
+        .map(|line| line.as_ref().iter().enumerate().map(padded).collect::<Vec<_>>().join("  ") + "\n")
+        .collect()
+}
+
+pub fn pretty_json(value: &impl Serialize) -> Result<String> {
     let mut text = Vec::new();
     value.serialize(&mut Serializer::with_formatter(&mut text, PrettyFormatter::with_indent(b"    ")))?;
     Ok(format!("{}\n", String::from_utf8_lossy(&text)))

@@ -2,14 +2,14 @@
 
 use super::Layout;
 use super::catalog::check_head;
-use super::open::check_size;
+use super::open::{check_size, find};
 use crate::error::{Context, Result, bail};
 use crate::limits::MAPPED_OBJECTS_MAX;
 use crate::spec::{Spec, human_size, parse_size};
 use crate::store::Store;
 use crate::store::directory::Folder;
 use crate::store::rados::{Cluster, Options};
-use crate::store::rbd::{Catalog, Features, NewImage, Settings};
+use crate::store::rbd::{Catalog, Features, HEAD, NewImage, Revision, Settings, Shape};
 
 const DIRECTORY_OBJECT_BYTES: u64 = 4 << 20;
 
@@ -43,6 +43,27 @@ pub async fn create(store: &Store, spec: &Spec, blueprint: Blueprint) -> Result<
             }
             Store::Directory(_) => bail!(Unsupported, "the directory store takes only --size and --object-size"),
         }
+    };
+    created.await.context(|| format!("cannot create {spec}"))
+}
+
+/// Creates an empty image of `size` bytes beside `model`, with its layout, its data pool and the features that we can
+/// give an image.
+pub async fn create_like(store: &Store, model: &Spec, spec: &Spec, size: u64) -> Result<()> {
+    let created = async {
+        check_size(size)?;
+        let options = match store {
+            Store::Ceph(options) => options,
+            Store::Directory(root) => {
+                return Folder::locate(root, spec)?.create(size, Folder::locate(root, model)?.header()?.order);
+            }
+        };
+        let (catalog, header) = find(options, model).await?;
+        let Revision { order, features, .. } = header.revision(HEAD).await?;
+        let Shape { striping, data_pool, .. } = header.shape(features).await?;
+        let (objects, features) = (Layout::new(order, striping)?.object_count(size), features.creatable());
+        let data_pool = features.has(Features::DATA_POOL).then_some(data_pool);
+        catalog.create(&spec.image, &NewImage { size, order, striping, objects, features, data_pool }).await
     };
     created.await.context(|| format!("cannot create {spec}"))
 }

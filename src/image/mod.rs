@@ -20,7 +20,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 
 pub use catalog::{Info, info, list, remove};
-pub use create::{Blueprint, create};
+pub use create::{Blueprint, create, create_like};
 pub use estate::{Client, Estate, Register};
 pub use identity::{Identity, Lookup, Sighting};
 pub use layout::Layout;
@@ -80,6 +80,16 @@ impl Image {
     pub async fn keep_lock(&self) -> Result<()> {
         self.steward.iter().for_each(|steward| steward.insist());
         self.claim().await
+    }
+
+    /// Its data objects. A change to them bypasses the object map.
+    pub fn objects(&self) -> Rc<dyn Objects> {
+        self.objects.clone()
+    }
+
+    /// Where its bytes are in them.
+    pub fn layout(&self) -> Layout {
+        self.layout
     }
 
     /// Waits until the image is known to be ours to change.

@@ -23,7 +23,7 @@ use super::supervisor::Supervisor;
 use super::{HOLDER_VARIABLE, THIS_BINARY, socket, systemd, untied};
 use crate::error::{Context, Result, bail};
 use crate::image::Lookup;
-use crate::kernel::{BLOCK_BYTES, Connection, Device, Interface, Setup, Timeouts, process};
+use crate::kernel::{self, BLOCK_BYTES, Connection, Device, Interface, Setup, Timeouts, process};
 use crate::log;
 use crate::protocol::Export;
 use crate::stack::Config;
@@ -49,6 +49,14 @@ pub struct Request {
     pub state_is_fleeting: bool,
     /// Where both processes log.
     pub log: log::Target,
+}
+
+impl Request {
+    /// For any free device, with the defaults of `map`.
+    pub fn plain(config: Config, state: StateDir, log: log::Target) -> Self {
+        let (place, timeouts) = (Place::New(None), Timeouts::default());
+        Self { config, place, cookie: None, timeouts, trim: true, hook: None, state, state_is_fleeting: false, log }
+    }
 }
 
 /// The device that a holder is to serve.
@@ -81,6 +89,12 @@ pub fn map(request: &Request, command_line: &[OsString]) -> Result<Device> {
     };
     // A caller that tries again must find the lock and the watch gone.
     result.inspect_err(|_| drop(child.wait())).inspect(|device| device.scan())
+}
+
+/// The same for a command other than `map`. The holder shows the command line that `map` would have had.
+pub fn map_on_behalf(request: &Request) -> Result<Device> {
+    kernel::require_driver(None, None)?;
+    map(request, &["nbd".into(), "map".into(), request.config.spec.to_string().into()])
 }
 
 /// If `map` has started this process as a holder, that is its whole life.

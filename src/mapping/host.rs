@@ -89,8 +89,8 @@ impl Mapping {
         }
     }
 
-    /// Signals the process that serves it.
-    pub(super) fn signal(&self, signal: Signal) -> Result<()> {
+    /// The process that does its I/O.
+    pub fn worker(&self) -> Result<Pid> {
         let pid = match &self.owner {
             // The record may be newer by now.
             Owner::Ours(folder, _) => match folder.record()?.filter(|record| folder.is_worker(record.worker_pid)) {
@@ -100,7 +100,11 @@ impl Mapping {
             Owner::Process(pid) => *pid,
             Owner::Unknown => bail!(NotFound, "{} has no server", self.device),
         };
-        Ok(kill(Pid::from_raw(pid as i32), signal)?)
+        Ok(Pid::from_raw(pid as i32))
+    }
+
+    pub(super) fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(kill(self.worker()?, signal)?)
     }
 }
 
@@ -149,7 +153,7 @@ impl Host {
     }
 
     /// The one mapping that is meant.
-    pub(super) fn find(&self, target: &Target) -> Result<Mapping> {
+    pub fn find(&self, target: &Target) -> Result<Mapping> {
         let mut found = self.mappings()?;
         found.retain(|mapping| match target {
             Target::Device(device) => mapping.device == *device,

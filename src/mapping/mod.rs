@@ -24,7 +24,7 @@ mod worker;
 
 pub use attach::check_vacant;
 pub use folder::StateDir;
-pub use holder::{Place, Request, hold, hold_if_asked, map};
+pub use holder::{Place, Request, hold, hold_if_asked, map, map_on_behalf};
 pub use hook::Program;
 pub use host::{Host, Invocation, Mapping, Target};
 pub use restart::restart;

@@ -4,12 +4,14 @@
 //! take what they can use from the front of the buffer and leave the rest, so input may be cut at any byte.
 
 mod handshake;
+mod query;
 mod reply;
 mod request;
 #[cfg(test)]
 mod tests;
 
 pub use handshake::{Handshake, Outcome};
+pub use query::{Query, SIMPLE_REPLY_BYTES, decode_simple_reply};
 pub use reply::{Code, Refusal, Reply};
 pub use request::{Command, Decoder, Frame, Request};
 

@@ -8,13 +8,13 @@ use super::{Code, Export, Refusal, Session, Violation};
 use crate::disk::{Clear, Durability, Extent};
 use crate::limits::PAYLOAD_BYTES_MAX;
 
-const MAGIC: u32 = 0x2560_9513;
+pub(super) const MAGIC: u32 = 0x2560_9513;
 const HEADER_BYTES: usize = 28;
 
-const READ: u16 = 0;
-const WRITE: u16 = 1;
+pub(super) const READ: u16 = 0;
+pub(super) const WRITE: u16 = 1;
 const DISC: u16 = 2;
-const FLUSH: u16 = 3;
+pub(super) const FLUSH: u16 = 3;
 const TRIM: u16 = 4;
 const CACHE: u16 = 5;
 const WRITE_ZEROES: u16 = 6;

@@ -10,9 +10,9 @@ use super::krbd::Krbd;
 use super::{Node, Volume};
 use crate::error::{Context, Result, bail};
 use crate::image::Sighting;
-use crate::kernel::{self, BLOCK_BYTES, Device, Timeouts, process};
+use crate::kernel::{self, BLOCK_BYTES, Device, process};
 use crate::log;
-use crate::mapping::{self, Place, Request, Target};
+use crate::mapping::{self, Request, Target};
 use crate::spec::Spec;
 use crate::stack::{Config, event_loop};
 
@@ -100,20 +100,8 @@ impl Attachment {
         if let (false, Some(krbd)) = (use_nbd_driver(driver, try_krbd, node.note)?, krbd) {
             return Ok(Self::Krbd(krbd));
         }
-        kernel::require_driver(None, None)?;
-        let request = Request {
-            config: config.clone(),
-            place: Place::New(None),
-            cookie: None,
-            timeouts: Timeouts::default(),
-            trim: true,
-            hook: None,
-            state: node.host.state.clone(),
-            state_is_fleeting: false,
-            log: log.clone(),
-        };
-        mapping::map(&request, &["nbd".into(), "map".into(), config.spec.to_string().into()])
-            .map(|device| Self::of(device, true))
+        let request = Request::plain(config.clone(), node.host.state.clone(), log.clone());
+        mapping::map_on_behalf(&request).map(|device| Self::of(device, true))
     }
 
     pub fn path(&self) -> PathBuf {

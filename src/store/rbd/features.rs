@@ -51,6 +51,11 @@ impl Features {
         Self(self.0 & !other.0)
     }
 
+    /// Those of them that a new image of ours can have.
+    pub fn creatable(self) -> Self {
+        Self(self.0 & Self::CREATABLE.0)
+    }
+
     /// What a new image gets if these are asked for, as with `rbd create`, but for its data pool's feature.
     pub fn for_new_image(self, shared: bool, striped: bool) -> Result<Self> {
         let map = Self::OBJECT_MAP.with(Self::FAST_DIFF);

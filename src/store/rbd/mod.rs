@@ -21,7 +21,7 @@ pub use codec::Decode;
 #[cfg(any(test, feature = "internals"))]
 pub use codec::Encoder;
 pub use features::Features;
-pub use header::{HEAD, Header, ParentSpec, Revision};
+pub use header::{HEAD, Header, ParentSpec, Revision, Shape};
 pub use lock::owner_of;
 pub use map::{MapObject, ObjectState, States};
 pub use notify::{Answer, Job, Message, Peer, RequestId};

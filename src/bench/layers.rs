@@ -1,0 +1,85 @@
+//! The paths that begin inside this process.
+
+use std::rc::Rc;
+use std::thread;
+
+use super::load::{Entrance, Load, Measurement};
+use super::{Path, socket};
+use crate::cache::{Cache, Slots, Tuning};
+use crate::disk::{Disk, Extent, finish_all, relative};
+use crate::error::Result;
+use crate::image::{self, Layout, Opened};
+use crate::protocol::Query;
+use crate::stack::{Config, Stack, event_loop};
+use crate::store::{Change, IfAbsent, Objects};
+
+/// Opens the image as far up as `path`, and closes it again.
+pub fn measure(path: Path, config: &Config, load: &Load) -> Result<Measurement> {
+    match path {
+        Path::Store | Path::Image => event_loop(below_cache(path, config, load)),
+        Path::Cache => event_loop(with_cache(config, async |cache| load.drive(cache, &[]).await)),
+        _ => through_socket(config, load),
+    }
+}
+
+fn through_socket(config: &Config, load: &Load) -> Result<Measurement> {
+    let (servers, clients) = socket::pair()?;
+    thread::scope(|scope| {
+        let serve = async |cache: &Cache| {
+            let client = scope.spawn(|| socket::ask(clients, load));
+            socket::serve(servers, cache).await?;
+            client.join().expect("a panic ends the process")
+        };
+        event_loop(with_cache(config, serve))
+    })
+}
+
+async fn below_cache(path: Path, config: &Config, load: &Load<'_>) -> Result<Measurement> {
+    let Opened { image, events, .. } = image::open(&config.store, &config.spec, config.access()).await?;
+    drop(events);
+    let measured = async {
+        if !config.read_only {
+            image.claim().await?;
+        }
+        match path {
+            Path::Store => load.drive(&BareObjects(image.objects(), image.layout()), &[]).await,
+            _ => load.drive(&*image, &[]).await,
+        }
+    };
+    let measured = measured.await;
+    image.close().await.and(measured)
+}
+
+async fn with_cache<T>(config: &Config, work: impl AsyncFnOnce(&Cache) -> Result<T>) -> Result<T> {
+    // Readers take no lock, and would otherwise show none of the caching that a mapping does.
+    let slots = |tuning: &mut Tuning| {
+        tuning.stale_reads = config.read_only;
+        Slots::anonymous(tuning.bytes)
+    };
+    let stack = Stack::open(config, config.access(), slots).await?;
+    let measured = work(&stack.cache).await;
+    stack.close().await.and(measured)
+}
+
+/// One operation for each stripe unit, and nothing else.
+struct BareObjects(Rc<dyn Objects>, Layout);
+
+impl Entrance for BareObjects {
+    async fn call(&self, query: Query) -> Result<()> {
+        let Self(objects, layout) = self;
+        match query {
+            Query::Read(range) => {
+                finish_all(layout.objects(&range).map(|(object, part)| objects.read(object, part))).await.map(drop)
+            }
+            Query::Write(extent) => {
+                let writes = layout.pieces(&extent.range()).map(|piece| {
+                    let data = extent.data.slice(relative(&piece.range, extent.offset));
+                    let change = Change::Write(vec![Extent { offset: piece.object_offset, data }]);
+                    objects.change(piece.object, change, IfAbsent::Create)
+                });
+                finish_all(writes).await.map(drop)
+            }
+            Query::Flush => objects.sync().await,
+        }
+    }
+}

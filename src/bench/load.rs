@@ -1,0 +1,176 @@
+//! Makes requests, and times them.
+
+use std::cell::{Cell, RefCell};
+use std::ops::Range;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use hdrhistogram::Histogram;
+use nix::time::ClockId;
+
+use super::Audience;
+use crate::disk::{Disk, Durability, Extent, finish_all};
+use crate::error::{Result, bail};
+use crate::limits::MIB;
+use crate::protocol::Query;
+
+const PROGRESS_PERIOD: Duration = Duration::from_millis(100);
+
+/// Which requests to make.
+#[derive(Clone, Copy)]
+pub struct Pattern {
+    /// How many of a hundred are reads.
+    pub read_percent: u8,
+    /// Whether each follows the last, or falls anywhere.
+    pub sequential: bool,
+    /// In bytes.
+    pub block_size: u64,
+    /// How many are in flight.
+    pub depth: u16,
+    /// A flush follows each so many writes.
+    pub flush_every: Option<u64>,
+    /// For each path.
+    pub duration: Duration,
+}
+
+impl Pattern {
+    /// Whether it has any writes.
+    pub fn writes(self) -> bool {
+        self.read_percent < 100
+    }
+}
+
+/// What one path did.
+pub struct Measurement {
+    /// Of each read and write, in nanoseconds.
+    pub latencies: Histogram<u64>,
+    /// Up to the end of a last flush.
+    pub elapsed: Duration,
+    /// This process's, and for a device its server's too.
+    pub cpu: Duration,
+}
+
+/// Where requests go.
+pub trait Entrance {
+    /// Makes a request, and waits for its answer.
+    fn call(&self, query: Query) -> impl Future<Output = Result<()>>;
+}
+
+impl<D: Disk> Entrance for D {
+    async fn call(&self, query: Query) -> Result<()> {
+        match query {
+            Query::Read(range) => self.read(range).await.map(drop),
+            Query::Write(extent) => self.write(vec![extent], Durability::OnFlush).await,
+            Query::Flush => self.flush().await,
+        }
+    }
+}
+
+/// One stage of a run.
+pub struct Load<'a> {
+    name: &'static str,
+    pub pattern: Pattern,
+    area: u64,
+    requests_max: u64,
+    audience: &'a Audience<'a>,
+}
+
+impl<'a> Load<'a> {
+    /// The pattern, in whole blocks of `area`.
+    pub fn timed(name: &'static str, pattern: Pattern, area: u64, audience: &'a Audience<'a>) -> Self {
+        Self { name, pattern, area: area - area % pattern.block_size, requests_max: u64::MAX, audience }
+    }
+
+    /// Writes all of `area` once.
+    pub fn filling(area: u64, audience: &'a Audience<'a>) -> Self {
+        let (block_size, duration) = (4 * MIB, Duration::MAX);
+        let pattern = Pattern { read_percent: 0, sequential: true, block_size, depth: 4, flush_every: None, duration };
+        Self { name: "filling", pattern, area, requests_max: area.div_ceil(block_size), audience }
+    }
+
+    /// Runs it. `clocks` count processor time beside this process's.
+    pub async fn drive(&self, entrance: &impl Entrance, clocks: &[ClockId]) -> Result<Measurement> {
+        let cpu = || -> Result<Duration> {
+            let all = clocks.iter().chain([&ClockId::CLOCK_PROCESS_CPUTIME_ID]);
+            all.map(|clock| Ok(Duration::from(clock.now()?))).sum()
+        };
+        let mut data = vec![0; self.pattern.block_size as usize];
+        // A store may compress.
+        fastrand::fill(&mut data);
+        let (cpu_before, began) = (cpu()?, Instant::now());
+        let drive = Drive {
+            load: self,
+            data: data.into(),
+            began,
+            shown: began.into(),
+            requests: 0.into(),
+            writes: 0.into(),
+            failed: false.into(),
+            latencies: Histogram::new(3).expect("three digits are allowed").into(),
+        };
+        let lane = async |_| drive.lane(entrance).await.inspect_err(|_| drive.failed.set(true));
+        finish_all((0..self.pattern.depth).map(lane)).await?;
+        if self.pattern.writes() {
+            entrance.call(Query::Flush).await?;
+        }
+        Ok(Measurement { latencies: drive.latencies.into_inner(), elapsed: began.elapsed(), cpu: cpu()? - cpu_before })
+    }
+}
+
+struct Drive<'a> {
+    load: &'a Load<'a>,
+    data: Bytes,
+    began: Instant,
+    /// When progress was last told.
+    shown: Cell<Instant>,
+    requests: Cell<u64>,
+    writes: Cell<u64>,
+    failed: Cell<bool>,
+    latencies: RefCell<Histogram<u64>>,
+}
+
+impl Drive<'_> {
+    /// Keeps one request in flight until the end.
+    async fn lane(&self, entrance: &impl Entrance) -> Result<()> {
+        let Pattern { read_percent, flush_every, .. } = self.load.pattern;
+        while let Some((range, sent)) = self.next()? {
+            let reads = fastrand::u8(..100) < read_percent;
+            if reads {
+                entrance.call(Query::Read(range)).await?;
+            } else {
+                let data = self.data.slice(..(range.end - range.start) as usize);
+                entrance.call(Query::Write(Extent { offset: range.start, data })).await?;
+                self.writes.update(|count| count + 1);
+            }
+            self.latencies.borrow_mut().record(sent.elapsed().as_nanos() as u64).expect("the histogram grows");
+            if !reads && flush_every.is_some_and(|every| self.writes.get().is_multiple_of(every)) {
+                entrance.call(Query::Flush).await?;
+            }
+            // The cache may answer without ever waiting, and its write-back shares this thread.
+            tokio::task::yield_now().await;
+        }
+        Ok(())
+    }
+
+    /// The next request's range, and the time.
+    fn next(&self) -> Result<Option<(Range<u64>, Instant)>> {
+        let &Load { name, pattern, area, requests_max, audience } = self.load;
+        if audience.interrupted.load(Ordering::Relaxed) {
+            bail!(Io, "interrupted");
+        }
+        let (now, number) = (Instant::now(), self.requests.get());
+        let done = (now - self.began).div_duration_f64(pattern.duration).max(number as f64 / requests_max as f64);
+        if (done >= 1.0 && number > 0) || self.failed.get() {
+            return Ok(None);
+        }
+        if now - self.shown.get() >= PROGRESS_PERIOD {
+            self.shown.set(now);
+            (audience.progress)(name, done, number as f64 / (now - self.began).as_secs_f64());
+        }
+        self.requests.set(number + 1);
+        let blocks = area.div_ceil(pattern.block_size);
+        let start = if pattern.sequential { number % blocks } else { fastrand::u64(..blocks) } * pattern.block_size;
+        Ok(Some((start..area.min(start + pattern.block_size), now)))
+    }
+}

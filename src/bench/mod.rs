@@ -1,0 +1,180 @@
+//! Runs one pattern of requests through each layer in turn, so that the cost of each can be seen.
+
+mod device;
+mod layers;
+mod load;
+mod socket;
+
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use serde::Serialize;
+
+pub use load::{Measurement, Pattern};
+#[cfg(feature = "internals")]
+pub use {
+    load::Entrance,
+    socket::{Client, pair, serve},
+};
+
+use self::load::Load;
+use crate::error::{Context, Result, bail};
+use crate::image::{self, Sighting};
+use crate::limits::MIB;
+use crate::mapping::{self, Host, Mapping, Request, Target};
+use crate::spec::{Spec, human_size};
+use crate::stack::{Config, event_loop};
+use crate::{kernel, log};
+
+const DEFAULT_AREA_BYTES: u64 = 1024 * MIB;
+const UNMAP_TIME_MAX: Duration = Duration::from_secs(60);
+
+/// Where requests enter. Each path includes those before it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Path {
+    /// The objects alone
+    Store,
+    /// With the object map, the parent and the lock
+    Image,
+    /// With the cache
+    Cache,
+    /// As an NBD client on a Unix socket
+    Socket,
+    /// With direct I/O on /dev/nbdN
+    Device,
+}
+
+impl Path {
+    /// As the user writes it.
+    pub fn name(self) -> &'static str {
+        ["store", "image", "cache", "socket", "device"][self as usize]
+    }
+}
+
+/// What to measure.
+pub struct Plan {
+    /// The user's image, and the cache to put over it.
+    pub config: Config,
+    /// The requests.
+    pub pattern: Pattern,
+    /// How many bytes from the start of the image they fall in, if the user has said.
+    pub area: Option<u64>,
+    /// None means all that apply.
+    pub paths: Vec<Path>,
+    /// Whether to use a scratch image like the user's, rather than that one.
+    pub scratch: bool,
+}
+
+/// Follows a run, from any thread.
+pub struct Audience<'a> {
+    /// Once it is set, the run cleans up and fails.
+    pub interrupted: &'a AtomicBool,
+    /// Is told what is running, which share of it is done, and at how many requests a second.
+    pub progress: &'a (dyn Fn(&str, f64, f64) + Sync),
+    /// Is told what the user should know.
+    pub note: &'a (dyn Fn(&str) + Sync),
+}
+
+/// The results of a run.
+pub struct Report {
+    /// How many bytes the requests fell in.
+    pub area: u64,
+    /// From the lowest layer up.
+    pub paths: Vec<(Path, Measurement)>,
+}
+
+/// Measures each path with a cold cache.
+pub fn run(plan: &Plan, host: &Host, audience: &Audience) -> Result<Report> {
+    let Config { store, spec, .. } = &plan.config;
+    let Sighting { identity, size, .. } = event_loop(Sighting::of(store, spec))?;
+    let area = plan.area.unwrap_or(size.min(DEFAULT_AREA_BYTES));
+    if area > size && !plan.scratch {
+        bail!(Invalid, "--size is {}, and {spec} has only {}", human_size(area), human_size(size));
+    }
+    if area < plan.pattern.block_size {
+        bail!(Invalid, "{} hold no block of {}", human_size(area), human_size(plan.pattern.block_size));
+    }
+    let mapping = host.mappings()?.into_iter().find(|mapping| {
+        mapping.server().is_some() && mapping.subject.iter().any(|it| it.identity.as_ref() == Some(&identity))
+    });
+    let paths = choose_paths(plan, mapping.as_ref(), audience)?;
+    let run = Run { plan, paths, area, host, audience };
+    let paths = if plan.scratch { run.on_scratch() } else { run.measure_all(&plan.config, mapping.as_ref()) }?;
+    Ok(Report { area, paths })
+}
+
+fn choose_paths(plan: &Plan, mapping: Option<&Mapping>, audience: &Audience) -> Result<Vec<Path>> {
+    let (spec, overwrites) = (&plan.config.spec, plan.pattern.writes() && !plan.scratch);
+    if let Some(mapping) = mapping.filter(|mapping| overwrites && mapping.device.is_claimed()) {
+        bail!(Busy, "{spec} is mounted or in use on {}, so it is not overwritten", mapping.device);
+    }
+    // Below the cache nothing holds writes back for a snapshot, and the store path bypasses the object map.
+    let lowest = if overwrites { Path::Cache } else { Path::Store };
+    let mut paths = plan.paths.clone();
+    if paths.is_empty() {
+        paths = [Path::Store, Path::Image, Path::Cache, Path::Socket].into();
+        paths.retain(|path| *path >= lowest);
+        paths.extend(mapping.map(|_| Path::Device));
+        if overwrites {
+            (audience.note)("leaving out the store and image paths, which write only to a scratch image");
+        }
+    }
+    paths.sort();
+    paths.dedup();
+    if paths[0] < lowest {
+        bail!(Unsupported, "the {} path writes only to a scratch image; leave out --overwrite", paths[0].name());
+    }
+    match (paths.contains(&Path::Device), mapping) {
+        (true, None) if !plan.scratch => bail!(NotFound, "{spec} is not mapped; map it, or give --scratch"),
+        (true, _) => kernel::require_privilege().context(|| "cannot measure the device path (see --paths)")?,
+        (false, _) => {}
+    }
+    Ok(paths)
+}
+
+struct Run<'a> {
+    plan: &'a Plan,
+    paths: Vec<Path>,
+    area: u64,
+    host: &'a Host,
+    audience: &'a Audience<'a>,
+}
+
+impl Run<'_> {
+    fn on_scratch(&self) -> Result<Vec<(Path, Measurement)>> {
+        let Config { store, spec: model, .. } = &self.plan.config;
+        let image = format!("nbd-bench-{:08x}", fastrand::u32(..));
+        let spec = Spec { image, snap: String::new(), snap_id: None, ..model.clone() };
+        event_loop(image::create_like(store, model, &spec, self.area))?;
+        (self.audience.note)(&format!("using the scratch image {spec}, of {}", human_size(self.area)));
+        let config = Config { spec, read_only: false, ..self.plan.config.clone() };
+        // Every path then meets objects that exist, and that the object map knows of.
+        let filled = layers::measure(Path::Image, &config, &Load::filling(self.area, self.audience));
+        let measured = filled.and_then(|_| self.measure_all(&config, None));
+        let removed = event_loop(image::remove(store, &config.spec, |_, _| {}));
+        removed.unwrap_or_else(|error| (self.audience.note)(&format!("{error}; remove it with `nbd rm`")));
+        measured
+    }
+
+    fn measure_all(&self, config: &Config, mapping: Option<&Mapping>) -> Result<Vec<(Path, Measurement)>> {
+        let measure = |path: Path| {
+            let load = Load::timed(path.name(), self.plan.pattern, self.area, self.audience);
+            let measured = match (path, mapping) {
+                (Path::Device, Some(mapping)) => device::measure(mapping, &load),
+                (Path::Device, None) => self.measure_mapped(config, &load),
+                _ => layers::measure(path, config, &load),
+            };
+            Ok((path, measured.context(|| format!("the {} path", path.name()))?))
+        };
+        self.paths.iter().copied().map(measure).collect()
+    }
+
+    /// Maps the scratch image for as long as it takes.
+    fn measure_mapped(&self, config: &Config, load: &Load) -> Result<Measurement> {
+        let request = Request::plain(config.clone(), self.host.state.clone(), log::Target::System);
+        let target = Target::Device(mapping::map_on_behalf(&request)?);
+        let measured = self.host.find(&target).and_then(|mapping| device::measure(&mapping, load));
+        mapping::unmap(self.host, &target, true, UNMAP_TIME_MAX).and(measured)
+    }
+}
