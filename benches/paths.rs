@@ -1,4 +1,4 @@
-//! What a request costs inside this process, with no socket and no store: `cargo bench --features internals`.
+//! What a request costs inside this process, with no store: `cargo bench --features internals`.
 
 use std::hint::black_box;
 use std::ops::Range;
@@ -6,12 +6,15 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use async_trait::async_trait;
-use bytes::{BufMut, Bytes, BytesMut};
+use bytes::{Bytes, BytesMut};
 use criterion::{Criterion, Throughput};
 use rados_nbd::internals::*;
-use tokio::task::LocalSet;
+use tokio::task::{LocalSet, spawn_local};
 
-const SIZE: u64 = 64 << 20;
+const SIZE: u64 = 1 << 40;
+/// An area that the cache can hold.
+const HOT: u64 = 64 << 20;
+const OBJECT: u64 = 4 << 20;
 const PAGE: u64 = 4096;
 
 /// A disk that takes no time, so that only the cache is measured.
@@ -20,7 +23,7 @@ struct Zeros;
 #[async_trait(?Send)]
 impl Disk for Zeros {
     fn geometry(&self) -> Geometry {
-        Geometry { size: SIZE, read_only: false, batch_bytes: 4 << 20 }
+        Geometry { size: SIZE, read_only: false, batch_bytes: OBJECT }
     }
 
     async fn read(&self, range: Range<u64>) -> Result<Bytes> {
@@ -44,28 +47,36 @@ impl Disk for Zeros {
     }
 }
 
-fn decode(criterion: &mut Criterion) {
+fn page_at(offset: u64) -> Extent {
+    Extent { offset, data: Bytes::from_static(&[1; PAGE as usize]) }
+}
+
+fn random_page(area: u64) -> Range<u64> {
+    let offset = fastrand::u64(..area / PAGE) * PAGE;
+    offset..offset + PAGE
+}
+
+fn codec(criterion: &mut Criterion) {
     const DEPTH: u64 = 32;
     let mut wire = BytesMut::new();
-    for cookie in 0..DEPTH {
-        wire.put_slice(&[0x25, 0x60, 0x95, 0x13, 0, 0, 0, 1]);
-        wire.put_u64(cookie);
-        wire.put_u64(cookie * PAGE);
-        wire.put_u32(PAGE as u32);
-        wire.put_bytes(1, PAGE as usize);
-    }
-    let mut decoder = Decoder::new(Session::default());
-    criterion.benchmark_group("protocol").throughput(Throughput::Elements(DEPTH)).bench_function(
-        "4k-writes",
-        |bencher| {
-            let decode_all = |input: &mut BytesMut| {
-                while let Ok(Some(frame)) = decoder.decode(input, Export { size: SIZE, read_only: false }) {
-                    black_box(frame);
-                }
-            };
-            bencher.iter_batched_ref(|| wire.clone(), decode_all, criterion::BatchSize::LargeInput);
-        },
-    );
+    (0..DEPTH).for_each(|cookie| Query::Write(page_at(cookie * PAGE)).encode(cookie, &mut wire));
+    let (mut decoder, mut group) = (Decoder::new(Session::default()), criterion.benchmark_group("codec"));
+    group.throughput(Throughput::Elements(DEPTH)).bench_function("decode-4k-writes", |bencher| {
+        let decode_all = |input: &mut BytesMut| {
+            while let Ok(Some(frame)) = decoder.decode(input, Export { size: SIZE, read_only: false }) {
+                black_box(frame);
+            }
+        };
+        bencher.iter_batched_ref(|| wire.clone(), decode_all, criterion::BatchSize::LargeInput);
+    });
+    group.bench_function("encode-4k-replies", |bencher| {
+        bencher.iter(|| {
+            wire.clear();
+            for cookie in 0..DEPTH {
+                black_box(Reply::Data(0, page_at(0).data).encode(cookie, Session::default(), &mut wire));
+            }
+        });
+    });
 }
 
 fn stripe(criterion: &mut Criterion) {
@@ -75,27 +86,36 @@ fn stripe(criterion: &mut Criterion) {
     });
 }
 
-/// Times `request` at random pages of a cache that is larger than the disk.
-fn cached(criterion: &mut Criterion, name: &str, request: impl AsyncFn(&Cache, u64) -> Result<()>) {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().expect("a runtime");
-    let (tasks, (upstream, events)) = (LocalSet::new(), Upstream::channel());
-    let cache = tasks.block_on(&runtime, async {
-        let cache = Cache::start(
-            Rc::new(Zeros),
-            events,
-            Tuning { bytes: 2 * SIZE, ..Tuning::default() },
-            Slots::anonymous(2 * SIZE)?,
-        );
+/// A cache of the default size, and a client of a server over it.
+struct Rig {
+    cache: Rc<Cache>,
+    client: Rc<Client>,
+}
+
+impl Rig {
+    async fn start() -> Result<Self> {
+        let ((upstream, events), tuning) = (Upstream::channel(), Tuning::default());
+        let cache = Cache::start(Rc::new(Zeros), events, tuning, Slots::anonymous(tuning.bytes)?);
         upstream.send(Event::Sharing(Sharing::Exclusive)).await?;
-        upstream.send(Event::Resume).await.map(|()| cache)
-    });
-    let (cache, mut random) = (cache.expect("a cache"), fastrand::Rng::with_seed(1));
+        upstream.send(Event::Resume).await?;
+        let ((servers, clients), client) = (pair()?, Rc::new(Client::default()));
+        let (served, asking) = (cache.clone(), client.clone());
+        spawn_local(async move { serve(servers, &*served).await });
+        spawn_local(async move { asking.converse(clients).await });
+        Ok(Self { cache, client })
+    }
+}
+
+fn time(criterion: &mut Criterion, name: &str, request: impl AsyncFn(&Rig) -> Result<()>) {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime");
+    let tasks = LocalSet::new();
+    let rig = tasks.block_on(&runtime, Rig::start()).expect("a cache");
     criterion.bench_function(name, |bencher| {
         bencher.iter_custom(|count| {
             let start = Instant::now();
             tasks.block_on(&runtime, async {
                 for _ in 0..count {
-                    request(&cache, random.u64(..SIZE / PAGE) * PAGE).await.expect("this disk cannot fail");
+                    request(&rig).await.expect("this disk cannot fail");
                 }
             });
             start.elapsed()
@@ -103,14 +123,20 @@ fn cached(criterion: &mut Criterion, name: &str, request: impl AsyncFn(&Cache, u
     });
 }
 
+async fn write_within(rig: &Rig, area: u64) -> Result<()> {
+    rig.cache.write(vec![page_at(random_page(area).start)], Durability::OnFlush).await
+}
+
 fn main() {
+    fastrand::seed(1);
     let criterion = &mut Criterion::default().configure_from_args();
-    decode(criterion);
+    codec(criterion);
     stripe(criterion);
-    cached(criterion, "cache/4k-read-hit", async |cache, offset| cache.read(offset..offset + PAGE).await.map(drop));
-    let data = Bytes::from(vec![1; PAGE as usize]);
-    cached(criterion, "cache/4k-write-and-write-back", async |cache, offset| {
-        cache.write(vec![Extent { offset, data: data.clone() }], Durability::OnFlush).await
-    });
+    time(criterion, "cache/4k-read-hit", async |rig| rig.cache.read(random_page(HOT)).await.map(drop));
+    time(criterion, "cache/4k-read-miss", async |rig| rig.cache.read(random_page(SIZE)).await.map(drop));
+    // Each write is also picked, sealed and landed, in a batch of many pages or of one.
+    time(criterion, "write-back/4k-among-512-objects", async |rig| write_within(rig, 512 * OBJECT).await);
+    time(criterion, "write-back/4k-anywhere", async |rig| write_within(rig, SIZE).await);
+    time(criterion, "socket/4k-read-round-trip", async |rig| rig.client.call(Query::Read(random_page(HOT))).await);
     criterion.final_summary();
 }

@@ -196,7 +196,13 @@ pub fn split(range: &Range<u64>, unit: u64) -> impl Iterator<Item = (u64, Range<
 
 /// Joins buffers, without a copy if there is only one.
 pub fn concat(mut parts: Vec<Bytes>) -> Bytes {
-    if parts.len() == 1 { parts.swap_remove(0) } else { parts.concat().into() }
+    if parts.len() == 1 {
+        return parts.swap_remove(0);
+    }
+    let mut whole = Vec::with_capacity(parts.iter().map(Bytes::len).sum());
+    // Each part is freed as soon as it has been copied.
+    parts.into_iter().for_each(|part| whole.extend_from_slice(&part));
+    whole.into()
 }
 
 /// Runs every future to its end, even after one has failed, and gives their values in order or the first error.

@@ -20,7 +20,7 @@ pub const CONNECTIONS_MAX: usize = 64;
 /// Unanswered requests of one connection: twice the kernel's queue depth.
 pub const CONNECTION_REQUESTS_MAX: usize = 256;
 /// A connection is not read while this much payload, in either direction, is held for it.
-pub const CONNECTION_BYTES_MAX: u64 = 32 * MIB;
+pub const CONNECTION_BYTES_MAX: u64 = 12 * MIB;
 
 /// The smallest `--cache-size`.
 pub const CACHE_BYTES_MIN: u64 = MIB;

@@ -95,7 +95,7 @@ def test_a_long_pause(loads, name):
             end = time.monotonic() + PAUSE_SECONDS
             while time.monotonic() < end:
                 client.poll(100)
-            assert client.aio_in_flight() > 380 and server.peak_memory() < 130 * MIB
+            assert client.aio_in_flight() > 380 and server.peak_memory() < (16 + 48) * MIB
         while client.aio_in_flight():
             client.poll(-1)
         assert all(client.aio_command_completed(cookie) for cookie in cookies)

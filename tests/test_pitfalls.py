@@ -1,9 +1,12 @@
 """One test for each known way in which a client of plain librados can destroy an RBD image."""
 
+import random
+
 import nbd as libnbd
 import pytest
 
-from support import KIB, MIB, Server, assert_object_map_valid, block, clone, error_of, lock_holder, rbd, rbd_json, run
+from support import (KIB, MIB, Server, assert_object_map_valid, block, clone, error_of, lock_holder, rbd, rbd_json,
+                     run)
 
 OBJECT = 4 * MIB
 NO_LOCK = ["--image-feature", "layering"]
@@ -135,3 +138,23 @@ def test_no_read_of_length_zero_reaches_librados(child):
         client = server.connect()
         assert error_of(lambda: client.pread(0, 0)) == "EINVAL"
         assert client.pread(16, OBJECT - 8) == block(1)[:8] + bytes(8) and client.pread(8, OBJECT) == bytes(8)
+
+
+def test_a_map_that_is_stored_whole_marks_only_what_was_written_and_survives_growth(name, open_image):
+    rbd("create", name, "--size", "64M", "--object-size", "16K")
+    rbd("snap", "create", "--no-progress", f"{name}@empty")
+    objects = random.Random(1).sample(range(4096), 900)
+    with Server(name) as server, open_image(name) as peer:
+        client = server.connect()
+        for step in range(3):
+            for number in objects[step::3]:
+                client.pwrite(block(number + 1), number * 16 * KIB)
+            # The writes are still dirty, so they are marked right after the map has been lengthened.
+            peer.resize((65 + step) * MIB)
+    rbd("snap", "create", "--no-progress", f"{name}@end")
+    assert_object_map_valid(name, f"{name}@end")
+    changed = rbd_json("diff", "--whole-object", "--from-snap", "empty", f"{name}@end")
+    assert [part["offset"] // (16 * KIB) + index for part in changed
+            for index in range(part["length"] // (16 * KIB))] == sorted(objects)
+    with open_image(name, snapshot="end", read_only=True) as image:
+        assert all(image.read(number * 16 * KIB, 4 * KIB) == block(number + 1) for number in objects)

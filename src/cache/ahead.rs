@@ -68,7 +68,7 @@ impl Ahead {
         let (reads, bytes) = (reads + 1, bytes + (range.end - range.start));
         self.streams.truncate(STREAMS_MAX - 1);
         self.streams.push_front(Stream { next: range.end, reads, bytes });
-        (reads >= STREAM_READS_MIN && bytes >= self.chunk_bytes / 4).then(|| bytes.min(self.capacity_bytes() / 2))
+        (reads >= STREAM_READS_MIN && bytes >= self.chunk_bytes / 4).then_some(bytes)
     }
 
     /// Starts to read the chunks of `range`, while there is room, but for those that `is_cached` vouches for.

@@ -6,10 +6,16 @@ use std::ops::Range;
 use bytes::BytesMut;
 use tokio::sync::oneshot;
 
+use super::mapped::Credit;
 use super::page::{PAGE_BYTES, Sectors};
 use super::slots::{Slot, Slots};
 use crate::disk::{Extent, blocks};
 use crate::error::Result;
+
+/// Data that lies in one piece of this length is lent to the store. Shorter pieces are copied, to be joined.
+const LENT_BYTES_MIN: usize = 256 << 10;
+/// No extent is longer, so that its copies come from the heap: see `rados::tune_heap`.
+const EXTENT_BYTES_MAX: usize = 1 << 20;
 
 /// Names a batch. Batches are ordered by the time of their first write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,6 +34,7 @@ pub struct Batch {
     pub pages: BTreeMap<u64, Page>,
     /// Writes that are answered when the batch lands, or when an attempt fails.
     pub waiters: Vec<oneshot::Sender<Result<()>>>,
+    pub credit: Credit,
 }
 
 impl Batch {
@@ -42,24 +49,51 @@ impl Batch {
         }
     }
 
-    /// The dirty runs in `pages`, each with its offset, in order.
-    pub fn runs<'a>(&'a self, slots: &'a Slots, pages: Range<u64>) -> impl Iterator<Item = (u64, &'a [u8])> {
+    /// The dirty runs in `pages`, in order: each one's offset, and its place in the file.
+    pub fn runs<'a>(&'a self, slots: &'a Slots, pages: Range<u64>) -> impl Iterator<Item = (u64, Range<usize>)> {
         self.pages.range(pages).flat_map(|(number, page)| {
-            let (start, data) = (number * PAGE_BYTES, slots.data(&page.slot));
-            page.sectors.runs().map(move |run| (start + run.start as u64, &data[run]))
+            let (offset, place) = (number * PAGE_BYTES, slots.place(&page.slot).start);
+            page.sectors.runs().map(move |run| (offset + run.start as u64, place + run.start..place + run.end))
         })
     }
 
-    /// A copy of the content, with neighbours joined.
+    /// The content of a sealed batch, with neighbours joined.
     pub fn extents(&self, slots: &Slots) -> Vec<Extent> {
-        let mut buffer = BytesMut::with_capacity(self.pages.len() * PAGE_BYTES as usize);
-        let mut extents = Vec::new();
-        let mut runs = self.runs(slots, 0..u64::MAX).peekable();
-        while let Some((offset, data)) = runs.next() {
-            buffer.extend_from_slice(data);
-            while let Some((_, data)) = runs.next_if(|(next, _)| *next == offset + buffer.len() as u64) {
-                buffer.extend_from_slice(data);
+        let mut pieces: Vec<(u64, Range<usize>)> = Vec::new();
+        for (offset, place) in self.runs(slots, 0..u64::MAX) {
+            match pieces.last_mut() {
+                Some((start, last))
+                    if last.end == place.start
+                        && *start + last.len() as u64 == offset
+                        && last.len() + place.len() <= EXTENT_BYTES_MAX =>
+                {
+                    last.end = place.end
+                }
+                _ => pieces.push((offset, place)),
             }
+        }
+        let is_copied = |place: &Range<usize>| place.len() < LENT_BYTES_MIN;
+        let mut uncopied: usize =
+            pieces.iter().filter(|(_, place)| is_copied(place)).map(|(_, place)| place.len()).sum();
+        let mut buffer = BytesMut::new();
+        let (mut extents, mut pieces) = (Vec::new(), pieces.into_iter().peekable());
+        while let Some((offset, place)) = pieces.next() {
+            if !is_copied(&place) {
+                extents.push(Extent { offset, data: self.credit.lend(place) });
+                continue;
+            }
+            if buffer.capacity() < place.len() {
+                buffer = BytesMut::with_capacity(uncopied.min(EXTENT_BYTES_MAX));
+            }
+            buffer.extend_from_slice(slots.bytes(place));
+            while let Some((_, place)) = pieces.next_if(|(next, place)| {
+                *next == offset + buffer.len() as u64
+                    && is_copied(place)
+                    && buffer.len() + place.len() <= buffer.capacity()
+            }) {
+                buffer.extend_from_slice(slots.bytes(place));
+            }
+            uncopied -= buffer.len();
             extents.push(Extent { offset, data: buffer.split().freeze() });
         }
         extents

@@ -7,12 +7,11 @@ use std::ops::Range;
 use lru::LruCache;
 
 use super::batch::Batch;
+use super::frames::Frames;
 use super::page::{PAGE_BYTES, Sectors};
 use super::probe::{Bug, is_planted};
 use super::slots::Slots;
 use crate::disk::{blocks, overlap};
-
-type PageData = Box<[u8]>;
 
 /// Whether new pages may push out old ones.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,7 +26,9 @@ pub enum Priority {
 pub struct Fill(u64);
 
 pub struct Clean {
-    pages: LruCache<u64, PageData>,
+    /// The frame of each.
+    pages: LruCache<u64, usize>,
+    frames: Frames,
     capacity: usize,
     /// Fills whose range has not changed in the store since they began. Only these may be kept.
     fills: BTreeMap<u64, Range<u64>>,
@@ -36,14 +37,37 @@ pub struct Clean {
 
 impl Clean {
     pub fn new() -> Self {
-        Self { pages: LruCache::unbounded(), capacity: 0, fills: BTreeMap::new(), next_fill: 0 }
+        Self {
+            pages: LruCache::unbounded(),
+            frames: Frames::default(),
+            capacity: 0,
+            fills: BTreeMap::new(),
+            next_fill: 0,
+        }
     }
 
     pub fn set_capacity(&mut self, pages: u64) {
         self.capacity = pages as usize;
-        while self.pages.len() > self.capacity {
-            self.pages.pop_lru();
+        while self.pages.len() > self.capacity
+            && let Some((_, frame)) = self.pages.pop_lru()
+        {
+            self.free(frame);
         }
+    }
+
+    fn free(&mut self, frame: usize) {
+        if let Some(moved) = self.frames.swap_remove(frame) {
+            *self.pages.peek_mut(&moved).expect("every frame has a page") = frame;
+        }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.pages.len() >= self.capacity
+    }
+
+    /// How much readers are waiting for.
+    pub fn filling_bytes(&self) -> u64 {
+        self.fills.values().map(|range| range.end - range.start).sum()
     }
 
     pub fn contains(&self, page: u64) -> bool {
@@ -51,7 +75,7 @@ impl Clean {
     }
 
     pub fn get(&mut self, page: u64) -> Option<&[u8]> {
-        self.pages.get(&page).map(|data| &data[..])
+        self.pages.get(&page).map(|frame| self.frames.data(*frame))
     }
 
     /// Announces a read of `range`, which starts on a page and ends on one or at the end of the disk.
@@ -65,30 +89,28 @@ impl Clean {
     pub fn end_fill(&mut self, fill: Fill, data: &[u8], priority: Priority) {
         let Some(range) = self.fills.remove(&fill.0) else { return };
         for (page, data) in blocks(&range, PAGE_BYTES).zip(data.chunks(PAGE_BYTES as usize)) {
-            if priority == Priority::Spare && self.pages.len() >= self.capacity {
+            if !self.contains(page) && !self.insert(page, data, priority) {
                 break;
-            }
-            if !self.contains(page) {
-                self.insert(page, data);
-                if priority == Priority::Spare {
-                    self.pages.demote(&page);
-                }
             }
         }
     }
 
-    fn insert(&mut self, page: u64, data: &[u8]) {
-        let mut buffer = match self.pages.len() < self.capacity {
-            true => vec![0; PAGE_BYTES as usize].into_boxed_slice(),
-            false => match self.pages.pop_lru() {
-                Some((_, evicted)) => evicted,
-                None => return,
-            },
+    /// False if there is no room for it.
+    fn insert(&mut self, page: u64, data: &[u8], priority: Priority) -> bool {
+        let fresh = if self.is_full() { None } else { self.frames.push(page) };
+        let evicted = || self.pages.pop_lru().map(|(_, frame)| frame);
+        let Some(frame) = (if priority == Priority::Normal { fresh.or_else(evicted) } else { fresh }) else {
+            return false;
         };
-        let (filled, rest) = buffer.split_at_mut(data.len());
+        self.frames.reassign(frame, page);
+        let (filled, rest) = self.frames.data_mut(frame).split_at_mut(data.len());
         filled.copy_from_slice(data);
         rest.fill(0);
-        self.pages.put(page, buffer);
+        self.pages.put(page, frame);
+        if priority == Priority::Spare {
+            self.pages.demote(&page);
+        }
+        true
     }
 
     /// Follows a batch that has landed. With `adopt`, its whole pages are kept even if they were not here before.
@@ -96,10 +118,10 @@ impl Clean {
         self.fills.retain(|_, range| !batch.touches(range) || is_planted(Bug::StaleFill));
         for (number, page) in &batch.pages {
             let data = slots.data(&page.slot);
-            if let Some(kept) = self.pages.peek_mut(number) {
+            if let Some(kept) = self.pages.peek(number).map(|frame| self.frames.data_mut(*frame)) {
                 page.sectors.runs().for_each(|run| kept[run.clone()].copy_from_slice(&data[run]));
             } else if adopt && page.sectors == Sectors::ALL {
-                self.insert(*number, data);
+                self.insert(*number, data, Priority::Normal);
             }
         }
     }
@@ -107,10 +129,15 @@ impl Clean {
     pub fn forget(&mut self, range: &Range<u64>) {
         self.fills.retain(|_, fill| overlap(fill, range).is_none());
         let stale = blocks(range, PAGE_BYTES);
+        let mut frames = Vec::new();
         if stale.end - stale.start < self.pages.len() as u64 {
-            stale.for_each(|page| drop(self.pages.pop(&page)));
+            frames.extend(stale.filter_map(|page| self.pages.pop(&page)));
         } else {
+            frames.extend(self.pages.iter().filter(|(page, _)| stale.contains(page)).map(|(_, frame)| frame));
             self.pages.retain(|page, _| !stale.contains(page));
         }
+        // From the last one down, so that no frame that is to go gets moved.
+        frames.sort_unstable();
+        frames.into_iter().rev().for_each(|frame| self.free(frame));
     }
 }

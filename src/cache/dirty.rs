@@ -120,7 +120,7 @@ impl Dirty {
                 self.next_number += 1;
                 self.unlanded.insert(id);
                 self.by_age.insert(id, Instant::now());
-                Batch { id, pages: BTreeMap::new(), waiters: Vec::new() }
+                Batch { id, pages: BTreeMap::new(), waiters: Vec::new(), credit: self.slots.credit() }
             });
             if taken == 0 {
                 self.by_size.remove(&(open.pages.len(), open.id));
@@ -165,9 +165,9 @@ impl Dirty {
     /// The dirty parts of `range`, each with its offset. Of two that overlap, the newer comes later.
     pub fn runs<'a>(&'a self, range: &'a Range<u64>) -> impl Iterator<Item = (u64, &'a [u8])> {
         let runs = self.batches(range).flat_map(|batch| batch.runs(&self.slots, blocks(range, PAGE_BYTES)));
-        runs.filter_map(|(offset, data)| {
-            let part = overlap(range, &(offset..offset + data.len() as u64))?;
-            Some((part.start, &data[relative(&part, offset)]))
+        runs.filter_map(|(offset, place)| {
+            let part = overlap(range, &(offset..offset + place.len() as u64))?;
+            Some((part.start, &self.slots.bytes(place)[relative(&part, offset)]))
         })
     }
 
@@ -231,6 +231,7 @@ impl Dirty {
     }
 
     fn retire(&mut self, mut batch: Batch) {
+        assert!(batch.credit.is_repaid(), "the store has kept the data of a write that has ended");
         batch.answer(&Ok(()));
         self.unlanded.remove(&batch.id);
         for page in batch.pages.into_values() {

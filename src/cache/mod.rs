@@ -1,6 +1,6 @@
 //! The write-back cache: a [`Disk`] over a [`Disk`].
 //!
-//! One thread owns all of it. The structures (`dirty`, `clean`, `ahead`, `pace`) are plain code that never waits.
+//! One thread owns all of it. The structures (`dirty`, `clean`, `ahead`, `warmth`, `pace`) are plain code that never waits.
 //! The paths (`read`, `write`, `writeback`, `events`) wait, and never hold the state across an `await`.
 
 mod ahead;
@@ -8,7 +8,10 @@ mod batch;
 mod clean;
 mod dirty;
 mod events;
+mod frames;
 mod leftovers;
+mod mapped;
+mod memory;
 mod pace;
 mod page;
 mod policy;
@@ -17,6 +20,7 @@ mod read;
 mod slots;
 #[cfg(test)]
 mod tests;
+mod warmth;
 mod write;
 mod writeback;
 
@@ -41,7 +45,8 @@ use self::dirty::Dirty;
 use self::pace::Pace;
 use self::page::PAGE_BYTES;
 use self::policy::Policy;
-use self::writeback::Traffic;
+use self::warmth::Warmth;
+use self::writeback::{PAGES_IN_FLIGHT_MAX, Traffic};
 use crate::disk::{Clear, Disk, Durability, Events, Extent, Geometry, Run, Sharing, overlap};
 use crate::error::{Context, Error, Kind, Result};
 use crate::limits::MIB;
@@ -73,6 +78,7 @@ struct State {
     dirty: Dirty,
     clean: Clean,
     ahead: Ahead,
+    warmth: Warmth,
     pace: Pace,
     traffic: Traffic,
     policy: Policy,
@@ -89,6 +95,8 @@ struct State {
     draining: bool,
     /// Changes that were admitted, and are neither wholly staged nor committed yet.
     admitted: usize,
+    /// Those among them that take data around the cache.
+    direct_writes: usize,
     /// Flushes have asked for all batches numbered below this.
     flushed_before: u64,
     /// How many write-backs have failed, and the latest cause.
@@ -103,9 +111,10 @@ impl State {
         self.pace.limit().min(self.dirty.slots.ceiling())
     }
 
-    /// Gives clean data the memory that dirty data has not taken.
+    /// Gives clean data the memory that dirty data and its copies in flight have not taken.
     fn rebalance(&mut self) {
-        self.clean.set_capacity(self.pages.saturating_sub(self.dirty.slots.reserved()));
+        let dirty = self.dirty.slots.reserved();
+        self.clean.set_capacity(self.pages.saturating_sub(dirty + (dirty / 2).min(2 * PAGES_IN_FLIGHT_MAX)));
     }
 
     /// Drops all copies of what the store held in `range`, also those that are still on their way here.
@@ -129,20 +138,25 @@ impl Cache {
         let Tuning { bytes, dirty_bytes_max, dirty_age_max, .. } = tuning;
         let geometry = disk.geometry();
         let ahead = Ahead::new(bytes);
+        // A sixteenth is left for the copies of reads in flight, and for the indexes.
+        let pages = (bytes - bytes / 16 - ahead.capacity_bytes()) / PAGE_BYTES;
+        let span_bytes = geometry.batch_bytes.clamp(PAGE_BYTES, SPAN_BYTES_MAX);
         let mut state = State {
             pace: Pace::new(slots.ceiling().min(dirty_bytes_max / PAGE_BYTES).max(1)),
-            dirty: Dirty::new(slots, geometry.batch_bytes.clamp(PAGE_BYTES, SPAN_BYTES_MAX)),
+            dirty: Dirty::new(slots, span_bytes),
             clean: Clean::new(),
             traffic: Traffic::default(),
             policy: Policy::new(tuning, Sharing::Yielded),
-            pages: (bytes - ahead.capacity_bytes()) / PAGE_BYTES,
+            pages,
             ahead,
+            warmth: Warmth::new(pages, span_bytes),
             dirty_age_max,
             arrivals: BTreeMap::new(),
             open: false,
             hurried: false,
             draining: false,
             admitted: 0,
+            direct_writes: 0,
             flushed_before: 0,
             failures: None,
             fenced: None,

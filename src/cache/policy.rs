@@ -26,7 +26,7 @@ pub struct Tuning {
     pub mode: Mode,
     /// For dirty and clean data together.
     pub bytes: u64,
-    /// A limit on dirty data, if it is below three quarters of `bytes`.
+    /// A limit on dirty data, if it is below half of `bytes`.
     pub dirty_bytes_max: u64,
     /// How long a write may wait for neighbours.
     pub dirty_age_max: Duration,

@@ -16,6 +16,8 @@ use crate::limits::{KIB, MIB};
 
 /// A read this long counts as a scan even if it stands alone.
 const SCAN_BYTES: u64 = 256 * KIB;
+/// No region is read whole while this much is being read.
+const FILLING_BYTES_MAX: u64 = 4 * MIB;
 
 impl State {
     fn holds(&self, range: &Range<u64>) -> bool {
@@ -69,17 +71,24 @@ impl Cache {
         }
         let end = range.end.next_multiple_of(PAGE_BYTES).min(self.disk.geometry().size).max(range.end);
         let pages = range.start / PAGE_BYTES * PAGE_BYTES..end;
-        let (fill, arrival) = {
-            let State { ahead, clean, .. } = &mut *self.state();
+        let (fill, arrival, region) = {
+            let State { ahead, clean, warmth, .. } = &mut *self.state();
             let is_cached = |chunk: &Range<u64>| blocks(chunk, PAGE_BYTES).all(|page| clean.contains(page));
             if let Some(window) = window {
+                // A client that keeps its own reads in flight needs less, and more would only lengthen their queue.
+                let window = window.min((ahead.capacity_bytes() / 2).saturating_sub(clean.filling_bytes()));
                 ahead.start(&(range.start..range.end + window), &self.disk, is_cached);
             }
-            (clean.begin_fill(&pages), ahead.take(&pages, range.end))
+            let arrival = ahead.take(&pages, range.end);
+            let may_widen = priority == Priority::Normal && arrival.is_none() && !clean.is_full();
+            let region =
+                may_widen.then(|| warmth.miss(&pages)).flatten().filter(|_| clean.filling_bytes() < FILLING_BYTES_MAX);
+            (clean.begin_fill(&pages), arrival, region)
         };
-        let read_ahead = match arrival {
-            Some(arrival) => arrival.await,
-            None => None,
+        let read_ahead = match (arrival, region) {
+            (Some(arrival), _) => arrival.await,
+            (None, Some(region)) => self.read_around(&pages, region).await,
+            (None, None) => None,
         };
         let result = match read_ahead {
             Some(data) => Ok(data),
@@ -87,6 +96,16 @@ impl Cache {
         };
         self.state().clean.end_fill(fill, result.as_deref().unwrap_or_default(), priority);
         Ok(result?.slice(relative(range, pages.start)))
+    }
+
+    /// Reads `pages` with the rest of their region, which is kept in room that is free. A failure is not reported.
+    async fn read_around(&self, pages: &Range<u64>, region: Range<u64>) -> Option<Bytes> {
+        let region = region.start..region.end.min(self.disk.geometry().size).max(pages.end);
+        let fill = self.state().clean.begin_fill(&region);
+        let data = self.disk.read(region.clone()).await.ok();
+        self.state().clean.end_fill(fill, data.as_deref().unwrap_or_default(), Priority::Spare);
+        // A slice would keep all of it in memory until the client has taken the reply.
+        data.map(|data| Bytes::copy_from_slice(&data[relative(pages, region.start)]))
     }
 
     /// Brings the start of `range` into the cache, up to half of it.

@@ -3,21 +3,20 @@
 //! `docs/formats.md` gives the layout. A slot is filled first and published last, by one store of its sequence
 //! number, so a process killed at any point leaves each slot either whole or free.
 
-#![allow(unsafe_code)]
-
+use std::collections::BTreeSet;
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::{AtomicU64, Ordering, compiler_fence};
 
 use bytes::{Buf, BufMut};
-use memmap2::MmapMut;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use super::mapped::{Credit, Mapped};
 use super::page::{PAGE_BYTES, Sectors};
-use super::probe;
-use crate::error::Result;
+use super::{memory, probe};
+use crate::error::{Result, bail};
 
 pub(super) const MAGIC: &[u8; 8] = b"NBDDIRTY";
 pub(super) const VERSION: u64 = 1;
@@ -38,28 +37,32 @@ pub(super) struct Slot(u64);
 /// The file, and which of its slots are free.
 pub struct Slots {
     file: File,
-    map: MmapMut,
+    map: Mapped,
     count: u64,
     /// Slots below this number have memory behind them. Touching another could raise SIGBUS on a full tmpfs.
     reserved: u64,
-    /// `count`, or less once the file system has refused to give more.
+    /// `count`, or less for a while after more memory has been refused.
     ceiling: u64,
-    free: Vec<Slot>,
+    /// The lowest is used first. So bulk data lies side by side, and the highest can be given back.
+    free: BTreeSet<u64>,
+    /// No slot from this number on has been taken since the last `shrink`.
+    reach: u64,
+    has_warned: bool,
     sequence: u64,
 }
 
 impl Slots {
-    /// Lays out `file`, which is empty and ours alone, for three quarters of a cache of `cache_bytes`.
+    /// Lays out `file`, which is empty and ours alone, for half of a cache of `cache_bytes`.
     pub fn in_file(file: File, cache_bytes: u64) -> Result<Self> {
-        let count = cache_bytes / PAGE_BYTES * 3 / 4;
+        let count = cache_bytes / PAGE_BYTES / 2;
         file.set_len(data_start(count) + count * PAGE_BYTES)?;
         let mut header = MAGIC.to_vec();
         header.put_u64_le(VERSION);
         header.put_u64_le(count);
         file.write_all_at(&header, 0)?;
-        // SAFETY: mapping is what lets the pages outlive us. Nobody else writes to or truncates the file.
-        let map = unsafe { MmapMut::map_mut(&file)? };
-        let mut slots = Self { file, map, count, reserved: 0, ceiling: count, free: Vec::new(), sequence: 0 };
+        let (map, free) = (Mapped::new(&file)?, BTreeSet::new());
+        let mut slots =
+            Self { file, map, count, reserved: 0, ceiling: count, free, reach: 0, has_warned: false, sequence: 0 };
         slots.grow()?;
         Ok(slots)
     }
@@ -87,10 +90,12 @@ impl Slots {
             && self.reserved < self.ceiling
             && let Err(error) = self.grow()
         {
-            tracing::warn!("no room for more dirty pages, so writes wait sooner: {error}");
+            if !std::mem::replace(&mut self.has_warned, true) {
+                tracing::warn!("no room for more dirty pages, so writes wait sooner: {error}");
+            }
             self.ceiling = self.reserved;
         }
-        self.free.pop()
+        self.free.pop_first().inspect(|slot| self.reach = self.reach.max(slot + 1)).map(Slot)
     }
 
     fn step(&self) -> u64 {
@@ -99,48 +104,62 @@ impl Slots {
 
     fn grow(&mut self) -> Result<()> {
         let (first, added) = (self.reserved, self.step().min(self.count - self.reserved));
+        if first > 0 && memory::is_short() {
+            bail!(NoSpace, "the machine is short of memory");
+        }
         for (start, unit) in [(HEADER_BYTES, ENTRY_BYTES), (data_start(self.count), PAGE_BYTES)] {
             fallocate(&self.file, FallocateFlags::empty(), (start + first * unit) as i64, (added * unit) as i64)?;
         }
+        self.map.populate(self.place(&Slot(first)).start, (added * PAGE_BYTES) as usize);
         self.reserved += added;
-        self.free.extend((first..self.reserved).rev().map(Slot));
+        self.free.extend(first..self.reserved);
         Ok(())
     }
 
-    /// Whether `shrink` would give anything back.
+    /// Whether `shrink` may come to do anything.
     pub(super) fn can_shrink(&self) -> bool {
-        self.used() == 0 && (self.reserved > self.step() || self.ceiling < self.count)
+        self.reserved > self.step() || self.ceiling < self.count
     }
 
-    /// Gives back the memory of all but the first slots. None may be in use.
+    /// Gives back the memory of the highest slots, as far as they have been free since the last call.
     pub(super) fn shrink(&mut self) {
-        assert_eq!(self.used(), 0);
-        let kept = self.step();
+        let top = (0..self.reserved).rev().zip(self.free.iter().rev()).take_while(|(slot, free)| slot == *free);
+        let kept = (self.reserved - top.count() as u64).max(std::mem::take(&mut self.reach)).max(self.step());
         let (start, length) = (data_start(self.count) + kept * PAGE_BYTES, self.count * PAGE_BYTES);
         let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
         // A file system that cannot punch holes merely keeps the space.
         let _ = fallocate(&self.file, punch, start as i64, length as i64);
         (self.reserved, self.ceiling) = (kept, self.count);
-        self.free = (0..kept).rev().map(Slot).collect();
+        self.free.split_off(&kept);
     }
 
-    fn data_offset(&self, slot: &Slot) -> usize {
-        (data_start(self.count) + slot.0 * PAGE_BYTES) as usize
+    /// Where a slot's data is in the file.
+    pub(super) fn place(&self, slot: &Slot) -> Range<usize> {
+        let start = (data_start(self.count) + slot.0 * PAGE_BYTES) as usize;
+        start..start + PAGE_BYTES as usize
+    }
+
+    /// For the loans of one batch.
+    pub(super) fn credit(&self) -> Credit {
+        self.map.credit()
+    }
+
+    pub(super) fn bytes(&self, place: Range<usize>) -> &[u8] {
+        self.map.bytes(place)
     }
 
     pub(super) fn data(&self, slot: &Slot) -> &[u8] {
-        &self.map[self.data_offset(slot)..][..PAGE_BYTES as usize]
+        self.bytes(self.place(slot))
     }
 
     pub(super) fn data_mut(&mut self, slot: &Slot) -> &mut [u8] {
-        let start = self.data_offset(slot);
-        &mut self.map[start..][..PAGE_BYTES as usize]
+        self.map.bytes_mut(self.place(slot))
     }
 
     pub(super) fn copy(&mut self, from: &Slot, to: &Slot, sectors: Sectors) {
-        let (from, to) = (self.data_offset(from), self.data_offset(to));
         for run in sectors.runs() {
-            self.map.copy_within(from + run.start..from + run.end, to + run.start);
+            let data = self.data(from)[run.clone()].to_vec();
+            self.data_mut(to)[run].copy_from_slice(&data);
         }
     }
 
@@ -171,24 +190,24 @@ impl Slots {
     }
 
     fn get(&self, slot: &Slot, field: u64) -> u64 {
-        (&self.map[(HEADER_BYTES + slot.0 * ENTRY_BYTES + field) as usize..]).get_u64_le()
+        self.bytes(word(slot, field)).get_u64_le()
     }
 
     pub(super) fn release(&mut self, slot: Slot) {
         self.unpublish(&slot);
-        self.free.push(slot);
+        self.free.insert(slot.0);
     }
 
-    /// Stores one word of a slot's entry: after all earlier stores, before all later ones, and never in halves.
     fn set(&mut self, slot: &Slot, field: u64, value: u64) {
         probe::before_store();
-        let word = &mut self.map[(HEADER_BYTES + slot.0 * ENTRY_BYTES + field) as usize..][..8];
-        // SAFETY: only an atomic rules out a torn store. The eight bytes are borrowed exclusively, and they are
-        // aligned because the mapping starts on a page and every term of the offset is a multiple of eight.
-        let word = unsafe { AtomicU64::from_ptr(word.as_mut_ptr().cast()) };
-        word.store(value.to_le(), Ordering::Release);
-        compiler_fence(Ordering::SeqCst);
+        self.map.store(word(slot, field).start, value);
     }
+}
+
+/// Where a field of a slot's entry is in the file.
+fn word(slot: &Slot, field: u64) -> Range<usize> {
+    let start = (HEADER_BYTES + slot.0 * ENTRY_BYTES + field) as usize;
+    start..start + 8
 }
 
 /// Covers all of a slot that stays the same while it is published.

@@ -1,6 +1,7 @@
 //! The cache over a disk that delays, reorders and fails operations, on a virtual clock.
 
 use std::cell::Cell;
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -342,16 +343,86 @@ fn a_discard_passes_writes_that_wait_for_space_unless_they_overlap() {
 
 #[test]
 fn a_discard_passes_a_drain_that_waits_for_space() {
+    for (mode, length) in [(Mode::Auto, 512), (Mode::Writethrough, MIB as usize)] {
+        run(0, mode, Sharing::Exclusive, async |rig| {
+            rig.disk.full.set(true);
+            let discard = async {
+                sleep(Duration::from_secs(5)).await;
+                rig.cache
+                    .clear(MIB..2 * MIB, Clear::Discard, Durability::OnFlush)
+                    .await
+                    .map(|()| rig.disk.full.set(false))
+            };
+            tokio::try_join!(biased; rig.write(0, 1, length), rig.upstream.send(Event::Drain), discard).unwrap();
+            assert_eq!(rig.stable(0), 1);
+        });
+    }
+}
+
+#[test]
+fn a_large_write_around_the_cache_replaces_older_copies() {
     run_alone(async |rig| {
-        rig.disk.full.set(true);
-        rig.write(0, 1, 512).await.unwrap();
-        let discard = async {
-            sleep(Duration::from_secs(5)).await;
-            rig.cache.clear(MIB..2 * MIB, Clear::Discard, Durability::OnFlush).await.map(|()| rig.disk.full.set(false))
-        };
-        tokio::try_join!(rig.upstream.send(Event::Drain), discard).unwrap();
-        assert_eq!(rig.stable(0), 1);
+        rig.cache.read(8192..12288).await.unwrap();
+        rig.write(0, 1, 8192).await.unwrap();
+        let data = vec![2; MIB as usize].into();
+        rig.cache.write(vec![Extent { offset: 512, data }], Durability::Now).await.unwrap();
+        assert_eq!((rig.stable(512), rig.dirty_bytes()), (2, 512));
+        assert_eq!(rig.cache.read(0..12288).await.unwrap(), [[1; 512].as_slice(), &[2; 11776]].concat());
     });
+}
+
+#[test]
+fn a_batch_gives_the_same_bytes_however_its_slots_lie() {
+    let mut random = fastrand::Rng::with_seed(3);
+    for _ in 0..20 {
+        let mut dirty = Dirty::new(Slots::anonymous(32 * MIB).unwrap(), 4 * MIB);
+        let mut model = vec![0; 4 * MIB as usize];
+        for _ in 0..random.u8(1..30) {
+            let start = random.usize(..8192) * 512;
+            let longest = random.choice([8, 400, 4000]).unwrap();
+            let range = start..(start + 512 * random.usize(1..longest)).min(model.len());
+            model[range.clone()].fill(random.u8(1..));
+            assert_eq!(dirty.stage(start as u64, &model[range.clone()], u64::MAX), range.len());
+        }
+        let id = dirty.pick(&dirty::Due { flushed_before: u64::MAX, opened_by: None, crowded: false }).unwrap();
+        dirty.seal(id);
+        let mut sent = vec![0; model.len()];
+        for extent in dirty.extents(id) {
+            assert!(extent.data.len() <= MIB as usize && !extent.data.contains(&0));
+            sent[relative(&extent.range(), 0)].copy_from_slice(&extent.data);
+        }
+        assert!(sent == model);
+        dirty.land(id);
+    }
+}
+
+#[test]
+fn the_memory_of_a_burst_goes_back_while_a_trickle_goes_on() {
+    run_alone(async |rig| {
+        let allocated = || rig.file.metadata().unwrap().blocks() * 512;
+        rig.write(0, 1, 2 * MIB as usize).await.unwrap();
+        assert!(allocated() >= MIB / 2);
+        for step in 0..40 {
+            rig.write(step * 4096, 2, 4096).await.unwrap();
+            sleep(Duration::from_millis(400)).await;
+        }
+        assert!(allocated() <= MIB / 8);
+        rig.cache.flush().await.unwrap();
+        assert!(rig.disk.stable.borrow()[..40 * 4096].iter().all(|byte| *byte == 2));
+    });
+}
+
+#[test]
+fn only_misses_that_crowd_together_are_read_by_the_region() {
+    for (area, reads) in [(SPAN, 8), (3 * MIB, 16)] {
+        run_alone(async |rig| {
+            for step in 0..16 {
+                let start = step * 7 % 16 * (area / 16);
+                rig.cache.read(start..start + 4096).await.unwrap();
+            }
+            assert_eq!(rig.disk.reads.get(), reads);
+        });
+    }
 }
 
 #[test]
@@ -368,7 +439,7 @@ fn copies_are_not_used_while_the_lock_is_in_doubt() {
 fn a_scan_is_read_ahead_and_spares_the_hot_set() {
     run_alone(async |rig| {
         let hot = || (0..100).map(|page| page * 8192..page * 8192 + 4096);
-        for range in hot() {
+        for range in hot().chain(hot()) {
             rig.cache.read(range).await.unwrap();
         }
         let (reads, start) = (rig.disk.reads.get(), Instant::now());

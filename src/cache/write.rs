@@ -9,6 +9,10 @@ use super::policy::Writes;
 use super::{Cache, State};
 use crate::disk::{Durability, Extent, overlap};
 use crate::error::{Result, bail};
+use crate::limits::KIB;
+
+/// A write this long that must wait for the store anyway gains less from a batch than its copy costs.
+const DIRECT_BYTES_MIN: u64 = 512 * KIB;
 
 /// A change's place among the arrivals, until it has been staged or committed.
 struct Ticket<'a> {
@@ -33,7 +37,8 @@ impl<'a> Ticket<'a> {
     /// Waits until the disk may be changed. A change with no data may join a drain, which could be waiting for space.
     async fn admit(&mut self, has_data: bool) -> Result<()> {
         let cache = self.cache;
-        let may_pass = |state: &State| state.open || (!has_data && state.draining && !state.dirty.is_empty());
+        let needs_space = |state: &State| !state.dirty.is_empty() || state.direct_writes > 0;
+        let may_pass = |state: &State| state.open || (!has_data && state.draining && needs_space(state));
         while !may_pass(&cache.state()) {
             cache.vet(cache.disk.claim().await)?;
             if !cache.state().open {
@@ -68,14 +73,16 @@ impl State {
 impl Cache {
     pub(super) async fn write_extent(&self, extent: Extent, durability: Durability) -> Result<()> {
         let range = extent.range();
-        if !(range.start.is_multiple_of(SECTOR_BYTES) && range.end.is_multiple_of(SECTOR_BYTES)) {
+        let must_wait = || durability == Durability::Now || self.state().writes_through();
+        let is_aligned = range.start.is_multiple_of(SECTOR_BYTES) && range.end.is_multiple_of(SECTOR_BYTES);
+        if !is_aligned || (range.end - range.start >= DIRECT_BYTES_MIN && must_wait()) {
             return self.bypass(&range, Some(&extent.data), self.disk.write(vec![extent.clone()], durability)).await;
         }
         let mut ticket = Ticket::take(self, &range).await?;
         // A forced yield here would let a later write take this one's place in the queue.
         let turn = unconstrained(self.staging.lock()).await;
         ticket.admit(true).await?;
-        let waits = durability == Durability::Now || self.state().writes_through();
+        let waits = must_wait();
         let (mut landings, mut done) = (Vec::new(), 0);
         while done < extent.data.len() {
             self.wait(|state| state.dirty.slots.used() < state.dirty_limit()).await?;
@@ -109,11 +116,13 @@ impl Cache {
         let mut ticket = Ticket::take(self, range).await?;
         ticket.admit(data.is_some()).await?;
         self.state().dirty.hold(range);
+        self.state().direct_writes += usize::from(data.is_some());
         let result = match self.wait(|state| !state.dirty.is_sealed(range)).await {
             Ok(()) => self.vet(commit.await),
             Err(error) => Err(error),
         };
         let mut state = self.state();
+        state.direct_writes -= usize::from(data.is_some());
         if result.is_ok() {
             state.dirty.supersede(range, data);
         }

@@ -16,12 +16,14 @@ use crate::disk::{Durability, Extent};
 use crate::error::Result;
 
 const RETRY_AFTER: Duration = Duration::from_millis(500);
-/// How long nothing must be dirty for its memory to go back to the system.
+/// How long slots must be free for their memory to go back to clean pages or to the system.
 const SHRINK_AFTER: Duration = Duration::from_secs(5);
 
 /// No batch starts while this much is in flight. More would only lengthen the queue that reads wait in, and leave
 /// less time for batches to fill.
-const IN_FLIGHT_MAX: Load = Load { batches: 128, extents: 1024, pages: 4096 };
+const IN_FLIGHT_MAX: Load = Load { batches: 128, extents: 1024, pages: PAGES_IN_FLIGHT_MAX as usize };
+/// librados keeps a copy of each, and so may we.
+pub(super) const PAGES_IN_FLIGHT_MAX: u64 = 4096;
 
 /// Written pages stay cached unless they came in extents longer than this on average, like a copied file's.
 const SCATTERED_PAGES_MAX: usize = 16;
@@ -39,7 +41,7 @@ pub(super) struct Traffic {
     in_flight: Load,
     /// Those that failed, and when to try each again.
     retries: VecDeque<(Instant, BatchId)>,
-    last_landing: Option<Instant>,
+    next_shrink: Option<Instant>,
 }
 
 impl Traffic {
@@ -59,8 +61,8 @@ impl Traffic {
 }
 
 impl State {
-    fn is_crowded(&self) -> bool {
-        self.dirty.slots.used() * 2 >= self.dirty_limit()
+    fn is_crowded(&self, pages: u64) -> bool {
+        pages * 2 >= self.dirty_limit()
     }
 
     fn age_max(&self) -> Duration {
@@ -74,7 +76,9 @@ impl State {
         }
         let opened_by = now.checked_sub(self.age_max());
         let flushed_before = if self.draining { u64::MAX } else { self.flushed_before };
-        let due = Due { flushed_before, opened_by, crowded: self.is_crowded() };
+        // What is on its way does not count, or each crowding would send a burst for reads to queue behind.
+        let crowded = self.is_crowded(self.dirty.slots.used() - self.traffic.in_flight.pages as u64);
+        let due = Due { flushed_before, opened_by, crowded };
         let id = match self.traffic.retries.front() {
             Some((time, _)) if *time <= now => self.traffic.retries.pop_front()?.1,
             _ => self.dirty.pick(&due).inspect(|id| self.dirty.seal(*id))?,
@@ -97,25 +101,27 @@ impl State {
         let adopt = self.policy.keeps_clean && load.pages <= load.extents * SCATTERED_PAGES_MAX;
         self.clean.absorb(batch, &self.dirty.slots, adopt);
         self.ahead.forget(|chunk| batch.touches(chunk));
-        self.pace.landed(load.pages as u64, self.is_crowded());
+        self.pace.landed(load.pages as u64, self.is_crowded(self.dirty.slots.used()));
         self.dirty.land(id);
-        self.traffic.last_landing = Some(Instant::now());
     }
 
     /// When time alone makes something due. Batches that are due but have to wait are woken by a landing instead.
     fn next_deadline(&mut self, now: Instant) -> Option<Instant> {
-        if self.dirty.slots.can_shrink() {
-            match self.traffic.last_landing.map(|time| time + SHRINK_AFTER) {
-                Some(time) if time > now => return Some(time),
-                _ => self.dirty.slots.shrink(),
-            }
+        if self.traffic.next_shrink.take_if(|time| *time <= now).is_some() {
+            self.dirty.slots.shrink();
             self.rebalance();
         }
+        if self.dirty.slots.can_shrink() {
+            self.traffic.next_shrink.get_or_insert(now + SHRINK_AFTER);
+        }
         if self.fenced.is_some() || !self.traffic.has_room() {
-            return None;
+            return self.traffic.next_shrink;
         }
         let aged = self.dirty.next_opened_after(now.checked_sub(self.age_max())).map(|opened| opened + self.age_max());
-        aged.into_iter().chain(self.traffic.retries.front().map(|(time, _)| *time)).min()
+        [aged, self.traffic.retries.front().map(|(time, _)| *time), self.traffic.next_shrink]
+            .into_iter()
+            .flatten()
+            .min()
     }
 }
 

@@ -28,6 +28,7 @@ use crate::{image, mapping};
 
 /// Runs the `nbd` command with this process's arguments, and ends the process: with status 0, or 1 on any failure.
 pub fn main() -> ! {
+    rados::tune_heap();
     let status = match mapping::hold_if_asked() {
         Some(held) => held.map(|()| 0),
         None => run(&std::env::args_os().collect::<Vec<_>>()),

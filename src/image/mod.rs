@@ -27,6 +27,7 @@ pub use layout::Layout;
 pub use open::{Access, Opened, open};
 pub use steward::Hook;
 
+use self::layout::Piece;
 use self::object_map::ObjectMap;
 use self::parent::{Copies, Parent};
 use crate::disk::{Clear, Disk, Durability, Extent, Geometry, Run, concat, finish_all, relative};
@@ -115,12 +116,26 @@ impl Image {
     }
 
     async fn read_through(&self, range: &Range<u64>, parent: Option<&Parent>) -> Result<Bytes> {
-        let reads = self.layout.objects(range).map(async |(object, part)| {
-            let start = part.start;
-            let stored =
-                if self.exists(object) == Some(false) { None } else { self.objects.read(object, part).await? };
-            Ok((object, (start, stored)))
-        });
+        let mut pieces = self.layout.pieces(range);
+        if let (Some(Piece { object, object_offset, .. }), None) = (pieces.next(), pieces.next()) {
+            return match self.read_object(object, object_offset..object_offset + (range.end - range.start)).await? {
+                Some(data) => Ok(data),
+                None => read_absent(range.clone(), parent).await,
+            };
+        }
+        // Its state is large, and most reads do not need it.
+        Box::pin(self.read_pieces(range, parent)).await
+    }
+
+    async fn read_object(&self, object: u64, part: Range<u64>) -> Result<Option<Bytes>> {
+        if self.exists(object) == Some(false) { Ok(None) } else { self.objects.read(object, part).await }
+    }
+
+    async fn read_pieces(&self, range: &Range<u64>, parent: Option<&Parent>) -> Result<Bytes> {
+        let reads = self
+            .layout
+            .objects(range)
+            .map(async |(object, part)| Ok((object, (part.start, self.read_object(object, part).await?))));
         let parts: BTreeMap<u64, (u64, Option<Bytes>)> = finish_all(reads).await?.into_iter().collect();
         // Each run is the data of an object, or a range for which there is none.
         let mut runs: Vec<Result<Bytes, Range<u64>>> = Vec::new();
@@ -134,10 +149,10 @@ impl Image {
                 _ => runs.push(Err(piece.range)),
             }
         }
-        let filled = runs.into_iter().map(async |run| match (run, parent) {
-            (Ok(data), _) => Ok(data),
-            (Err(absent), Some(parent)) => parent.read(absent).await,
-            (Err(absent), None) => Ok(vec![0; (absent.end - absent.start) as usize].into()),
+        drop(parts);
+        let filled = runs.into_iter().map(async |run| match run {
+            Ok(data) => Ok(data),
+            Err(absent) => read_absent(absent, parent).await,
         });
         finish_all(filled).await.map(concat)
     }
@@ -225,6 +240,14 @@ impl Image {
                 return result;
             }
         }
+    }
+}
+
+/// What a range reads as where it has no object.
+async fn read_absent(range: Range<u64>, parent: Option<&Parent>) -> Result<Bytes> {
+    match parent {
+        Some(parent) => parent.read(range).await,
+        None => Ok(vec![0; (range.end - range.start) as usize].into()),
     }
 }
 

@@ -1,4 +1,4 @@
-//! The object map in use: a copy to consult, and updates that are gathered into ranges.
+//! The object map in use: a copy to consult, and updates that are gathered into few operations.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use futures_util::{StreamExt, stream};
-use tokio::sync::oneshot;
+use tokio::sync::{Mutex, oneshot};
 
 use super::Layout;
 use crate::error::{Context, Kind, Result};
@@ -16,13 +16,17 @@ const UPDATES_IN_FLIGHT_MAX: usize = 64;
 /// How many objects that need no update one range may span to join two that do.
 const BRIDGE_OBJECTS_MAX: u64 = 256;
 
+/// Storing this much of the whole map costs about as much as updating one range.
+const BYTES_PER_UPDATE: usize = 16 << 10;
+
 type Waiters = Vec<oneshot::Sender<Result<()>>>;
 
 /// One call's worth of updates.
 struct Update {
     objects: Range<u64>,
     state: ObjectState,
-    waiters: Waiters,
+    /// The objects that asked for it.
+    waiters: Vec<(u64, Waiters)>,
 }
 
 pub struct ObjectMap {
@@ -32,9 +36,10 @@ pub struct ObjectMap {
     stored: MapObject,
     /// Says `Absent` or `Written` only when the stored map does too, with no update to the contrary under way.
     states: RefCell<States>,
-
     queue: RefCell<BTreeMap<u64, (ObjectState, Waiters)>>,
     sending: Cell<bool>,
+    /// Whether the stored map is as long as the copy, so that the copy may replace it. Locked during a round.
+    is_replaceable: Mutex<bool>,
 }
 
 impl ObjectMap {
@@ -45,7 +50,15 @@ impl ObjectMap {
         let states = loaded.context(|| "cannot load the object map")?.flatten();
         Ok(states.filter(|states| states.count() >= layout.object_count(revision.size)).map(|states| {
             let (header, revision, (queue, sending)) = (header.clone(), revision.clone(), Default::default());
-            Rc::new(Self { header, revision, stored, states: states.into(), queue, sending })
+            Rc::new(Self {
+                header,
+                revision,
+                stored,
+                states: states.into(),
+                queue,
+                sending,
+                is_replaceable: true.into(),
+            })
         }))
     }
 
@@ -106,23 +119,51 @@ impl ObjectMap {
         if !self.sending.replace(true) {
             tokio::task::spawn_local(self.clone().send());
         }
-        stored.await.expect("every update is answered")?;
-        self.states.borrow_mut().set(object..object + 1, state);
-        Ok(())
+        stored.await.expect("every update is answered")
+    }
+
+    /// Lengthens the stored map. The copy stays as it is, and must be loaded again.
+    pub async fn lengthen(&self, count: u64) -> Result<()> {
+        *self.is_replaceable.lock().await = false;
+        self.stored.resize(count).await
     }
 
     /// Sends the queue in rounds, so that what arrives during one is gathered for the next.
     async fn send(self: Rc<Self>) {
         while !self.queue.borrow().is_empty() {
-            let round =
-                stream::iter(self.gather()).for_each_concurrent(UPDATES_IN_FLIGHT_MAX, async |update: Update| {
-                    let only_if = (update.state == ObjectState::Absent).then_some(ObjectState::Removing);
-                    let result = self.stored.update(update.objects, update.state, only_if).await;
-                    update.waiters.into_iter().for_each(|waiter| drop(waiter.send(result.clone())));
-                });
+            let is_replaceable = self.is_replaceable.lock().await;
+            let updates = self.gather();
+            if *is_replaceable && updates.len() > 1 + self.states.borrow().bytes() / BYTES_PER_UPDATE {
+                self.replace(updates).await;
+                continue;
+            }
+            let round = stream::iter(updates).for_each_concurrent(UPDATES_IN_FLIGHT_MAX, async |update: Update| {
+                let only_if = (update.state == ObjectState::Absent).then_some(ObjectState::Removing);
+                let result = self.stored.update(update.objects.clone(), update.state, only_if).await;
+                self.finish(update, &result);
+            });
             round.await;
         }
         self.sending.set(false);
+    }
+
+    /// Makes any number of updates in one operation. We hold the lock, so the copy lacks nothing that matters: where it
+    /// differs from the stored map an update has failed, and the change that waited for that was not made.
+    async fn replace(&self, updates: Vec<Update>) {
+        let mut states = self.states.borrow().clone();
+        updates.iter().for_each(|update| states.set(update.objects.clone(), update.state));
+        let result = self.stored.save(&states).await;
+        updates.into_iter().for_each(|update| self.finish(update, &result));
+    }
+
+    /// The copy follows at once, since the next round may store it.
+    fn finish(&self, update: Update, result: &Result<()>) {
+        for (object, waiters) in update.waiters {
+            if result.is_ok() {
+                self.states.borrow_mut().set(object..object + 1, update.state);
+            }
+            waiters.into_iter().for_each(|waiter| drop(waiter.send(result.clone())));
+        }
     }
 
     fn gather(&self) -> Vec<Update> {
@@ -139,9 +180,9 @@ impl ObjectMap {
             match updates.last_mut() {
                 Some(last) if last.state == state && can_bridge(last.objects.end..object) => {
                     last.objects.end = object + 1;
-                    last.waiters.extend(waiters);
+                    last.waiters.push((object, waiters));
                 }
-                _ => updates.push(Update { objects: object..object + 1, state, waiters }),
+                _ => updates.push(Update { objects: object..object + 1, state, waiters: vec![(object, waiters)] }),
             }
         }
         updates

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use bytes::{Buf, Bytes};
 
-use super::{SECTOR, SECTORS};
+use super::{SECTOR, SECTORS, World};
 use crate::error::{Result, bail};
 use crate::store::rados::{Call, Locker, Step};
-use crate::store::rbd::{Decode, Encoder, Features, ObjectState};
+use crate::store::rbd::{Decode, Encoder, Features, ObjectState, States};
 
 pub const HEADER: &str = "rbd_header.id";
 const PREFIX: &str = "rbd_data.id";
@@ -177,6 +177,16 @@ impl Image {
                         assert!(new != 0 || self.objects[number].head.is_none(), "the map hides object {number}");
                     }
                 }
+                out
+            }
+            "object_map_save" => {
+                World::current().count("maps stored whole");
+                let states = States::decode(input)?;
+                self.map = (0..states.count()).map(|number| states.get(number).unwrap() as u8).collect();
+                assert!(
+                    self.map.iter().zip(&self.objects).all(|(state, object)| *state != 0 || object.head.is_none()),
+                    "the map hides an object"
+                );
                 out
             }
             _ => unreachable!("the simulation has no {method}"),

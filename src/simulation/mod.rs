@@ -17,6 +17,8 @@ use std::time::Duration;
 
 use self::world::World;
 use crate::cache::probe::{Bug, PLANTED};
+use crate::store::rados::{Cluster, Options};
+use crate::store::rbd::Catalog;
 
 const SECTOR: u64 = 512;
 const SECTORS: u64 = 192;
@@ -26,9 +28,12 @@ pub fn now() -> Duration {
     World::current().began.elapsed()
 }
 
+fn runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap()
+}
+
 fn simulate(seed: u64) -> Rc<World> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    runtime.block_on(async {
+    runtime().block_on(async {
         let world = World::create(seed);
 
         let story = async {
@@ -61,18 +66,36 @@ fn every_seed_keeps_the_promises() {
     println!("{totals:#?}");
     // A simulation in which nothing happens would pass too.
     if seeds().count() >= 300 {
-        for what in
-            ["inherited pages", "refused successions", "kills between stores", "hand-overs", "checked snapshots"]
-        {
+        for what in [
+            "inherited pages",
+            "refused successions",
+            "kills between stores",
+            "hand-overs",
+            "checked snapshots",
+            "maps stored whole",
+        ] {
             assert!(totals.get(what) > Some(&10), "too few {what}");
         }
     }
 }
 
 #[test]
-fn seeds_that_have_found_a_fault() {
-    // A renewal of the lock's cookie lands but times out, and then the watch is lost again.
-    assert!(simulate(38129).tally.borrow()["checked reads"] > 0);
+fn a_lock_is_kept_after_a_renewal_that_landed_unknown_to_us() {
+    runtime().block_on(async {
+        let world = World::create(0);
+        world.calm.set(true);
+        let story = async {
+            let options = Options { name: Some("1".into()), ..Options::default() };
+            let header = Catalog::open(Cluster::connect(&options).await?, "pool", "").await?.find("disk").await?;
+            assert!(header.try_lock(1).await? && header.keep_lock(1, 2).await?);
+            // Had that timed out, we would still take the cookie for the first watch's.
+            header.keep_lock(1, 3).await
+        };
+        tokio::select! {
+            () = world.turn() => unreachable!(),
+            kept = story => assert!(kept.unwrap()),
+        }
+    });
 }
 
 #[test]

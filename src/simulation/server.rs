@@ -76,7 +76,7 @@ impl Folder {
 
 pub fn config(world: &World, client: u64, cache_mode: Mode) -> Config {
     let store = Store::Ceph(Options { name: Some(client.to_string()), ..Options::default() });
-    let cache_bytes = Some(world.choose(&[64 << 10, 256 << 10]));
+    let cache_bytes = Some(world.choose(&[96 << 10, 256 << 10]));
     Config { store, spec: "pool/disk".parse().unwrap(), read_only: false, exclusive: false, cache_mode, cache_bytes }
 }
 

@@ -174,3 +174,19 @@ test_a_full_state_folder_slows_writes_and_loses_none() {
   grep "no room for dirty pages" log
   grep "no room for more dirty pages" log
 }
+
+test_bench_measures_the_device_and_spares_a_mounted_one() {
+  local device quick=(--duration 0.2 --depth 2 --paths device)
+  nbd create measured --size 16M
+  refused "is not mapped" nbd bench measured "${quick[@]}"
+  device=$(nbd map measured)
+  mkfs.ext4 -q "$device"
+  mount "$device" mnt
+  refused "is mounted" nbd bench measured --pattern write --overwrite
+  nbd bench measured "${quick[@]}" | grep -E '^device +[1-9]'
+  nbd bench measured "${quick[@]}" --pattern mixed --size 4M | grep -E '^device +[1-9]'
+  [[ $(nbd list-mapped | wc -l) == 2 && $(rbd ls) != *nbd-bench* ]]
+  umount mnt
+  e2fsck -fn "$device"
+  nbd unmap measured
+}

@@ -225,9 +225,9 @@ test_buffered_writes_of_three_times_the_memory() {
   done
   mkfs.ext4 -q -E nodiscard "$device"
   mount "$device" mnt
-  # Twice as many dirty pages as usual.
-  echo 40 >/proc/sys/vm/dirty_ratio
-  echo 30 >/proc/sys/vm/dirty_background_ratio
+  # Dirty pages then take all memory, and only we can clean them.
+  echo 90 >/proc/sys/vm/dirty_ratio
+  echo 80 >/proc/sys/vm/dirty_background_ratio
   dd if=/dev/zero of=mnt/large bs=1M count="$megabytes"
   umount mnt
   e2fsck -fn "$device"

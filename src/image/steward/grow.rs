@@ -10,7 +10,7 @@ use tracing::warn;
 use super::Steward;
 use crate::error::Result;
 use crate::limits::{IMAGE_BYTES_MAX, MAPPED_OBJECTS_MAX};
-use crate::store::rbd::{Answer, Features, HEAD, MapObject, Message};
+use crate::store::rbd::{Answer, Features, Message};
 
 impl Steward {
     pub(super) async fn grow(&mut self) -> Result<()> {
@@ -42,8 +42,8 @@ impl Steward {
         self.presence.lease.wait().await?;
         // The map first: one that is too long is valid, and one that is too short is not.
         self.load_map().await?;
-        if self.image.map().is_some_and(|map| map.count() < objects) {
-            MapObject::new(&self.presence.header, HEAD)?.resize(objects).await?;
+        if let Some(map) = self.image.map().filter(|map| map.count() < objects) {
+            map.lengthen(objects).await?;
         }
         self.stale = true;
         self.presence.header.set_size(size).await?;

@@ -50,6 +50,16 @@ unsafe extern "C" {
     ) -> c_int;
 }
 
+/// librados allocates a buffer for each operation. Left alone, glibc soon takes even the largest from its heap, and keeps
+/// some 100 MiB of holes there. With this, those of the usual sizes are reused and the others go back to the system.
+pub fn tune_heap() {
+    #[cfg(target_env = "gnu")]
+    for (parameter, bytes) in [(nix::libc::M_MMAP_THRESHOLD, 3 << 19), (nix::libc::M_TRIM_THRESHOLD, 6 << 20)] {
+        // SAFETY: `mallopt` takes plain numbers, and we have started no thread yet.
+        unsafe { nix::libc::mallopt(parameter, bytes) };
+    }
+}
+
 fn c_string(text: impl Into<Vec<u8>>) -> Result<CString> {
     CString::new(text).map_err(|_| Error::new(Kind::Invalid, "a name or value contains a NUL byte"))
 }

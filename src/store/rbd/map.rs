@@ -9,7 +9,7 @@ use super::codec::{Decode, Encoder, object_name};
 use super::lock::{self, Holding, is_held};
 use super::{HEAD, Header};
 use crate::error::{Context, Kind, Result, bail};
-use crate::store::rados::{Pool, Step};
+use crate::store::rados::{Call, Pool, Step};
 
 /// The head's map has a lock of its own, which the owner of the image's lock takes.
 const HOLDING: Holding = Holding { cookie: String::new(), tag: "" };
@@ -28,6 +28,7 @@ pub enum ObjectState {
 }
 
 /// A copy of a map.
+#[derive(Clone)]
 pub struct States {
     bits: Vec<u8>,
     count: u64,
@@ -41,6 +42,16 @@ impl States {
             Some(bits) => Ok(Self { bits: bits.to_vec(), count }),
             None => bail!(Invalid, "the object map is shorter than it says"),
         }
+    }
+
+    /// The input of `object_map_save`: what `decode` reads, and an empty list of checksums.
+    fn encode(&self) -> Encoder {
+        Encoder::new().bytes(Encoder::new().u64(self.count).versioned(1).0).raw(&self.bits).u32(0)
+    }
+
+    /// How much storing all of it takes.
+    pub fn bytes(&self) -> usize {
+        self.bits.len()
     }
 
     /// How many objects it describes.
@@ -132,7 +143,16 @@ impl MapObject {
             Some(current) => arguments.u8(1).u8(current as u8),
             None => arguments.u8(0),
         };
-        let steps = [Step::Call(HOLDING.assert()), Step::Call(arguments.rbd(c"object_map_update"))];
+        self.change(arguments.rbd(c"object_map_update")).await
+    }
+
+    /// Replaces all of it, its length included. Nothing else may be changing it.
+    pub async fn save(&self, states: &States) -> Result<()> {
+        self.change(states.encode().rbd(c"object_map_save")).await
+    }
+
+    async fn change(&self, call: Call) -> Result<()> {
+        let steps = [Step::Call(HOLDING.assert()), Step::Call(call)];
         // The maps of snapshots have no lock.
         let steps = if self.is_head { &steps[..] } else { &steps[1..] };
         match self.pool.write_even_if_full(&self.object, steps).await.unless(Kind::Busy) {
