@@ -1,9 +1,11 @@
 //! The seam between layers. Data goes down through [`Disk`]; news comes up as [`Event`]s.
 
+use std::cell::RefCell;
 use std::ops::Range;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use futures_util::{StreamExt, stream};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::error::{Error, Result};
@@ -56,6 +58,8 @@ pub enum Clear {
     Discard,
     /// It must read as zeros, and may become a hole.
     Zero,
+    /// The same, unless that is no faster than a write.
+    FastZero,
     /// It must read as zeros and stay allocated.
     Provision,
 }
@@ -83,7 +87,7 @@ impl Run {
 /// A range of bytes to read and write, used from one thread.
 ///
 /// Callers pass non-empty ranges within the size, and poll every call to its end. Calls may run at the same time, in
-/// any order. Only the cache orders changes that overlap, so the layers below it are never given two at once.
+/// any order. The cache and the layers above it order changes that overlap, so those below are never given two at once.
 #[async_trait(?Send)]
 pub trait Disk {
     /// The shape.
@@ -208,4 +212,21 @@ pub fn concat(mut parts: Vec<Bytes>) -> Bytes {
 /// Runs every future to its end, even after one has failed, and gives their values in order or the first error.
 pub async fn finish_all<T>(futures: impl IntoIterator<Item = impl Future<Output = Result<T>>>) -> Result<Vec<T>> {
     futures_util::future::join_all(futures).await.into_iter().collect()
+}
+
+/// Does `work` for each item, for up to `limit` at a time. After a failure it starts no more, and finishes the others.
+pub async fn for_each_bounded<T>(
+    items: impl Iterator<Item = T>,
+    limit: usize,
+    work: impl AsyncFn(T) -> Result<()>,
+) -> Result<()> {
+    let failure = RefCell::new(None);
+    let items = stream::iter(items.take_while(|_| failure.borrow().is_none()));
+    let all = items.for_each_concurrent(limit, async |item| {
+        if let Err(error) = work(item).await {
+            failure.replace(Some(error));
+        }
+    });
+    all.await;
+    failure.take().map_or(Ok(()), Err)
 }

@@ -5,6 +5,7 @@
 mod bench;
 mod cache;
 mod cli;
+mod crypt;
 mod disk;
 mod error;
 mod image;
@@ -13,12 +14,14 @@ mod limits;
 mod log;
 mod mapping;
 mod protocol;
+mod qos;
 mod server;
 #[cfg(test)]
 mod simulation;
 mod spec;
 mod stack;
 mod store;
+mod turns;
 mod volume;
 
 pub use cli::main;

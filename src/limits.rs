@@ -32,6 +32,9 @@ pub const IMAGE_BYTES_MAX: u64 = i64::MAX as u64;
 /// The most objects that Ceph's object map can describe.
 pub const MAPPED_OBJECTS_MAX: u64 = 256_000_000;
 
+/// A passphrase file.
+pub const PASSPHRASE_BYTES_MAX: usize = 64 << 10;
+
 /// One file of Kubernetes manifests.
 pub const MANIFEST_BYTES_MAX: u64 = 4 * MIB;
 

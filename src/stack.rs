@@ -1,24 +1,29 @@
-//! An image with its cache on top: what `serve` and a mapping's worker export.
+//! An image with its cache, its decryption and its limits on top: what `serve` and a mapping's worker export.
 
 use std::ffi::CStr;
 use std::rc::Rc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tokio::task::{JoinHandle, spawn_local};
+use tokio::time::timeout;
 
 use crate::cache::{Cache, Mode, Slots, Tuning};
-
+use crate::crypt::{Crypt, Encryption, Key, unlock};
 use crate::disk::Disk;
 use crate::error::{Context, Kind, Result, bail};
 use crate::image::{self, Access, Client, Identity, Image, Opened};
 use crate::limits::{CACHE_BYTES_MAX, CACHE_BYTES_MIN, MIB};
+use crate::qos::{Limits, Throttle};
 use crate::spec::{Spec, parse_size};
 use crate::store::Store;
-use crate::store::rbd::Settings;
+use crate::store::rbd::{Settings, SettingsSource};
 
 /// Ceph's built-in values. They suit librbd's cache, so they count as not set.
 const CEPH_CACHE_BYTES: u64 = 32 * MIB;
 const CEPH_DIRTY_BYTES: u64 = 24 * MIB;
+/// Nobody announces a change of a pool's options, or of the monitors'.
+const SETTINGS_PERIOD: Duration = Duration::from_secs(30);
 
 /// What to open, and how. It may hold a key, so it has no `Debug`.
 #[derive(Clone, Serialize, Deserialize)]
@@ -51,12 +56,19 @@ pub struct Stack {
     pub identity: Identity,
     /// Who we are to the store.
     pub client: Client,
-    /// The top layer.
+    /// The cache.
     pub cache: Rc<Cache>,
+    /// What clients see.
+    pub top: Rc<dyn Disk>,
+    /// If it is decrypted.
+    pub key: Option<Key>,
+    settings: Option<(Settings, SettingsSource)>,
+    /// Follows the limits.
+    follower: Option<JoinHandle<()>>,
 }
 
 impl Stack {
-    /// Opens the image. `slots` makes the place for dirty pages, and may hold the cache to less if there is none.
+    /// Opens the image and its cache. `slots` makes the place for dirty pages, and may hold the cache to less if there is none.
     pub async fn open(
         config: &Config,
         access: Access,
@@ -66,7 +78,7 @@ impl Stack {
         let Opened { image, identity, client, events, settings } =
             image::open(&config.store, &config.spec, access).await?;
         let cache = async {
-            let mut tuning = settings.as_ref().map_or(Ok(Tuning::default()), tuning)?;
+            let mut tuning = settings.as_ref().map_or(Ok(Tuning::default()), |(settings, _)| tuning(settings))?;
             tuning.bytes = config.cache_bytes.unwrap_or(tuning.bytes);
             tuning.mode = if config.cache_mode == Mode::Auto { tuning.mode } else { config.cache_mode };
             let slots = slots(&mut tuning)?;
@@ -74,12 +86,43 @@ impl Stack {
             if exclusive { image.claim().await.map(|()| cache) } else { Ok(cache) }
         };
         match cache.await.context(|| format!("cannot open {}", config.spec)) {
-            Ok(cache) => Ok(Self { image, identity, client, cache }),
+            Ok(cache) => {
+                Ok(Self { image, identity, client, top: cache.clone(), cache, key: None, settings, follower: None })
+            }
             Err(error) => {
                 let _ = image.close().await;
                 Err(error)
             }
         }
+    }
+
+    /// Adds the layers above the cache. If that fails, the image is closed.
+    pub async fn complete(mut self, spec: &Spec, encryption: Option<Encryption>) -> Result<Self> {
+        if let Some(encryption) = encryption
+            && let Err(error) = self.decrypt(encryption).await
+        {
+            let _ = self.close().await;
+            return Err(error).context(|| format!("cannot decrypt {spec}"));
+        }
+        if let Some((settings, source)) = self.settings.take() {
+            let throttle = Rc::new(Throttle::new(self.top));
+            throttle.set(Limits::of(&settings));
+            self.follower = Some(spawn_local(follow_limits(self.image.clone(), source, throttle.clone())));
+            self.top = throttle;
+        }
+        Ok(self)
+    }
+
+    async fn decrypt(&mut self, encryption: Encryption) -> Result<()> {
+        let key = match encryption {
+            Encryption::Passphrase(format, passphrase) => {
+                unlock(&*self.image, &self.image.ancestors(), format, passphrase).await?
+            }
+            Encryption::Key(key) => key,
+        };
+        self.top = Rc::new(Crypt::new(self.cache.clone(), &key)?);
+        self.key = Some(key);
+        Ok(())
     }
 
     /// Takes the lock, and from now on keeps it from other writers.
@@ -91,6 +134,7 @@ impl Stack {
     ///
     /// In that case the lock is kept, since writes may be in flight: its next owner then blocklists us first.
     pub async fn close(self) -> Result<()> {
+        self.follower.iter().for_each(JoinHandle::abort);
         self.cache.close().await?;
         match self.image.close().await {
             Err(error) if error.kind() == Kind::Fenced => self.cache.fence(&error),
@@ -98,6 +142,16 @@ impl Stack {
             Ok(()) => {}
         }
         Ok(())
+    }
+}
+
+async fn follow_limits(image: Rc<Image>, source: SettingsSource, throttle: Rc<Throttle>) {
+    loop {
+        let _ = timeout(SETTINGS_PERIOD, image.refreshed()).await;
+        match source.read().await {
+            Ok(settings) => throttle.set(Limits::of(&settings)),
+            Err(error) => tracing::debug!("cannot read the QoS limits: {error}"),
+        }
     }
 }
 

@@ -41,9 +41,9 @@ class Model:
 class Workload:
     """Rounds of requests that do not overlap, all in flight together over the given connections."""
 
-    def __init__(self, model, clients, seed):
+    def __init__(self, model, clients, seed, fast_zero=True):
         self.model, self.clients, self.random = model, clients, random.Random(seed)
-        self.last = (0, 0)
+        self.last, self.fast_zero = (0, 0), libnbd.CMD_FLAG_FAST_ZERO if fast_zero else 0
 
     def pick(self):
         """A window and a range in it: tiny, unaligned, whole objects, and often where the last one ended."""
@@ -75,7 +75,7 @@ class Workload:
             return client.aio_pwrite(libnbd.Buffer.from_bytearray(content[part]), offset, flags=flags), None
         if kind == "trim":
             return client.aio_trim(length, offset, flags=flags), None
-        flags |= self.random.choice([0, libnbd.CMD_FLAG_NO_HOLE, libnbd.CMD_FLAG_FAST_ZERO])
+        flags |= self.random.choice([0, libnbd.CMD_FLAG_NO_HOLE, self.fast_zero])
         return client.aio_zero(length, offset, flags=flags), None
 
     def run(self, rounds):
@@ -100,9 +100,9 @@ class Workload:
             assert not hole or self.model.windows[window].count(0, offset - window, offset - window + length) == length
 
 
-def exercise(server, model, seed, rounds):
+def exercise(server, model, seed, rounds, fast_zero=True):
     clients = [server.connect(), server.connect(structured=False)]
-    Workload(model, clients, seed).run(rounds)
+    Workload(model, clients, seed, fast_zero).run(rounds)
     model.assert_same(lambda offset, length: clients[1].pread(length, offset))
 
 

@@ -53,6 +53,8 @@ def test_overwriting_must_be_asked_for_and_stays_in_its_area(name, store, filled
     assert after[:MIB] != filled[:MIB] and after[MIB:] == filled[MIB:]
     if "--store" not in store:
         assert_object_map_valid(name)
+        with Server(name, "--read-only"):
+            assert "another client has" in nbd(*overwrite, status=1)
 
 
 def test_the_scratch_image_is_like_the_model_and_goes_after_an_interrupt(name, pools):

@@ -197,4 +197,4 @@ def test_any_ceph_option_is_a_flag(name):
     assert "nbd: unknown args: --pool;" in nbd("info", name, "--pool", "rbd", status=1)
     assert "nbd: unknown args: more;" in nbd("info", name, "more", status=1)
     assert "does not change its user" in nbd("--setuser", "ceph", "info", name, status=1)
-    assert "does not decrypt" in nbd("map", name, "--encryption-format", "luks2", status=1)
+    assert "needs --encryption-passphrase-file" in nbd("map", name, "--encryption-format", "luks2", status=1)

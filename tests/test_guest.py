@@ -13,7 +13,8 @@ from support import NBD, ROOT, rbd, run
 
 KERNELS = {"6.12": "linux-image-6.12-amd64", "6.1": "linux-image-amd64"}
 BOOTS = [("survival.sh", "6.12"), ("callers.sh", "6.12"), ("callers.sh", "6.1"), ("changes.sh", "6.12"),
-         ("volumes.sh", "6.12"), ("volumes.sh", "6.1"), ("linux-6.12.sh", "6.12"), ("linux-6.1.sh", "6.1")]
+         ("volumes.sh", "6.12"), ("volumes.sh", "6.1"), ("linux-6.12.sh", "6.12"), ("linux-6.1.sh", "6.1"),
+         ("encryption.sh", "6.12")]
 # For time's sake, these run on one kernel.
 ONLY_NEWEST = re.compile("test_(our_list|attach_does|rbd_device|auto_falls|only_a_blank|another_nodes)")
 CASES = [pytest.param(file, kernel, case, marks=pytest.mark.xdist_group(f"{file}-{kernel}")) for file, kernel in BOOTS

@@ -1,5 +1,6 @@
 //! The paths that begin inside this process.
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::thread;
 
@@ -42,7 +43,17 @@ async fn below_cache(path: Path, config: &Config, load: &Load<'_>) -> Result<Mea
             image.claim().await?;
         }
         match path {
-            Path::Store => load.drive(&BareObjects(image.objects(), image.layout()), &[]).await,
+            Path::Store => {
+                let objects =
+                    BareObjects { objects: image.objects(), layout: image.layout(), met_absent: false.into() };
+                let measured = load.drive(&objects, &[]).await;
+                if objects.met_absent.get() {
+                    (load.audience.note)(
+                        "parts of the image were never written, and take no time to read; --scratch is full",
+                    );
+                }
+                measured
+            }
             _ => load.drive(&*image, &[]).await,
         }
     };
@@ -62,14 +73,20 @@ async fn with_cache<T>(config: &Config, work: impl AsyncFnOnce(&Cache) -> Result
 }
 
 /// One operation for each stripe unit, and nothing else.
-struct BareObjects(Rc<dyn Objects>, Layout);
+struct BareObjects {
+    objects: Rc<dyn Objects>,
+    layout: Layout,
+    met_absent: Cell<bool>,
+}
 
 impl Entrance for BareObjects {
     async fn call(&self, query: Query) -> Result<()> {
-        let Self(objects, layout) = self;
+        let Self { objects, layout, met_absent } = self;
         match query {
             Query::Read(range) => {
-                finish_all(layout.objects(&range).map(|(object, part)| objects.read(object, part))).await.map(drop)
+                let parts = finish_all(layout.objects(&range).map(|(object, part)| objects.read(object, part))).await?;
+                met_absent.update(|met| met || parts.contains(&None));
+                Ok(())
             }
             Query::Write(extent) => {
                 let writes = layout.pieces(&extent.range()).map(|piece| {

@@ -73,7 +73,7 @@ pub struct Load<'a> {
     pub pattern: Pattern,
     area: u64,
     requests_max: u64,
-    audience: &'a Audience<'a>,
+    pub audience: &'a Audience<'a>,
 }
 
 impl<'a> Load<'a> {

@@ -35,7 +35,7 @@ const UNMAP_TIME_MAX: Duration = Duration::from_secs(60);
 pub enum Path {
     /// The objects alone
     Store,
-    /// With the object map, the parent and the lock
+    /// With striping, parents and, for writes, the lock and the object map
     Image,
     /// With the cache
     Cache,
@@ -66,6 +66,12 @@ pub struct Plan {
     pub scratch: bool,
 }
 
+impl Plan {
+    fn overwrites(&self) -> bool {
+        self.pattern.writes() && !self.scratch
+    }
+}
+
 /// Follows a run, from any thread.
 pub struct Audience<'a> {
     /// Once it is set, the run cleans up and fails.
@@ -87,32 +93,48 @@ pub struct Report {
 /// Measures each path with a cold cache.
 pub fn run(plan: &Plan, host: &Host, audience: &Audience) -> Result<Report> {
     let Config { store, spec, .. } = &plan.config;
-    let Sighting { identity, size, .. } = event_loop(Sighting::of(store, spec))?;
+    let image = event_loop(Sighting::of(store, spec))?;
+    let size = image.size;
     let area = plan.area.unwrap_or(size.min(DEFAULT_AREA_BYTES));
-    if area > size && !plan.scratch {
+    if area > size {
         bail!(Invalid, "--size is {}, and {spec} has only {}", human_size(area), human_size(size));
     }
     if area < plan.pattern.block_size {
         bail!(Invalid, "{} hold no block of {}", human_size(area), human_size(plan.pattern.block_size));
     }
-    let mapping = host.mappings()?.into_iter().find(|mapping| {
-        mapping.server().is_some() && mapping.subject.iter().any(|it| it.identity.as_ref() == Some(&identity))
-    });
+    let mut mappings = host.mappings()?;
+    mappings.retain(|mapping| mapping.subject.iter().any(|it| it.identity.as_ref() == Some(&image.identity)));
+    if plan.overwrites() {
+        check_idle(spec, &image, &mappings)?;
+    }
+    let is_plain = |mapping: &Mapping| mapping.subject.iter().all(|it| it.key_fingerprint.is_none());
+    let mapping = mappings.into_iter().find(|mapping| mapping.server().is_some() && is_plain(mapping));
     let paths = choose_paths(plan, mapping.as_ref(), audience)?;
     let run = Run { plan, paths, area, host, audience };
     let paths = if plan.scratch { run.on_scratch() } else { run.measure_all(&plan.config, mapping.as_ref()) }?;
     Ok(Report { area, paths })
 }
 
-fn choose_paths(plan: &Plan, mapping: Option<&Mapping>, audience: &Audience) -> Result<Vec<Path>> {
-    let (spec, overwrites) = (&plan.config.spec, plan.pattern.writes() && !plan.scratch);
-    if let Some(mapping) = mapping.filter(|mapping| overwrites && mapping.device.is_claimed()) {
-        bail!(Busy, "{spec} is mounted or in use on {}, so it is not overwritten", mapping.device);
+/// Nobody may have the image but our own `mappings` of it, and those must be served and unused.
+fn check_idle(spec: &Spec, image: &Sighting, mappings: &[Mapping]) -> Result<()> {
+    if let Some(mapping) = mappings.iter().find(|mapping| mapping.device.is_claimed() || mapping.server().is_none()) {
+        bail!(Busy, "{spec} is mounted, or waits for `attach`, on {}, so it is not overwritten", mapping.device);
     }
+    if event_loop(image.watchers())?.len() > mappings.len() {
+        bail!(Busy, "another client has {spec} open, so it is not overwritten; see `rbd status`");
+    }
+    Ok(())
+}
+
+fn choose_paths(plan: &Plan, mapping: Option<&Mapping>, audience: &Audience) -> Result<Vec<Path>> {
+    let (spec, overwrites) = (&plan.config.spec, plan.overwrites());
     // Below the cache nothing holds writes back for a snapshot, and the store path bypasses the object map.
     let lowest = if overwrites { Path::Cache } else { Path::Store };
     let mut paths = plan.paths.clone();
-    if paths.is_empty() {
+    if paths.is_empty() && mapping.is_some() && !plan.scratch && plan.config.store.directory().is_some() {
+        (audience.note)("measuring only the device, whose server has the directory store's image to itself");
+        paths.push(Path::Device);
+    } else if paths.is_empty() {
         paths = [Path::Store, Path::Image, Path::Cache, Path::Socket].into();
         paths.retain(|path| *path >= lowest);
         paths.extend(mapping.map(|_| Path::Device));
@@ -161,7 +183,13 @@ impl Run<'_> {
         let measure = |path: Path| {
             let load = Load::timed(path.name(), self.plan.pattern, self.area, self.audience);
             let measured = match (path, mapping) {
-                (Path::Device, Some(mapping)) => device::measure(mapping, &load),
+                (Path::Device, Some(mapping)) => {
+                    (self.audience.note)(&format!(
+                        "{} is measured with the cache that it has, warm or not",
+                        mapping.device
+                    ));
+                    device::measure(mapping, &load)
+                }
                 (Path::Device, None) => self.measure_mapped(config, &load),
                 _ => layers::measure(path, config, &load),
             };

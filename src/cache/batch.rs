@@ -12,8 +12,9 @@ use super::slots::{Slot, Slots};
 use crate::disk::{Extent, blocks};
 use crate::error::Result;
 
-/// Data that lies in one piece of this length is lent to the store. Shorter pieces are copied, to be joined.
-const LENT_BYTES_MIN: usize = 256 << 10;
+/// Data that lies in one piece of this length, and of a sixteenth of its span, is lent to the store. Shorter pieces are
+/// copied, to be joined.
+const LENT_BYTES_MIN: usize = 8 << 10;
 /// No extent is longer, so that its copies come from the heap: see `rados::tune_heap`.
 const EXTENT_BYTES_MAX: usize = 1 << 20;
 
@@ -58,7 +59,7 @@ impl Batch {
     }
 
     /// The content of a sealed batch, with neighbours joined.
-    pub fn extents(&self, slots: &Slots) -> Vec<Extent> {
+    pub fn extents(&self, slots: &Slots, span_bytes: u64) -> Vec<Extent> {
         let mut pieces: Vec<(u64, Range<usize>)> = Vec::new();
         for (offset, place) in self.runs(slots, 0..u64::MAX) {
             match pieces.last_mut() {
@@ -72,7 +73,7 @@ impl Batch {
                 _ => pieces.push((offset, place)),
             }
         }
-        let is_copied = |place: &Range<usize>| place.len() < LENT_BYTES_MIN;
+        let is_copied = |place: &Range<usize>| place.len() < LENT_BYTES_MIN.max(span_bytes as usize / 16);
         let mut uncopied: usize =
             pieces.iter().filter(|(_, place)| is_copied(place)).map(|(_, place)| place.len()).sum();
         let mut buffer = BytesMut::new();

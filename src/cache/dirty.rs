@@ -56,7 +56,7 @@ pub struct Due {
 
 pub struct Dirty {
     pub slots: Slots,
-    span_bytes: u64,
+    pub span_bytes: u64,
     spans: BTreeMap<u64, Span>,
     next_number: u64,
     /// All batches, open or sealed.
@@ -217,7 +217,7 @@ impl Dirty {
     }
 
     pub fn extents(&self, id: BatchId) -> Vec<Extent> {
-        self.sealed(id).extents(&self.slots)
+        self.sealed(id).extents(&self.slots, self.span_bytes)
     }
 
     /// Forgets a sealed batch, which the store now has.

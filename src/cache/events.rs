@@ -35,7 +35,7 @@ impl Cache {
                 state.dirty.supersede(&(size..u64::MAX), None);
                 state.forget(&EVERYTHING);
                 if let Some(follower) = &*self.resizes.borrow() {
-                    let _ = follower.send((size, followed));
+                    let _ = follower.send(followed);
                 }
             }
             Event::Fenced(error) => self.fence(&error),

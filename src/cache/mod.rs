@@ -25,7 +25,7 @@ mod write;
 mod writeback;
 
 use std::cell::{RefCell, RefMut};
-use std::collections::BTreeMap;
+
 use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
@@ -51,18 +51,21 @@ use crate::disk::{Clear, Disk, Durability, Events, Extent, Geometry, Run, Sharin
 use crate::error::{Context, Error, Kind, Result};
 use crate::limits::MIB;
 use crate::spec::human_size;
+use crate::turns::Turns;
 
 /// The most that one batch holds.
 const SPAN_BYTES_MAX: u64 = 4 * MIB;
 
-/// A new size, and a sender to drop once it has been acted on.
-pub type Resize = (u64, oneshot::Sender<()>);
+/// A change of size. It is dropped once it has been acted on.
+pub type Resize = oneshot::Sender<()>;
 
 /// The cache of one image, shared by all its connections.
 pub struct Cache {
     disk: Rc<dyn Disk>,
     tuning: Tuning,
     state: RefCell<State>,
+    /// A change has its turn until it is staged or committed.
+    turns: Turns,
     /// Writes take room one at a time, in the order of their arrival.
     staging: Mutex<()>,
     /// Fires when something that a request may wait for has happened.
@@ -85,8 +88,6 @@ struct State {
     /// Pages that dirty and clean data share.
     pages: u64,
     dirty_age_max: Duration,
-    /// The ranges of the changes that are neither staged nor committed yet, in the order of their arrival.
-    arrivals: BTreeMap<u64, Range<u64>>,
     /// Whether changes are admitted.
     open: bool,
     /// Every write waits for the store, whatever the policy.
@@ -151,7 +152,7 @@ impl Cache {
             ahead,
             warmth: Warmth::new(pages, span_bytes),
             dirty_age_max,
-            arrivals: BTreeMap::new(),
+
             open: false,
             hurried: false,
             draining: false,
@@ -167,6 +168,7 @@ impl Cache {
             disk,
             tuning,
             state: RefCell::new(state),
+            turns: Turns::default(),
             staging: Mutex::new(()),
             progress: Notify::new(),
             work: Notify::new(),

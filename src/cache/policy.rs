@@ -30,7 +30,7 @@ pub struct Tuning {
     pub dirty_bytes_max: u64,
     /// How long a write may wait for neighbours.
     pub dirty_age_max: Duration,
-    /// Keep clean data whoever else may be writing. Only a benchmark that writes nothing can afford this.
+    /// Keep clean data as if we held the lock. Only a benchmark that writes nothing can afford this.
     pub stale_reads: bool,
 }
 
@@ -72,6 +72,6 @@ impl Policy {
             (Mode::Auto, Sharing::Unwatched) => (Writes::Around, false),
             (Mode::Auto, Sharing::Watched) => (Writes::Through, false),
         };
-        Self { writes, keeps_clean: keeps_clean || (stale_reads && mode != Mode::None) }
+        Self { writes, keeps_clean: keeps_clean || (stale_reads && sharing == Sharing::Yielded && mode != Mode::None) }
     }
 }

@@ -9,7 +9,7 @@ use bytes::{Bytes, BytesMut};
 
 use super::clean::Priority;
 use super::page::PAGE_BYTES;
-use super::{Cache, State};
+use super::{Cache, State, memory};
 use crate::disk::{Run, blocks, overlap, relative, split};
 use crate::error::Result;
 use crate::limits::{KIB, MIB};
@@ -81,8 +81,10 @@ impl Cache {
             }
             let arrival = ahead.take(&pages, range.end);
             let may_widen = priority == Priority::Normal && arrival.is_none() && !clean.is_full();
-            let region =
-                may_widen.then(|| warmth.miss(&pages)).flatten().filter(|_| clean.filling_bytes() < FILLING_BYTES_MAX);
+            let region = may_widen
+                .then(|| warmth.miss(&pages))
+                .flatten()
+                .filter(|_| clean.filling_bytes() < FILLING_BYTES_MAX && !memory::is_short());
             (clean.begin_fill(&pages), arrival, region)
         };
         let read_ahead = match (arrival, region) {

@@ -7,31 +7,29 @@ use tokio::task::coop::unconstrained;
 use super::page::SECTOR_BYTES;
 use super::policy::Writes;
 use super::{Cache, State};
-use crate::disk::{Durability, Extent, overlap};
+use crate::disk::{Durability, Extent};
 use crate::error::{Result, bail};
 use crate::limits::KIB;
+use crate::turns::Turn;
 
-/// A write this long that must wait for the store anyway gains less from a batch than its copy costs.
-const DIRECT_BYTES_MIN: u64 = 512 * KIB;
+/// A write that must wait for the store anyway, and fills an eighth of a span, gains less from a batch than its copy
+/// costs. It must also be this long.
+const DIRECT_BYTES_MIN: u64 = 16 * KIB;
 
-/// A change's place among the arrivals, until it has been staged or committed.
+/// A change's turn, until it has been staged or committed.
 struct Ticket<'a> {
     cache: &'a Cache,
-    number: u64,
+    _turn: Turn<'a>,
     range: Range<u64>,
     /// A drain waits for it.
     admitted: bool,
 }
 
 impl<'a> Ticket<'a> {
-    /// Waits for the earlier changes that overlap `range`, so that such changes take effect in the order of their
-    /// arrival, also across connections. Others pass: a discard must not queue behind writes that wait for space.
     async fn take(cache: &'a Cache, range: &Range<u64>) -> Result<Self> {
-        let number = cache.state().arrivals.last_key_value().map_or(0, |(last, _)| last + 1);
-        cache.state().arrivals.insert(number, range.clone());
-        let ticket = Self { cache, number, range: range.clone(), admitted: false };
-        cache.wait(|state| state.arrivals.range(..number).all(|(_, other)| overlap(other, range).is_none())).await?;
-        Ok(ticket)
+        let _turn = cache.turns.take(range).await;
+        cache.state().check()?;
+        Ok(Self { cache, _turn, range: range.clone(), admitted: false })
     }
 
     /// Waits until the disk may be changed. A change with no data may join a drain, which could be waiting for space.
@@ -57,9 +55,7 @@ impl<'a> Ticket<'a> {
 
 impl Drop for Ticket<'_> {
     fn drop(&mut self) {
-        let mut state = self.cache.state();
-        state.arrivals.remove(&self.number);
-        state.admitted -= usize::from(self.admitted);
+        self.cache.state().admitted -= usize::from(self.admitted);
         self.cache.progress.notify_waiters();
     }
 }
@@ -75,7 +71,8 @@ impl Cache {
         let range = extent.range();
         let must_wait = || durability == Durability::Now || self.state().writes_through();
         let is_aligned = range.start.is_multiple_of(SECTOR_BYTES) && range.end.is_multiple_of(SECTOR_BYTES);
-        if !is_aligned || (range.end - range.start >= DIRECT_BYTES_MIN && must_wait()) {
+        let is_large = range.end - range.start >= DIRECT_BYTES_MIN.max(self.state().dirty.span_bytes / 8);
+        if !is_aligned || (is_large && must_wait()) {
             return self.bypass(&range, Some(&extent.data), self.disk.write(vec![extent.clone()], durability)).await;
         }
         let mut ticket = Ticket::take(self, &range).await?;

@@ -8,6 +8,7 @@ use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 
 use super::bench::BenchArgs;
 use super::device::{MapArgs, StateArgs, TargetArgs};
+use super::encryption::EncryptionArgs;
 use super::store::StoreArgs;
 use super::volume::{MountArgs, ProvisionArgs};
 use crate::cache::Mode;
@@ -27,7 +28,7 @@ Flags may stand on either side of the command, and any Ceph option is a flag too
 
 `map --help` explains the flags that map and attach share with rbd-nbd: --device, --read-only, --exclusive, \
 --cookie, --show-cookie, --io-timeout, --reattach-timeout, --try-netlink, --quiesce, --quiesce-hook, --notrim, \
---snap-id, --nbds_max and --max_part.";
+--snap-id, --encryption-format, --encryption-passphrase-file, --nbds_max and --max_part.";
 
 /// Maps Ceph RBD images to /dev/nbdN, or serves them over NBD, through a write-back cache.
 ///
@@ -145,7 +146,11 @@ pub enum Command {
         spec: Spec,
     },
     #[command(hide = true)]
-    Worker { folder: PathBuf },
+    Worker {
+        folder: PathBuf,
+        #[arg(long)]
+        encrypted: bool,
+    },
     #[command(hide = true)]
     SyncDevice { device: Device },
 }
@@ -258,6 +263,8 @@ pub struct ServeArgs {
     /// Allow an address other than loopback. NBD has no login: whoever reaches it has the image
     #[arg(long, requires = "listen")]
     pub allow_remote: bool,
+    #[command(flatten)]
+    pub encryption: EncryptionArgs,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -142,9 +142,9 @@ pub fn bench(store: StoreArgs, args: BenchArgs) -> Result<()> {
     args.plot.as_ref().map(open).transpose()?;
 
     let interrupted = Arc::default();
+    // A signal lets us clean up. A second Ctrl-C does not wait for that, but the others often come twice.
+    flag::register_conditional_shutdown(SIGINT, 1, Arc::clone(&interrupted))?;
     for signal in [SIGINT, SIGTERM, SIGHUP] {
-        // The first lets us clean up, and the second does not wait for that.
-        flag::register_conditional_shutdown(signal, 1, Arc::clone(&interrupted))?;
         flag::register(signal, Arc::clone(&interrupted))?;
     }
     // It draws only on a terminal.

@@ -7,6 +7,7 @@ use std::time::Duration;
 use clap::Args;
 
 use super::args::{ExportArgs, ListFormat, seconds};
+use super::encryption::EncryptionArgs;
 use super::store::StoreArgs;
 use super::words::Grammar;
 use super::{note, output, print};
@@ -67,10 +68,8 @@ pub struct MapArgs {
     /// Stay, and log to standard error
     #[arg(short = 'd', long)]
     foreground_log: bool,
-    #[arg(long, hide = true)]
-    encryption_format: Vec<String>,
-    #[arg(long, hide = true)]
-    encryption_passphrase_file: Vec<PathBuf>,
+    #[command(flatten)]
+    encryption: EncryptionArgs,
     #[command(flatten)]
     state: StateArgs,
 }
@@ -132,9 +131,7 @@ pub fn map(store: StoreArgs, args: MapArgs, attach: Option<bool>) -> Result<()> 
         (Some(force), Some(device)) => Place::Attach { device, force },
         (Some(_), None) => bail!(Invalid, "must specify device to attach"),
     };
-    if !args.encryption_format.is_empty() || !args.encryption_passphrase_file.is_empty() {
-        bail!(Unsupported, "nbd does not decrypt images; map it plain and open the device with cryptsetup");
-    }
+    let encryption = args.encryption.resolve()?.into();
     let cookie = args.cookie.filter(|cookie| !cookie.is_empty());
     if cookie.as_ref().is_some_and(|cookie| cookie.len() > COOKIE_BYTES_MAX || cookie.contains(char::is_control)) {
         bail!(Invalid, "a cookie has at most {COOKIE_BYTES_MAX} bytes, and no control characters");
@@ -158,7 +155,7 @@ pub fn map(store: StoreArgs, args: MapArgs, attach: Option<bool>) -> Result<()> 
         mapping::check_vacant(&host, device, cookie.as_deref())?;
     }
     let (trim, state) = (!args.notrim, host.state);
-    let request = Request { config, place, cookie, timeouts, trim, hook, state, state_is_fleeting, log };
+    let request = Request { config, encryption, place, cookie, timeouts, trim, hook, state, state_is_fleeting, log };
     let show = |device: Device| match device.cookie().filter(|cookie| args.show_cookie && !cookie.is_empty()) {
         Some(cookie) => print(&format!("{device} {cookie}\n")),
         None => print(&format!("{device}\n")),

@@ -3,6 +3,7 @@
 mod args;
 mod bench;
 mod device;
+mod encryption;
 mod output;
 mod plot;
 mod serve;
@@ -142,7 +143,7 @@ fn run(arguments: &[OsString]) -> Result<i32> {
             bar.finish_and_clear();
             removed?;
         }
-        Command::Worker { folder } => return mapping::work(folder),
+        Command::Worker { folder, encrypted } => return mapping::work(folder, encrypted),
         Command::SyncDevice { device } => mapping::sync_device(device)?,
     }
     Ok(0)

@@ -4,6 +4,7 @@ use std::net::ToSocketAddrs;
 
 use super::args::ServeArgs;
 use crate::cache::Slots;
+use crate::crypt::Encryption;
 use crate::error::{Context, Result, bail};
 use crate::log;
 use crate::server::{Address, Listener, Stop};
@@ -15,19 +16,20 @@ pub fn serve(store: Store, args: ServeArgs) -> Result<()> {
         Some(path) => Address::Unix(path),
         None => tcp_address(&args.listen.unwrap_or_default(), args.allow_remote)?,
     };
+    let encryption = args.encryption.resolve()?;
     let (config, log) = args.export.resolve(store, log::Target::Stderr)?;
     let _log = log::start(&log, &config.spec)?;
-    event_loop(run(&config, &address))
+    event_loop(run(&config, encryption, &address))
 }
 
-async fn run(config: &Config, address: &Address) -> Result<()> {
+async fn run(config: &Config, encryption: Option<Encryption>, address: &Address) -> Result<()> {
     let stack = Stack::open(config, config.access(), |tuning| Slots::anonymous(tuning.bytes)).await?;
-
+    let stack = stack.complete(&config.spec, encryption).await?;
     let served = async {
         let stop = Stop::on_signal()?;
         let listener = Listener::bind(address).await?;
         tracing::info!("listening on {}", listener.address()?);
-        listener.serve(config.spec.to_string().into(), stack.cache.clone(), stop).await;
+        listener.serve(config.spec.to_string().into(), stack.top.clone(), stop).await;
         Ok(())
     };
     let served = served.await;

@@ -17,7 +17,7 @@ use std::rc::Rc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use tokio::sync::Notify;
 
 pub use catalog::{Info, info, list, remove};
 pub use create::{Blueprint, create, create_like};
@@ -30,7 +30,7 @@ pub use steward::Hook;
 use self::layout::Piece;
 use self::object_map::ObjectMap;
 use self::parent::{Copies, Parent};
-use crate::disk::{Clear, Disk, Durability, Extent, Geometry, Run, concat, finish_all, relative};
+use crate::disk::{Clear, Disk, Durability, Extent, Geometry, Run, concat, finish_all, for_each_bounded, relative};
 use crate::error::{Error, Result, bail};
 use crate::store::rbd::ObjectState;
 use crate::store::{Change, IfAbsent, Objects};
@@ -53,6 +53,8 @@ pub struct Image {
     copies: Copies,
     /// Why the objects cannot be believed for now.
     unreadable: RefCell<Option<Error>>,
+    /// Fires after the header has been read again.
+    refreshed: Notify,
     /// Nobody else changes a parent or an image in the directory store, so those have none.
     steward: Option<steward::Handle>,
 }
@@ -66,7 +68,18 @@ impl Image {
         steward: Option<steward::Handle>,
     ) -> Self {
         let ((map, parent, unreadable), copies) = (Default::default(), Copies::new(layout));
-        Self { objects, layout, read_only, size: size.into(), map, parent, copies, unreadable, steward }
+        Self {
+            objects,
+            layout,
+            read_only,
+            size: size.into(),
+            map,
+            parent,
+            copies,
+            unreadable,
+            refreshed: Notify::new(),
+            steward,
+        }
     }
 
     /// Gives up the lock and the watch. Nothing may be dirty or in flight. It fails if we turn out to be fenced.
@@ -91,6 +104,17 @@ impl Image {
     /// Where its bytes are in them.
     pub fn layout(&self) -> Layout {
         self.layout
+    }
+
+    /// The parents whose data may show through, nearest first.
+    pub fn ancestors(&self) -> Vec<Rc<dyn Disk>> {
+        let parent = |image: &Self| image.parent.borrow().as_ref().map(|parent| parent.image.clone());
+        std::iter::successors(parent(self), |image| parent(image)).map(|image| image as Rc<dyn Disk>).collect()
+    }
+
+    /// Ends when another client may have changed the header since the last call.
+    pub async fn refreshed(&self) {
+        self.refreshed.notified().await;
     }
 
     /// Waits until the image is known to be ours to change.
@@ -192,17 +216,9 @@ impl Image {
         self.change(object, change).await
     }
 
-    /// Clears these parts of objects, a bounded number at a time, and starts no more after a failure.
     async fn clear_objects(&self, parts: impl Iterator<Item = (u64, Range<u64>)>, how: Clear) -> Result<()> {
-        let failure = RefCell::new(None);
-        let parts = stream::iter(parts.take_while(|_| failure.borrow().is_none()));
-        let clears = parts.for_each_concurrent(CLEARS_IN_FLIGHT_MAX, async |(object, part)| {
-            if let Err(error) = self.clear_object(object, part, how).await {
-                failure.replace(Some(error));
-            }
-        });
-        clears.await;
-        failure.take().map_or(Ok(()), Err)
+        for_each_bounded(parts, CLEARS_IN_FLIGHT_MAX, async |(object, part)| self.clear_object(object, part, how).await)
+            .await
     }
 
     async fn settle(&self, durability: Durability) -> Result<()> {

@@ -12,7 +12,7 @@ use crate::spec::Spec;
 use crate::store::Store;
 use crate::store::directory::Folder;
 use crate::store::rados::{Cluster, Options};
-use crate::store::rbd::{Catalog, DataObjects, Header, Revision, Settings};
+use crate::store::rbd::{Catalog, DataObjects, Header, Revision, Settings, SettingsSource};
 
 /// How an image is to be used.
 #[derive(Default)]
@@ -39,8 +39,8 @@ pub struct Opened {
     pub client: Client,
     /// Its news, for the cache above it. They start with what the cache may do.
     pub events: Events,
-    /// Ceph's options for it. The directory store has none.
-    pub settings: Option<Settings>,
+    /// Ceph's options for it, and where to read them again. The directory store has none.
+    pub settings: Option<(Settings, SettingsSource)>,
 }
 
 /// Opens `spec`, whose pool is filled in.
@@ -101,7 +101,8 @@ async fn in_cluster(options: &Options, spec: &Spec, access: Access) -> Result<Op
     };
     let identity = Identity::of(&header, snapshot).await?;
     access.lookup.check(&identity, spec)?;
-    let settings = Some(catalog.settings(Some(&header)).await?);
+    let source = SettingsSource(catalog, header.clone());
+    let settings = Some((source.read().await?, source));
     let client = Client::of(&header)?;
     let (image, events) = Steward::start(header, snapshot, access).await?;
     Ok(Opened { image, identity, client, events, settings })

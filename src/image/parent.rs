@@ -25,7 +25,7 @@ const SPARSE_BYTES: u64 = 16 * KIB;
 /// A clone's view of its parent. A new one replaces it whenever any of this changes.
 pub struct Parent {
     spec: ParentSpec,
-    image: Rc<Image>,
+    pub(super) image: Rc<Image>,
     /// The parent shows through below this offset.
     overlap: u64,
 }

@@ -5,6 +5,7 @@ use std::fs::File;
 use super::folder::{Folder, StateDir, Subject};
 use super::host::{Host, Target};
 use super::label::Label;
+use super::orders::Ready;
 
 use crate::error::{Result, bail};
 use crate::image::{Client, Lookup};
@@ -33,6 +34,8 @@ pub(super) struct Vacancy {
     pub clients: Vec<Client>,
     /// How to be sure of the image.
     pub lookup: Lookup,
+    /// Of the key that it was decrypted with, if we have mapped it.
+    key_fingerprint: Option<String>,
     pub force: bool,
 }
 
@@ -73,25 +76,36 @@ impl Vacancy {
             bail!(Invalid, "{device} is writable; attach it without --read-only");
         }
         let clients = label.as_ref().map(|label| label.clients.clone()).unwrap_or_default();
-        let lookup = match record.map(|record| record.subject).or(label.map(|label| label.subject)) {
+        let subject = record.map(|record| record.subject).or(label.map(|label| label.subject));
+        let key_fingerprint = subject.as_ref().and_then(|subject| subject.key_fingerprint.clone());
+        let lookup = match subject {
             Some(Subject { identity: Some(identity), spec: shown, .. }) => Lookup::Expecting(identity, shown.into()),
             Some(Subject { spec: shown, .. }) if shown != *spec => {
                 bail!(Invalid, "{device} belongs to {shown}, not to {spec}")
             }
             _ => Lookup::ByName,
         };
-        Ok(Self { device, folder: folder.zip(lock), clients, lookup, force })
+        Ok(Self { device, folder: folder.zip(lock), clients, lookup, key_fingerprint, force })
     }
 
-    /// Refuses an image of this size, if nothing better shows that it is the device's own.
-    pub fn check(&self, spec: &Spec, size: u64) -> Result<()> {
-        let device = self.device;
-        // The size also tells a device that showed an image's decrypted content.
-        if matches!(self.lookup, Lookup::ByName) && !self.force && device.blocks() != Some(size / BLOCK_BYTES) {
+    /// Refuses an image that is not decrypted as it was. If nothing better shows that it is the device's own, its size must.
+    pub fn check(&self, spec: &Spec, ready: &Ready) -> Result<()> {
+        let (device, size, is_known) = (self.device, ready.size, !matches!(self.lookup, Lookup::ByName));
+        match (&self.key_fingerprint, ready.key.as_ref().map(|key| &key.fingerprint)) {
+            (Some(_), None) => bail!(Invalid, "{device} shows {spec} decrypted; give --encryption-passphrase-file"),
+            (Some(old), Some(new)) if old != new => {
+                bail!(Invalid, "{spec} has got another key since {device} was mapped")
+            }
+            (None, Some(_)) if is_known => {
+                bail!(Invalid, "{device} shows {spec} as it is stored; attach it without the encryption flags")
+            }
+            _ => {}
+        }
+        if !is_known && !self.force && device.blocks() != Some(size / BLOCK_BYTES) {
             let [ours, its] = [size, device.blocks().unwrap_or(0) * BLOCK_BYTES].map(human_size);
             bail!(
                 Invalid,
-                "{device} has {its} and {spec} has {ours}, so it is another image or was decrypted; \
+                "{device} has {its} and {spec} has {ours}, so it is another image or only one is decrypted; \
                  if it has only been resized, give --force"
             );
         }

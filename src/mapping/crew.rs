@@ -18,6 +18,7 @@ use super::folder::{Folder, Record};
 use super::holder::Request;
 use super::orders::{Command, Order, Ready, Report, Role};
 use super::restart::{self, Wish};
+use crate::crypt::Encryption;
 use crate::error::{Context, Error, Kind, Result, bail};
 use crate::image::Lookup;
 use crate::kernel::Device;
@@ -112,6 +113,8 @@ impl<'a> Crew<'a> {
         let (ours, theirs) = UnixStream::pair()?;
         let mut command = super::helper(format!("/proc/self/fd/{}", program.as_raw_fd()), "worker");
         command.arg(&self.folder.0).stdin(OwnedFd::from(theirs)).stdout(OwnedFd::from(socket.try_clone()?));
+        let encryption = self.request.encryption().clone();
+        command.args(encryption.is_some().then_some("--encrypted"));
         if let Some(directory) = self.directory.as_ref().filter(|directory| directory.exists()) {
             command.current_dir(directory);
         }
@@ -138,6 +141,7 @@ impl<'a> Crew<'a> {
             role,
             lookup,
             device: self.device,
+            encryption,
         });
         Ok(Worker { name, child, channel })
     }
@@ -184,7 +188,12 @@ impl<'a> Crew<'a> {
     /// Waits until a new worker has opened the image. If it has not, it has ended.
     pub fn opened(&mut self, worker: &mut Worker) -> Result<Option<Ready>> {
         match self.answer(worker)? {
-            Ok(Report::Opened(Ok(ready))) => Ok(ready),
+            Ok(Report::Opened(Ok(ready))) => {
+                if let Some(Ready { key: Some(key), .. }) = &ready {
+                    *self.request.encryption() = Some(Encryption::Key(key.clone()));
+                }
+                Ok(ready)
+            }
             Ok(Report::Opened(Err(error))) => self.answer(worker).and(Err(error)),
             Ok(_) => bail!(Invalid, "the worker's first report is not an answer"),
             Err(status) => bail!(Died, "the worker ended while opening the image ({status})"),

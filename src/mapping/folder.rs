@@ -37,6 +37,9 @@ pub struct Subject {
     pub store: Option<PathBuf>,
     /// Unknown for rbd-nbd's mappings.
     pub identity: Option<Identity>,
+    /// Set if the device shows the plain text of an encrypted image.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key_fingerprint: Option<String>,
 }
 
 /// What a mapping is. It is written whenever the device has got a worker.

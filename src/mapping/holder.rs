@@ -5,6 +5,7 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::sync::{Mutex, MutexGuard};
 use std::{io, thread};
 
 use nix::sys::signal::{SigSet, Signal};
@@ -21,6 +22,7 @@ use super::hook::Program;
 use super::orders::{Command, Ready, Role};
 use super::supervisor::Supervisor;
 use super::{HOLDER_VARIABLE, THIS_BINARY, socket, systemd, untied};
+use crate::crypt::Encryption;
 use crate::error::{Context, Result, bail};
 use crate::image::Lookup;
 use crate::kernel::{self, BLOCK_BYTES, Connection, Device, Interface, Setup, Timeouts, process};
@@ -33,6 +35,8 @@ use crate::stack::Config;
 pub struct Request {
     /// The image and its cache.
     pub config: Config,
+    /// If the image is to be decrypted. The key replaces the passphrase as soon as a worker has found it.
+    pub encryption: Mutex<Option<Encryption>>,
     /// Which device.
     pub place: Place,
     /// The cookie for a new device, or else a random one.
@@ -52,10 +56,25 @@ pub struct Request {
 }
 
 impl Request {
+    pub(super) fn encryption(&self) -> MutexGuard<'_, Option<Encryption>> {
+        self.encryption.lock().expect("a panic aborts")
+    }
+
     /// For any free device, with the defaults of `map`.
     pub fn plain(config: Config, state: StateDir, log: log::Target) -> Self {
         let (place, timeouts) = (Place::New(None), Timeouts::default());
-        Self { config, place, cookie: None, timeouts, trim: true, hook: None, state, state_is_fleeting: false, log }
+        Self {
+            config,
+            encryption: None.into(),
+            place,
+            cookie: None,
+            timeouts,
+            trim: true,
+            hook: None,
+            state,
+            state_is_fleeting: false,
+            log,
+        }
     }
 }
 
@@ -167,8 +186,12 @@ fn describe(
     worker: &Worker,
 ) -> Record {
     let Config { spec, store, .. } = &request.config;
-    let subject =
-        Subject { spec: spec.clone(), store: store.directory().map(Into::into), identity: Some(ready.identity) };
+    let subject = Subject {
+        spec: spec.clone(),
+        store: store.directory().map(Into::into),
+        identity: Some(ready.identity),
+        key_fingerprint: ready.key.map(|key| key.fingerprint),
+    };
     let (cookie, holder_pid) = (device.cookie().unwrap_or_default(), std::process::id());
     Record { subject, device, interface, cookie, pid, holder_pid, worker_pid: worker.pid() }
 }
@@ -239,7 +262,7 @@ fn take_over(
         open(&mut crew, &socket, Role::Heir { force }, vacancy.lookup.clone()).and_then(|(mut worker, ready)| {
             let size = ready.size;
             let started =
-                vacancy.check(&request.config.spec, size).and(device.wait_until_ready(None)).and_then(|pid| {
+                vacancy.check(&request.config.spec, &ready).and(device.wait_until_ready(None)).and_then(|pid| {
                     let record = describe(request, ready, device, Interface::Netlink, pid, &worker);
                     start(&mut crew, folder, &mut worker, &record).map(|()| record)
                 });

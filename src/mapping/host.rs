@@ -142,7 +142,7 @@ impl Host {
             if let Some((pid, spec)) = self.server(device, first)? {
                 mappings.retain(|mapping| !is_ours(mapping));
                 let subject = labelled.filter(|subject| subject.spec == spec);
-                let subject = subject.or(Some(Subject { spec, store: None, identity: None }));
+                let subject = subject.or(Some(Subject { spec, store: None, identity: None, key_fingerprint: None }));
                 mappings.push(Mapping { device, subject, owner: Owner::Process(pid) });
             } else if !mappings.iter().any(is_ours) {
                 mappings.push(Mapping { device, subject: labelled, owner: Owner::Unknown });

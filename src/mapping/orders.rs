@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::folder::Record;
 use super::hook::Program;
+use crate::crypt::{Encryption, Key};
 use crate::error::Result;
 use crate::image::{Identity, Lookup};
 use crate::kernel::Device;
@@ -25,6 +26,9 @@ pub struct Order {
     pub lookup: Lookup,
     /// For an heir.
     pub device: Option<Device>,
+    /// A release that would overlook this does not know `worker --encrypted`, and so never starts.
+    #[serde(default)]
+    pub encryption: Option<Encryption>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,6 +66,8 @@ pub struct Ready {
     pub size: u64,
     pub read_only: bool,
     pub identity: Identity,
+    #[serde(default)]
+    pub key: Option<Key>,
 }
 
 /// The exit statuses of a worker that has ended on purpose. All but the last say that it has stored everything.

@@ -8,7 +8,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::pin::pin;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use bytes::BytesMut;
@@ -25,6 +25,7 @@ use super::hook::Runner;
 use super::label::Label;
 use super::orders::{Command, Ending, Order, Ready, Report, Role};
 use crate::cache::{Cache, Mode, Resize, Slots, Tuning};
+use crate::crypt::Encryption;
 use crate::disk::{Disk, Geometry};
 use crate::error::{Context, Error, Kind, Result, bail};
 use crate::image::{Access, Hook};
@@ -39,26 +40,31 @@ use crate::stack::{Stack, event_loop};
 const OPEN_GRACE: Duration = Duration::from_secs(10);
 
 /// Runs the worker of the mapping in `folder`, and gives its exit status.
-pub fn work(folder: PathBuf) -> Result<i32> {
+pub fn work(folder: PathBuf, encrypted: bool) -> Result<i32> {
     nix::sys::prctl::set_name(c"nbd-worker")?;
     let mut holder = Channel::new(io::stdin().as_fd().try_clone_to_owned()?.into());
     let socket = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
     // A library that prints must not reach the kernel.
     nix::unistd::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
-    let Some(order) = holder.receive::<Order>()? else { bail!(Invalid, "only `nbd map` runs this command") };
+    let Some(mut order) = holder.receive::<Order>()?.filter(|order| order.encryption.is_some() == encrypted) else {
+        bail!(Invalid, "only `nbd map` runs this command")
+    };
     let pinned = process::pin_code();
     let _log = log::start(&order.log, &order.config.spec)?;
     pinned.unwrap_or_else(|error| warn!("{error}; the device may stall when memory is short"));
     let (sender, commands) = unbounded_channel();
     let holder = holder.forward(move |command| drop(command.map(|command| sender.send(command))))?;
     let hook = order.hook.clone().map(|program| Runner::new(program, Folder(folder.clone())));
-    let worker = Worker { folder: Folder(folder), order, holder, hook, dirty_file: OnceCell::new() };
+    let encryption = order.encryption.take().into();
+    let worker = Worker { folder: Folder(folder), order, encryption, holder, hook, dirty_file: OnceCell::new() };
     event_loop(worker.live(socket, commands)).map(|ending| ending as i32).inspect_err(|error| error!("{error}"))
 }
 
 struct Worker {
     folder: Folder,
     order: Order,
+    /// Until the image has been opened.
+    encryption: Cell<Option<Encryption>>,
     holder: Channel,
     hook: Option<Rc<Runner>>,
     /// Set if we write back.
@@ -83,8 +89,8 @@ impl Worker {
             () = stop.clone().wait().then(|()| tokio::time::sleep(OPEN_GRACE)) => Err(Error::new(Kind::Io, "stopped while waiting for the store")),
         };
         let ready = |stack: &Stack| {
-            let Geometry { size, read_only, .. } = stack.cache.geometry();
-            Ready { size, read_only, identity: stack.identity.clone() }
+            let Geometry { size, read_only, .. } = stack.top.geometry();
+            Ready { size, read_only, identity: stack.identity.clone(), key: stack.key.clone() }
         };
         self.report(Report::Opened(opened.as_ref().map(|stack| stack.as_ref().map(ready)).map_err(Error::clone)));
         let stack = opened?;
@@ -106,7 +112,7 @@ impl Worker {
         }
         self.label(&record, self.dirty_file.get().is_some());
         info!("mapped on {}", record.device);
-        spawn_local(follow_resizes(*record.clone(), stack.cache.geometry().size, stack.cache.resizes()));
+        spawn_local(follow_resizes(*record.clone(), Rc::downgrade(&stack.top), stack.cache.resizes()));
         if let Some(hook) = self.hook.clone() {
             hook.attach(record.device);
             // The last worker may have died with something frozen.
@@ -133,11 +139,12 @@ impl Worker {
         let open = Stack::open(config, Access { hook, lookup, estate, exclusive, ..config.access() }, |tuning| {
             self.slots(tuning)
         });
-        open.await.inspect_err(|error| {
+        let stack = open.await.inspect_err(|error| {
             if error.kind() == Kind::Fenced && matches!(role, Role::Heir { .. }) {
                 let _ = self.folder.mark_fenced(error);
             }
-        })
+        });
+        stack?.complete(&config.spec, self.encryption.take()).await
     }
 
     /// The place for dirty pages. Only those of answered writes need to outlive us.
@@ -187,7 +194,7 @@ impl Worker {
             Halt::BetweenRequests
         };
         let served = async {
-            is_whole.set(transmit(socket, BytesMut::new(), Session::default(), &*cache, halt, &|| false).await);
+            is_whole.set(transmit(socket, BytesMut::new(), Session::default(), &*stack.top, halt, &|| false).await);
             thaw().await;
             stack.close().await
         };
@@ -262,7 +269,7 @@ async fn flush_within(cache: &Cache, time: Duration) -> Result<()> {
 }
 
 /// Keeps the device as large as the image, which may have been resized while the device had no server.
-async fn follow_resizes(record: Record, size: u64, mut resizes: UnboundedReceiver<Resize>) {
+async fn follow_resizes(record: Record, disk: Weak<dyn Disk>, mut resizes: UnboundedReceiver<Resize>) {
     let resize = async |size: u64| {
         let record = record.clone();
         match spawn_blocking(move || record.is_connected().then(|| record.device.resize(record.interface, size))).await
@@ -272,10 +279,11 @@ async fn follow_resizes(record: Record, size: u64, mut resizes: UnboundedReceive
             Ok(None) | Err(_) => {}
         }
     };
-    if record.device.blocks() != Some(size / BLOCK_BYTES) {
+    let size = || disk.upgrade().map(|disk| disk.geometry().size);
+    if let Some(size) = size().filter(|size| record.device.blocks() != Some(size / BLOCK_BYTES)) {
         resize(size).await;
     }
-    while let Some((size, _followed)) = resizes.recv().await {
+    while let Some((_followed, size)) = resizes.recv().await.zip(size()) {
         resize(size).await;
     }
 }

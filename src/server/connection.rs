@@ -15,10 +15,10 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tracing::{debug, warn};
 
 use super::outbox::Outbox;
-use crate::disk::Disk;
+use crate::disk::{Clear, Disk};
 use crate::error::{Error, Kind, Result};
 use crate::limits::{CONNECTION_BYTES_MAX, CONNECTION_REQUESTS_MAX};
-use crate::protocol::{Command, Decoder, Export, Frame, Handshake, Outcome, Reply, Request, Session};
+use crate::protocol::{Code, Command, Decoder, Export, Frame, Handshake, Outcome, Refusal, Reply, Request, Session};
 
 /// The input buffer's usual size: a full queue of small writes arrives in one system call.
 const INPUT_BYTES: usize = 256 << 10;
@@ -228,7 +228,12 @@ async fn execute(disk: &dyn Disk, request: Request) -> Finished {
         Err(refusal) => Ok(Reply::Refused(refusal)),
         Ok(Command::Read(range)) => disk.read(range.clone()).await.map(|data| Reply::Data(range.start, data)),
         Ok(Command::Write(extent, durability)) => disk.write(vec![extent], durability).await.map(|()| Reply::Done),
-        Ok(Command::Clear(range, how, durability)) => disk.clear(range, how, durability).await.map(|()| Reply::Done),
+        Ok(Command::Clear(range, how, durability)) => match disk.clear(range, how, durability).await {
+            Err(error) if how == Clear::FastZero && error.kind() == Kind::Unsupported => {
+                Ok(Reply::Refused(Refusal { code: Code::NotSupported, text: "zeros are no faster than a write here" }))
+            }
+            cleared => cleared.map(|()| Reply::Done),
+        },
         Ok(Command::Flush) => disk.flush().await.map(|()| Reply::Done),
         Ok(Command::Prefetch(range)) => disk.prefetch(range).await.map(|()| Reply::Done),
         Ok(Command::Status { range, one }) => disk.allocation(range).await.map(|mut runs| {

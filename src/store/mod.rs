@@ -116,6 +116,6 @@ pub trait Objects {
 }
 
 /// Runs blocking work off the event loop.
-async fn off_loop<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+pub async fn off_loop<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(std::io::Error::from)?
 }

@@ -1,8 +1,8 @@
 # shellcheck shell=bash
 # What scripts/kill-storm runs. It is too long for CI.
 
-# shellcheck source=tests/guest/survival.sh
-source "$GUEST_TESTS/survival.sh"
+# shellcheck source=tests/guest/writing.sh
+source "$GUEST_TESTS/writing.sh"
 
 # Prints the median and the longest of the numbers in a file.
 spread() { sort -n "$1" | awk '{all[NR] = $1} END {print NR " times, median " all[int((NR + 1) / 2)] " s, longest " all[NR] " s"}'; }

@@ -37,6 +37,7 @@ impl Steward {
                 self.upstream.send(Event::Invalidate).await?;
             }
             self.stale = false;
+            self.image.refreshed.notify_one();
         }
         if self.unsettled {
             self.upstream.send(Event::Drain).await?;

@@ -26,6 +26,6 @@ pub use lock::owner_of;
 pub use map::{MapObject, ObjectState, States};
 pub use notify::{Answer, Job, Message, Peer, RequestId};
 pub use objects::DataObjects;
-pub use settings::Settings;
+pub use settings::{Settings, SettingsSource};
 #[cfg(feature = "internals")]
 pub use {format1::Format1, notify::Replies};

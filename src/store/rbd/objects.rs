@@ -1,12 +1,14 @@
 //! An image's data objects in RADOS.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::ops::Range;
 use std::rc::Rc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use tokio::time::Instant;
 
 use super::codec::{Encoder, object_name};
 use super::header::Shape;
@@ -26,6 +28,8 @@ pub struct DataObjects {
     /// Preserves no snapshot, so that what it creates is in all of them.
     plain: Pool,
     stalls: Rc<Stalls>,
+    /// Objects with changes that have timed out and may yet land, and when the last did.
+    doubtful: RefCell<BTreeMap<u64, Instant>>,
 }
 
 impl DataObjects {
@@ -34,7 +38,8 @@ impl DataObjects {
         let open = |view: View| header.open_pool(shape.data_pool, view).context(|| "cannot open the image's data pool");
         let pool = open(if snapshot == HEAD { View::Preserving(snapshots) } else { View::Snapshot(snapshot) })?;
         let (plain, stalls) = (open(View::Plain)?, Stalls::start(pool.cluster(), shape.data_pool));
-        Ok(Rc::new(Self { header: header.clone(), shape, view: (snapshots.clone(), pool).into(), plain, stalls }))
+        let view = (snapshots.clone(), pool).into();
+        Ok(Rc::new(Self { header: header.clone(), shape, view, plain, stalls, doubtful: RefCell::default() }))
     }
 
     /// Makes the head's writes from now on preserve `snapshots`, unless newer ones are known already.
@@ -115,6 +120,9 @@ impl Objects for DataObjects {
             drop(change);
             landed.await
         };
+        if result.as_ref().is_err_and(|error| error.kind() == Kind::TimedOut) {
+            self.doubtful.borrow_mut().insert(object, Instant::now());
+        }
         let applied = if if_absent == IfAbsent::Create { result.map(Some) } else { result.unless(Kind::NotFound) };
         Ok(applied.context(|| format!("cannot write {name:?}"))?.is_some())
     }
@@ -129,8 +137,14 @@ impl Objects for DataObjects {
         Ok(self.pool().probe(&name).await.unless(Kind::NotFound).context(|| format!("cannot find {name:?}"))?.is_some())
     }
 
-    /// RADOS answers a write only once it is durable.
+    /// RADOS answers a write only once it is durable. But one that has timed out must not land after a snapshot or in
+    /// another writer's turn. An object's operations keep their order, so any later answer shows that it is over.
     async fn sync(&self) -> Result<()> {
+        let doubtful = self.doubtful.borrow().clone();
+        for (object, since) in doubtful {
+            self.exists(object).await?;
+            self.doubtful.borrow_mut().retain(|other, latest| (*other, *latest) != (object, since));
+        }
         Ok(())
     }
 }

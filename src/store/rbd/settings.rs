@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::CStr;
 
 use super::codec::{Decode, Encoder};
+use super::{Catalog, Header};
 use crate::error::{Context, Kind, Result};
 use crate::store::rados::{Cluster, Pool};
 
@@ -14,6 +15,16 @@ const KEYS_PER_CALL: u64 = 64;
 pub struct Settings {
     cluster: &'static Cluster,
     overrides: BTreeMap<String, String>,
+}
+
+/// Where an image's options are read from.
+pub struct SettingsSource(pub Catalog, pub Header);
+
+impl SettingsSource {
+    /// As they are now.
+    pub async fn read(&self) -> Result<Settings> {
+        self.0.settings(Some(&self.1)).await
+    }
 }
 
 impl Settings {

@@ -1,0 +1,78 @@
+//! Ceph's limits on an image's requests and bytes a second: a [`Disk`] over a [`Disk`].
+//!
+//! As in librbd they count what clients ask for, whether or not the cache can answer.
+
+mod limiter;
+mod limits;
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use tracing::{info, warn};
+
+pub use limits::Limits;
+
+use self::limiter::Limiter;
+use self::limits::{Limit, Operation};
+use crate::disk::{Clear, Disk, Durability, Extent, Geometry, Run, total_bytes};
+use crate::error::Result;
+
+/// A disk whose requests wait for their share.
+pub struct Throttle {
+    disk: Rc<dyn Disk>,
+    limiter: Limiter,
+}
+
+impl Throttle {
+    /// With no limits yet.
+    pub fn new(disk: Rc<dyn Disk>) -> Self {
+        Self { disk, limiter: Limiter::default() }
+    }
+
+    /// Replaces the limits.
+    pub fn set(&self, limits: Limits) {
+        if self.limiter.set(&limits) {
+            limits.faults.iter().for_each(|fault| warn!("ignoring {fault}"));
+            let list: Vec<_> = limits.limits.iter().map(|Limit { name, rate, .. }| format!("{name} {rate}")).collect();
+            info!("QoS limits: {}", if list.is_empty() { "none".into() } else { list.join(", ") });
+        }
+    }
+}
+
+#[async_trait(?Send)]
+impl Disk for Throttle {
+    fn geometry(&self) -> Geometry {
+        self.disk.geometry()
+    }
+
+    async fn read(&self, range: Range<u64>) -> Result<Bytes> {
+        self.limiter.admit(Operation::Read, range.end - range.start).await;
+        self.disk.read(range).await
+    }
+
+    async fn write(&self, extents: Vec<Extent>, durability: Durability) -> Result<()> {
+        self.limiter.admit(Operation::Write, total_bytes(&extents)).await;
+        self.disk.write(extents, durability).await
+    }
+
+    async fn clear(&self, range: Range<u64>, how: Clear, durability: Durability) -> Result<()> {
+        let operation = if how == Clear::Provision { Operation::Write } else { Operation::Discard };
+        self.limiter.admit(operation, range.end - range.start).await;
+        self.disk.clear(range, how, durability).await
+    }
+
+    async fn flush(&self) -> Result<()> {
+        self.disk.flush().await
+    }
+
+    async fn allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {
+        self.disk.allocation(range).await
+    }
+
+    async fn prefetch(&self, range: Range<u64>) -> Result<()> {
+        self.limiter.admit(Operation::Read, range.end - range.start).await;
+        self.disk.prefetch(range).await
+    }
+}

@@ -1,0 +1,84 @@
+# shellcheck shell=bash
+# Cases for encrypted mappings. `run` has the helpers.
+
+# shellcheck source=tests/guest/writing.sh
+source "$GUEST_TESTS/writing.sh"
+
+UNLOCK=(--encryption-passphrase-file passphrase)
+
+#   format IMAGE CRYPTSETUP-FLAGS...
+format() {
+  local device
+  printf 'correct horse' >passphrase
+  nbd create "$1" --size 10M --object-size 1M
+  device=$(nbd map "$1")
+  cryptsetup luksFormat -q --pbkdf pbkdf2 --pbkdf-force-iterations 1000 --offset 4096 "${@:2}" "$device" passphrase
+  nbd unmap "$1"
+}
+
+# Runs a command with the image's plain text at /dev/mapper/plain, through krbd and dm-crypt.
+with_dm_crypt() {
+  local device
+  device=$(rbd device map -o noudev "$1")
+  DM_DISABLE_UDEV=1 cryptsetup open --key-file passphrase "$device" plain
+  "${@:2}"
+  DM_DISABLE_UDEV=1 cryptsetup close plain
+  rbd device unmap -o noudev "$device"
+}
+
+test_luks1_is_read_by_dm_crypt_and_follows_a_resize() {
+  local device
+  modprobe -a dm-crypt xts
+  format luks1 --type luks1 --key-size 256
+  head -c 300K /dev/urandom >data
+  device=$(nbd map luks1 --encryption-format luks1 "${UNLOCK[@]}")
+  [[ $(blockdev --getss --getsize64 "$device" | xargs) == "512 $((8 << 20))" ]]
+  rbd resize --no-progress luks1 --size 11M
+  (($(blockdev --getsize64 "$device") == 9 << 20))
+  cp data "$device"
+  nbd unmap luks1
+  with_dm_crypt luks1 cmp -n 300K data /dev/mapper/plain
+}
+
+test_luks2_survives_kills_and_restart_and_is_read_by_dm_crypt() {
+  local device key
+  modprobe -a dm-crypt xts
+  format luks2 --type luks2 --sector-size 4096
+  cp passphrase doomed
+  device=$(nbd map luks2 --cookie c --encryption-passphrase-file doomed)
+  rm doomed
+  blkdiscard -z "$device"
+  start_writer "$device"
+  nbd restart luks2
+  # A write of less than a sector would wait to read the rest.
+  dd if="$device" of=/dev/null bs=1M iflag=direct
+  pause_under_writer
+  kill -KILL "$(worker_pid)"
+  wait_for has_logged 1 "starting another"
+  unpause
+  wait_for has_logged 1 "recovered .*B of writes"
+  writer_moves
+
+  dd if="$device" of=/dev/null bs=1M iflag=direct
+  pause_under_writer
+  kill_both
+  # The writer repeats one number of eight bytes.
+  /usr/bin/python3 -c 'import re, sys; assert not re.search(rb"([^\0].\0{6})\1{63}", sys.stdin.buffer.read())' <state/*/dirty
+  unpause
+  cp passphrase wrong
+  echo >>wrong
+  refused "without its last newline" nbd attach luks2 --device "$device" --cookie c --encryption-passphrase-file wrong
+  refused "give --encryption-passphrase-file" nbd attach luks2 --device "$device" --cookie c --force
+  nbd attach luks2 --device "$device" --cookie c "${UNLOCK[@]}"
+  has_logged 2 "recovered .*B of writes"
+  writer_moves
+  cp -r state state-copy
+  touch stop
+  wait "$writer"
+  nbd unmap luks2
+
+  rbd export --no-progress luks2 - >image
+  key=$(cryptsetup luksDump -q --dump-volume-key --volume-key-file key --key-file passphrase image >&2 && base64 -w0 key)
+  if grep -rF -e "correct horse" -e "$key" state-copy log; then false; fi
+  with_dm_crypt luks2 cmp model /dev/mapper/plain
+}

@@ -1,0 +1,47 @@
+# shellcheck shell=bash
+# Helpers for the cases that run `writer`.
+
+start_writer() {
+  "$GUEST_TESTS/writer" "$1" "${2:-0.04}" &
+  writer=$!
+  writer_moves
+}
+
+writer_moves() {
+  rm -f progress
+  wait_for test -e progress
+}
+
+# Ends the writer and the mapping, and has stock rbd judge the image.
+check_writer() {
+  touch stop
+  wait "$writer"
+  rm stop
+  nbd unmap "$1"
+  rbd export --no-progress "$1" - | cmp model
+}
+
+has_logged() { (($(grep -c "$2" log || true) >= $1)); }
+
+kill_both() {
+  local holder worker
+  holder=$(holder_pid) worker=$(worker_pid)
+  kill -STOP "$holder"
+  kill -KILL "$worker" "$holder"
+  wait_for test ! -e "/proc/$holder/exe" -a ! -e "/proc/$worker/exe"
+}
+
+# Pauses the cluster, and waits until that has left writes in the cache.
+pause_under_writer() {
+  touch no-reads
+  writer_moves
+  ceph osd pause
+  trap 'ceph osd unpause' EXIT
+  sleep 2
+}
+
+unpause() {
+  ceph osd unpause
+  trap - EXIT
+  rm no-reads
+}
