@@ -8,15 +8,15 @@ use std::os::unix::net::UnixStream;
 
 use bytes::BytesMut;
 use nix::errno::Errno;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, copy_buf, sink};
-use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, ReadHalf, WriteHalf, copy_buf, sink, split};
+
 use tokio::sync::{Notify, oneshot};
 
 use super::load::{Entrance, Load, Measurement};
 use crate::disk::Disk;
 use crate::error::{Result, bail};
 use crate::protocol::{Query, SIMPLE_REPLY_BYTES, Session, decode_simple_reply};
-use crate::server::{transmit, widen_socket};
+use crate::server::{Socket, transmit, widen_socket};
 use crate::stack::event_loop;
 
 const INPUT_BYTES: usize = 256 << 10;
@@ -33,8 +33,7 @@ pub fn pair() -> Result<(UnixStream, UnixStream)> {
 
 /// Answers the client until it leaves.
 pub async fn serve(socket: UnixStream, disk: &dyn Disk) -> Result<()> {
-    let socket = tokio::net::UnixStream::from_std(socket)?;
-    transmit(socket, BytesMut::new(), Session::default(), disk, pending(), &|| false).await;
+    transmit(Socket::new(socket)?, BytesMut::new(), Session::default(), disk, pending(), &|| false).await;
     Ok(())
 }
 
@@ -78,14 +77,14 @@ impl Entrance for Client {
 impl Client {
     /// Carries requests and replies until the socket fails.
     pub async fn converse(&self, socket: UnixStream) -> Result<Infallible> {
-        let (input, output) = tokio::net::UnixStream::from_std(socket)?.into_split();
+        let (input, output) = split(Socket::new(socket)?);
         tokio::select! {
             failure = self.send(output) => failure,
             failure = self.receive(BufReader::with_capacity(INPUT_BYTES, input)) => failure,
         }
     }
 
-    async fn send(&self, mut socket: OwnedWriteHalf) -> Result<Infallible> {
+    async fn send(&self, mut socket: WriteHalf<Socket>) -> Result<Infallible> {
         loop {
             self.has_output.notified().await;
             let mut output = self.output.borrow_mut().split();
@@ -93,7 +92,7 @@ impl Client {
         }
     }
 
-    async fn receive(&self, mut socket: BufReader<OwnedReadHalf>) -> Result<Infallible> {
+    async fn receive(&self, mut socket: BufReader<ReadHalf<Socket>>) -> Result<Infallible> {
         loop {
             let mut reply = [0; SIMPLE_REPLY_BYTES];
             socket.read_exact(&mut reply).await?;

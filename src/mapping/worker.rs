@@ -32,7 +32,7 @@ use crate::image::{Access, Hook};
 use crate::kernel::{BLOCK_BYTES, process};
 use crate::log;
 use crate::protocol::Session;
-use crate::server::{Halt, Stop, transmit};
+use crate::server::{Halt, Socket, Stop, transmit};
 use crate::spec::human_size;
 use crate::stack::{Stack, event_loop};
 
@@ -76,7 +76,7 @@ impl Worker {
         let stop = Stop::on_signal()?;
         SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]).thread_unblock()?;
         socket.set_nonblocking(true)?;
-        let socket = tokio::net::UnixStream::from_std(socket)?;
+        let socket = Socket::new(socket)?;
         let is_relief = self.order.role == Role::Relief;
         if !is_relief {
             self.folder.enlist_worker()?;
@@ -177,7 +177,7 @@ impl Worker {
         &self,
         record: &Record,
         stack: Stack,
-        socket: tokio::net::UnixStream,
+        socket: Socket,
         stop: Stop,
         mut commands: UnboundedReceiver<Command>,
     ) -> Result<Ending> {

@@ -15,13 +15,13 @@ use bytes::BytesMut;
 use futures_util::FutureExt;
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr, setsockopt, sockopt};
 use nix::sys::stat::{Mode, fchmod};
-use tokio::io::{AsyncRead, AsyncWrite};
+
 use tokio::net::{TcpListener, UnixListener};
 use tokio::task::JoinSet;
 use tracing::warn;
 
-use super::Stop;
 use super::connection::{Halt, has_hung_up, negotiate, transmit, widen_socket};
+use super::{Socket, Stop};
 use crate::disk::Disk;
 use crate::error::{Context, Kind, Result, bail};
 use crate::limits::{CONNECTIONS_MAX, HANDSHAKE_TIME_MAX};
@@ -43,9 +43,6 @@ impl fmt::Display for Address {
         }
     }
 }
-
-trait Stream: AsyncRead + AsyncWrite + AsFd + Unpin {}
-impl<S: AsyncRead + AsyncWrite + AsFd + Unpin> Stream for S {}
 
 /// A listening socket. Dropping it removes a Unix socket's file.
 pub enum Listener {
@@ -100,18 +97,18 @@ impl Listener {
         clients.join_all().await;
     }
 
-    async fn accept(&self) -> Result<Box<dyn Stream>> {
+    async fn accept(&self) -> Result<Socket> {
         Ok(match self {
             Self::Unix(listener, _) => {
                 let (socket, _) = listener.accept().await?;
                 widen_socket(&socket);
-                Box::new(socket)
+                Socket::new(socket.into_std()?)?
             }
             Self::Tcp(listener) => {
                 let (socket, _) = listener.accept().await?;
                 socket.set_nodelay(true)?;
                 setsockopt(&socket, sockopt::KeepAlive, &true)?;
-                Box::new(socket)
+                Socket::new(socket.into_std()?)?
             }
         })
     }
@@ -152,7 +149,7 @@ fn bind_unix(path: &Path) -> Result<UnixListener> {
 }
 
 /// `served` counts the connections that have got past their handshake.
-async fn client(mut socket: Box<dyn Stream>, name: Rc<str>, disk: Rc<dyn Disk>, stop: Stop, served: Rc<Cell<u64>>) {
+async fn client(mut socket: Socket, name: Rc<str>, disk: Rc<dyn Disk>, stop: Stop, served: Rc<Cell<u64>>) {
     let Ok(probe) = socket.as_fd().try_clone_to_owned() else {
         return warn!("dropping a client: out of file descriptors");
     };

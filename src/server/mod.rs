@@ -3,6 +3,7 @@
 mod connection;
 mod listener;
 mod outbox;
+mod socket;
 
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
@@ -11,6 +12,7 @@ use tokio::sync::watch;
 pub use connection::negotiate;
 pub use connection::{Halt, has_hung_up, transmit, widen_socket};
 pub use listener::{Address, Listener};
+pub use socket::Socket;
 
 use crate::error::Result;
 
