@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::thread;
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use crossbeam::channel::{Sender, unbounded};
 use openssl::cipher::Cipher;
 use openssl::cipher_ctx::CipherCtx;
@@ -45,20 +45,20 @@ impl Contexts {
         Ok(Self { encrypt, decrypt, sector_bytes: key.sector_bytes as usize, first_iv: key.first_iv })
     }
 
-    fn convert(&mut self, direction: Direction, offset: u64, input: &[u8]) -> Result<Bytes, ErrorStack> {
-        let mut output = vec![0; input.len()];
-        let sectors = input.chunks(self.sector_bytes).zip(output.chunks_mut(self.sector_bytes));
-        for (offset, (input, output)) in (offset..).step_by(self.sector_bytes).zip(sectors) {
+    fn convert(&mut self, direction: Direction, offset: u64, data: Bytes) -> Result<Bytes, ErrorStack> {
+        // This copies it only if somebody else has it too.
+        let mut data = BytesMut::from(data);
+        for (offset, sector) in (offset..).step_by(self.sector_bytes).zip(data.chunks_mut(self.sector_bytes)) {
             // plain64 counts in units of 512 bytes, whatever the size of a sector.
             let iv = u128::from(self.first_iv.wrapping_add(offset / 512)).to_le_bytes();
             let context = match direction {
-                Direction::Decrypt if is_unwritten(input) => continue,
+                Direction::Decrypt if is_unwritten(sector) => continue,
                 Direction::Decrypt => self.decrypt.decrypt_init(None, None, Some(&iv)).map(|()| &mut self.decrypt),
                 Direction::Encrypt => self.encrypt.encrypt_init(None, None, Some(&iv)).map(|()| &mut self.encrypt),
             };
-            context?.cipher_update(input, Some(output))?;
+            context?.cipher_update_inplace(sector, self.sector_bytes)?;
         }
-        Ok(output.into())
+        Ok(data.freeze())
     }
 }
 
@@ -84,7 +84,7 @@ impl Engine {
             let (mut contexts, queue) = (Contexts::new(key)?, queue.clone());
             thread::Builder::new().name("nbd-crypt".into()).spawn(move || {
                 for (direction, offset, data, done) in queue {
-                    let _ = done.send(contexts.convert(direction, offset, &data));
+                    let _ = done.send(contexts.convert(direction, offset, data));
                 }
             })?;
         }
@@ -94,7 +94,7 @@ impl Engine {
     /// Converts whole sectors that lie `offset` bytes into the data.
     pub async fn convert(&self, direction: Direction, offset: u64, data: Bytes) -> Result<Bytes> {
         if data.len() <= INLINE_BYTES_MAX {
-            return Ok(self.inline.borrow_mut().convert(direction, offset, &data)?);
+            return Ok(self.inline.borrow_mut().convert(direction, offset, data)?);
         }
         let (done, converted) = oneshot::channel();
         self.jobs.send((direction, offset, data, done)).expect("the threads outlast their queue");
