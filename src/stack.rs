@@ -63,8 +63,8 @@ pub struct Stack {
     /// If it is decrypted.
     pub key: Option<Key>,
     settings: Option<(Settings, SettingsSource)>,
-    /// Follows the limits.
-    follower: Option<JoinHandle<()>>,
+    /// With the task that keeps its limits up to date.
+    throttle: Option<(Rc<Throttle>, JoinHandle<()>)>,
 }
 
 impl Stack {
@@ -87,7 +87,7 @@ impl Stack {
         };
         match cache.await.context(|| format!("cannot open {}", config.spec)) {
             Ok(cache) => {
-                Ok(Self { image, identity, client, top: cache.clone(), cache, key: None, settings, follower: None })
+                Ok(Self { image, identity, client, top: cache.clone(), cache, key: None, settings, throttle: None })
             }
             Err(error) => {
                 let _ = image.close().await;
@@ -107,8 +107,8 @@ impl Stack {
         if let Some((settings, source)) = self.settings.take() {
             let throttle = Rc::new(Throttle::new(self.top));
             throttle.set(Limits::of(&settings));
-            self.follower = Some(spawn_local(follow_limits(self.image.clone(), source, throttle.clone())));
-            self.top = throttle;
+            let follower = spawn_local(follow_limits(self.image.clone(), source, throttle.clone()));
+            (self.top, self.throttle) = (throttle.clone(), Some((throttle, follower)));
         }
         Ok(self)
     }
@@ -125,6 +125,17 @@ impl Stack {
         Ok(())
     }
 
+    /// What ends the QoS limits for good. A server that takes no more requests must not wait for minutes with the last.
+    pub fn limit_lifter(&self) -> impl FnOnce() + use<> {
+        let throttle = self.throttle.as_ref().map(|(throttle, follower)| (throttle.clone(), follower.abort_handle()));
+        move || {
+            if let Some((throttle, follower)) = throttle {
+                follower.abort();
+                throttle.lift();
+            }
+        }
+    }
+
     /// Takes the lock, and from now on keeps it from other writers.
     pub async fn keep_lock(&self) -> Result<()> {
         self.image.keep_lock().await.context(|| "cannot have the image exclusively")
@@ -134,7 +145,7 @@ impl Stack {
     ///
     /// In that case the lock is kept, since writes may be in flight: its next owner then blocklists us first.
     pub async fn close(self) -> Result<()> {
-        self.follower.iter().for_each(JoinHandle::abort);
+        self.limit_lifter()();
         self.cache.close().await?;
         match self.image.close().await {
             Err(error) if error.kind() == Kind::Fenced => self.cache.fence(&error),

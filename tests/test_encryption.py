@@ -172,6 +172,14 @@ def test_a_clone_shares_its_parents_key_and_another_key_is_refused(name, encrypt
     assert "several keys or formats" in refusal(child, tmp_path, *unlock, *unlock)
 
 
+def test_two_hosts_share_a_sector_that_was_never_written(name, encrypted, unlock):
+    with Server(encrypted(), *unlock, "--rbd-cache-max-dirty-age=600") as owner, Server(name, *unlock) as other:
+        first, second = owner.connect(), other.connect()
+        first.pwrite(b"1" * 512, 0)
+        second.pwrite(b"2" * 512, 512, libnbd.CMD_FLAG_FUA)
+        assert first.pread(4 * KIB, 0) == second.pread(4 * KIB, 0) == b"1" * 512 + b"2" * 512 + bytes(3 * KIB)
+
+
 def test_a_resize_keeps_the_offset(name, encrypted, unlock):
     with Server(encrypted(), *unlock) as server:
         size = server.connect().get_size()

@@ -62,6 +62,22 @@ def loads(name):
     assert_object_map_valid(name)
 
 
+def test_no_flush_passes_a_write_that_has_timed_out_and_may_still_land(name, cluster):
+    rbd("create", name, "--size", "4M")
+    osds = [int(path.read_text()) for path in Path(cluster, "run").glob("osd.*.pid")]
+    with Server(name, "--cache", "writethrough", "--rados-osd-op-timeout", "2") as server:
+        client = server.connect()
+        client.pwrite(block(1), 0)
+        try:
+            for osd in osds:
+                os.kill(osd, signal.SIGSTOP)
+            assert error_of(lambda: client.pwrite(block(2) * 128, 0)) == error_of(client.flush) == "EIO"
+        finally:
+            for osd in osds:
+                os.kill(osd, signal.SIGCONT)
+        client.flush()
+
+
 def kill_daemon(cluster, daemon):
     pid = int(Path(cluster, f"run/{daemon}.pid").read_text())
     os.kill(pid, signal.SIGKILL)

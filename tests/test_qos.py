@@ -32,3 +32,13 @@ def test_a_limit_comes_and_goes_while_serving(name):
         rbd("config", "image", "remove", name, "rbd_qos_write_bps_limit")
         wait_for(lambda: client.poll(10) and not client.aio_in_flight())
         assert all(map(client.aio_command_completed, cookies)) and client.pread(4 * KIB, 0) == block(2)
+
+
+def test_a_limit_does_not_hold_up_the_end(name, open_image):
+    rbd("create", name, "--size", "4M")
+    with Server(name, "--rbd-qos-write-bps-limit=1") as server:
+        client = server.connect()
+        client.aio_pwrite(libnbd.Buffer.from_bytearray(bytearray(block(1))), 0)
+        client.flush()
+    with open_image(name) as image:
+        assert image.read(0, 4 * KIB) == block(1)

@@ -107,7 +107,7 @@ pub fn run(plan: &Plan, host: &Host, audience: &Audience) -> Result<Report> {
     if plan.overwrites() {
         check_idle(spec, &image, &mappings)?;
     }
-    let is_plain = |mapping: &Mapping| mapping.subject.iter().all(|it| it.key_fingerprint.is_none());
+
     let mapping = mappings.into_iter().find(|mapping| mapping.server().is_some() && is_plain(mapping));
     let paths = choose_paths(plan, mapping.as_ref(), audience)?;
     let run = Run { plan, paths, area, host, audience };
@@ -115,10 +115,17 @@ pub fn run(plan: &Plan, host: &Host, audience: &Audience) -> Result<Report> {
     Ok(Report { area, paths })
 }
 
+fn is_plain(mapping: &Mapping) -> bool {
+    mapping.subject.iter().all(|it| it.key_fingerprint.is_none())
+}
+
 /// Nobody may have the image but our own `mappings` of it, and those must be served and unused.
 fn check_idle(spec: &Spec, image: &Sighting, mappings: &[Mapping]) -> Result<()> {
     if let Some(mapping) = mappings.iter().find(|mapping| mapping.device.is_claimed() || mapping.server().is_none()) {
         bail!(Busy, "{spec} is mounted, or waits for `attach`, on {}, so it is not overwritten", mapping.device);
+    }
+    if !mappings.iter().all(is_plain) {
+        bail!(Busy, "{spec} is mapped decrypted, and its LUKS header is not overwritten");
     }
     if event_loop(image.watchers())?.len() > mappings.len() {
         bail!(Busy, "another client has {spec} open, so it is not overwritten; see `rbd status`");
@@ -148,7 +155,9 @@ fn choose_paths(plan: &Plan, mapping: Option<&Mapping>, audience: &Audience) -> 
         bail!(Unsupported, "the {} path writes only to a scratch image; leave out --overwrite", paths[0].name());
     }
     match (paths.contains(&Path::Device), mapping) {
-        (true, None) if !plan.scratch => bail!(NotFound, "{spec} is not mapped; map it, or give --scratch"),
+        (true, None) if !plan.scratch => {
+            bail!(NotFound, "{spec} is not mapped, or is decrypted; map it plain, or give --scratch")
+        }
         (true, _) => kernel::require_privilege().context(|| "cannot measure the device path (see --paths)")?,
         (false, _) => {}
     }

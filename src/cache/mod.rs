@@ -292,4 +292,8 @@ impl Disk for Cache {
     async fn prefetch(&self, range: Range<u64>) -> Result<()> {
         self.load(range).await
     }
+
+    async fn claim(&self) -> Result<()> {
+        if self.state().open { Ok(()) } else { self.vet(self.disk.claim().await) }
+    }
 }

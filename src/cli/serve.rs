@@ -2,6 +2,8 @@
 
 use std::net::ToSocketAddrs;
 
+use futures_util::FutureExt;
+
 use super::args::ServeArgs;
 use crate::cache::Slots;
 use crate::crypt::Encryption;
@@ -29,6 +31,8 @@ async fn run(config: &Config, encryption: Option<Encryption>, address: &Address)
         let stop = Stop::on_signal()?;
         let listener = Listener::bind(address).await?;
         tracing::info!("listening on {}", listener.address()?);
+        let lift_limits = stack.limit_lifter();
+        tokio::task::spawn_local(stop.clone().wait().map(|()| lift_limits()));
         listener.serve(config.spec.to_string().into(), stack.top.clone(), stop).await;
         Ok(())
     };

@@ -162,10 +162,16 @@ impl Header {
     }
 }
 
+/// Whether the disk begins as an encrypted one does.
+pub async fn has_header(disk: &dyn Disk) -> Result<bool> {
+    let magic = 0..MAGIC.len() as u64;
+    Ok(disk.geometry().size >= magic.end && [MAGIC, CLONE_MAGIC].contains(&&*disk.read(magic).await?))
+}
+
 /// Opens any key slot of `disk`. Its `ancestors` must have the same key.
 pub async fn unlock(disk: &dyn Disk, ancestors: &[Rc<dyn Disk>], format: Format, passphrase: Secret) -> Result<Key> {
     let Some(header) = Header::read(disk).await? else {
-        bail!(Invalid, "it has no LUKS header; `rbd encryption format` or `cryptsetup luksFormat` makes one");
+        bail!(Invalid, "it has no LUKS header; if it had one, `cryptsetup repair` on a plain mapping may restore it");
     };
     match (format, header.format) {
         (Format::Luks1, Format::Luks2) => bail!(Invalid, "it is LUKS2; give --encryption-format luks2"),

@@ -15,7 +15,7 @@ use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
-pub use header::{Format, Key, unlock};
+pub use header::{Format, Key, has_header, unlock};
 pub use secret::Secret;
 
 use self::cipher::{Direction, Engine, is_unwritten};
@@ -82,6 +82,8 @@ impl Crypt {
     /// with it what another client may have written there meanwhile. But a sector that was never written must become
     /// whole, or other readers would decrypt the rest of it to noise.
     async fn complete(&self, extent: Extent) -> Result<(Bytes, Range<u64>)> {
+        // The lock's last owner may still have the sector in its cache.
+        self.disk.claim().await?;
         let range = extent.range();
         let (sectors, mut changed) = (widen(&range, self.sector_bytes), widen(&range, PIECE_BYTES));
         let mut plain = BytesMut::zeroed((sectors.end - sectors.start) as usize);

@@ -101,12 +101,21 @@ impl Vacancy {
             }
             _ => {}
         }
-        if !is_known && !self.force && device.blocks() != Some(size / BLOCK_BYTES) {
-            let [ours, its] = [size, device.blocks().unwrap_or(0) * BLOCK_BYTES].map(human_size);
+        if is_known || device.blocks() == Some(size / BLOCK_BYTES) {
+            return Ok(());
+        }
+        let [ours, its] = [size, device.blocks().unwrap_or(0) * BLOCK_BYTES].map(human_size);
+        if ready.is_luks {
+            // Plain text would be written over the header, so nothing forces this.
             bail!(
                 Invalid,
-                "{device} has {its} and {spec} has {ours}, so it is another image or only one is decrypted; \
-                 if it has only been resized, give --force"
+                "{device} has {its} and {spec} has {ours}, so only one of them is decrypted; give the encryption flags that it was mapped with"
+            );
+        }
+        if !self.force {
+            bail!(
+                Invalid,
+                "{device} has {its} and {spec} has {ours}, so it is another image; if it has only been resized, give --force"
             );
         }
         Ok(())

@@ -68,6 +68,9 @@ pub struct Ready {
     pub identity: Identity,
     #[serde(default)]
     pub key: Option<Key>,
+    /// For a device of which nothing is recorded: whether the image has a LUKS header, decrypted or not.
+    #[serde(default)]
+    pub is_luks: bool,
 }
 
 /// The exit statuses of a worker that has ended on purpose. All but the last say that it has stored everything.

@@ -25,10 +25,10 @@ use super::hook::Runner;
 use super::label::Label;
 use super::orders::{Command, Ending, Order, Ready, Report, Role};
 use crate::cache::{Cache, Mode, Resize, Slots, Tuning};
-use crate::crypt::Encryption;
+use crate::crypt::{Encryption, has_header};
 use crate::disk::{Disk, Geometry};
 use crate::error::{Context, Error, Kind, Result, bail};
-use crate::image::{Access, Hook};
+use crate::image::{Access, Hook, Lookup};
 use crate::kernel::{BLOCK_BYTES, process};
 use crate::log;
 use crate::protocol::Session;
@@ -56,7 +56,15 @@ pub fn work(folder: PathBuf, encrypted: bool) -> Result<i32> {
     let holder = holder.forward(move |command| drop(command.map(|command| sender.send(command))))?;
     let hook = order.hook.clone().map(|program| Runner::new(program, Folder(folder.clone())));
     let encryption = order.encryption.take().into();
-    let worker = Worker { folder: Folder(folder), order, encryption, holder, hook, dirty_file: OnceCell::new() };
+    let worker = Worker {
+        folder: Folder(folder),
+        order,
+        encryption,
+        is_luks: false.into(),
+        holder,
+        hook,
+        dirty_file: OnceCell::new(),
+    };
     event_loop(worker.live(socket, commands)).map(|ending| ending as i32).inspect_err(|error| error!("{error}"))
 }
 
@@ -65,6 +73,8 @@ struct Worker {
     order: Order,
     /// Until the image has been opened.
     encryption: Cell<Option<Encryption>>,
+    /// Known only to an heir that has nothing but a name to go by.
+    is_luks: Cell<bool>,
     holder: Channel,
     hook: Option<Rc<Runner>>,
     /// Set if we write back.
@@ -90,7 +100,13 @@ impl Worker {
         };
         let ready = |stack: &Stack| {
             let Geometry { size, read_only, .. } = stack.top.geometry();
-            Ready { size, read_only, identity: stack.identity.clone(), key: stack.key.clone() }
+            Ready {
+                size,
+                read_only,
+                identity: stack.identity.clone(),
+                key: stack.key.clone(),
+                is_luks: self.is_luks.get(),
+            }
         };
         self.report(Report::Opened(opened.as_ref().map(|stack| stack.as_ref().map(ready)).map_err(Error::clone)));
         let stack = opened?;
@@ -144,7 +160,12 @@ impl Worker {
                 let _ = self.folder.mark_fenced(error);
             }
         });
-        stack?.complete(&config.spec, self.encryption.take()).await
+        let stack = stack?.complete(&config.spec, self.encryption.take()).await?;
+        if matches!((role, &self.order.lookup), (Role::Heir { .. }, Lookup::ByName)) {
+            // If that cannot be read, the stricter check applies.
+            self.is_luks.set(has_header(&*stack.cache).await.unwrap_or(true));
+        }
+        Ok(stack)
     }
 
     /// The place for dirty pages. Only those of answered writes need to outlive us.
@@ -184,11 +205,13 @@ impl Worker {
         let (cache, ending, is_whole) = (stack.cache.clone(), Cell::new(Ending::Disconnected), Cell::new(false));
         // Thawing a file system writes to it, so that comes before we stop serving.
         let thaw = async || OptionFuture::from(self.hook.as_ref().map(|hook| hook.retire())).await;
+        let lift_limits = stack.limit_lifter();
         let halt = async {
             let reason = tokio::select! {
                 () = stop.wait() => Ending::Stopped,
                 () = self.make_way(&cache, &mut commands) => Ending::MadeWay,
             };
+            lift_limits();
             thaw().await;
             ending.set(reason);
             Halt::BetweenRequests

@@ -31,6 +31,11 @@ impl Throttle {
         Self { disk, limiter: Limiter::default() }
     }
 
+    /// Lets all requests pass.
+    pub fn lift(&self) {
+        self.limiter.set(&Limits::default());
+    }
+
     /// Replaces the limits.
     pub fn set(&self, limits: Limits) {
         if self.limiter.set(&limits) {
@@ -58,8 +63,13 @@ impl Disk for Throttle {
     }
 
     async fn clear(&self, range: Range<u64>, how: Clear, durability: Durability) -> Result<()> {
-        let operation = if how == Clear::Provision { Operation::Write } else { Operation::Discard };
-        self.limiter.admit(operation, range.end - range.start).await;
+        let (operation, bytes) = match how {
+            Clear::Provision => (Operation::Write, range.end - range.start),
+            Clear::Discard | Clear::Zero => (Operation::Discard, range.end - range.start),
+            // It is to be quick, or to be refused quickly.
+            Clear::FastZero => (Operation::Discard, 0),
+        };
+        self.limiter.admit(operation, bytes).await;
         self.disk.clear(range, how, durability).await
     }
 

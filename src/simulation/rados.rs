@@ -140,6 +140,10 @@ impl Pool {
         unreachable!("the simulation creates no image")
     }
 
+    pub async fn probe_after_writes(&self, object: &CStr) -> Result<()> {
+        self.probe(object).await
+    }
+
     pub async fn probe(&self, object: &CStr) -> Result<()> {
         self.read(object, 0..0).await.map(drop)
     }

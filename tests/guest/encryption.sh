@@ -26,8 +26,8 @@ with_dm_crypt() {
   rbd device unmap -o noudev "$device"
 }
 
-test_luks1_is_read_by_dm_crypt_and_follows_a_resize() {
-  local device
+test_luks1_follows_a_resize_and_is_shared_with_dm_crypt_and_rbd_nbd() {
+  local device attach
   modprobe -a dm-crypt xts
   format luks1 --type luks1 --key-size 256
   head -c 300K /dev/urandom >data
@@ -36,8 +36,18 @@ test_luks1_is_read_by_dm_crypt_and_follows_a_resize() {
   rbd resize --no-progress luks1 --size 11M
   (($(blockdev --getsize64 "$device") == 9 << 20))
   cp data "$device"
+  refused "mapped decrypted" nbd bench luks1 --pattern write --overwrite
   nbd unmap luks1
   with_dm_crypt luks1 cmp -n 300K data /dev/mapper/plain
+
+  # Nothing but its size says that this device is decrypted.
+  device=$(rbd-nbd map luks1 --try-netlink --encryption-format luks1 "${UNLOCK[@]}")
+  nbd detach "$device"
+  attach=(nbd attach luks1 --device "$device" --cookie "$(<"/sys/block/${device#/dev/}/backend")")
+  refused "only one of them is decrypted" "${attach[@]}" --force
+  "${attach[@]}" "${UNLOCK[@]}"
+  cmp -n 300K data "$device"
+  nbd unmap luks1
 }
 
 test_luks2_survives_kills_and_restart_and_is_read_by_dm_crypt() {
@@ -81,4 +91,19 @@ test_luks2_survives_kills_and_restart_and_is_read_by_dm_crypt() {
   key=$(cryptsetup luksDump -q --dump-volume-key --volume-key-file key --key-file passphrase image >&2 && base64 -w0 key)
   if grep -rF -e "correct horse" -e "$key" state-copy log; then false; fi
   with_dm_crypt luks2 cmp model /dev/mapper/plain
+}
+
+# It leaves its devices mapped, and so comes last.
+test_attach_neither_starts_decrypting_nor_changes_the_key() {
+  local device
+  format changed --type luks1
+  device=$(nbd map changed --cookie c)
+  nbd detach changed
+  refused "without the encryption flags" nbd attach changed --device "$device" --cookie c --force "${UNLOCK[@]}"
+  nbd unmap "$device"
+
+  device=$(nbd map changed --cookie c "${UNLOCK[@]}")
+  nbd detach changed
+  cryptsetup luksFormat -q --type luks1 --pbkdf-force-iterations 1000 "$(nbd map changed)" passphrase
+  refused "another key" nbd attach changed --device "$device" --cookie c --force "${UNLOCK[@]}"
 }

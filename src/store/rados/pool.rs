@@ -16,6 +16,8 @@ use crate::store::off_loop;
 
 /// librados sends the operation although the pool is full, and the OSD refuses it if it needs space.
 const FULL_TRY: i32 = 64;
+/// The OSD queues the read as it does a write. Others may pass a write that waits for a scrub or a recovery.
+const ORDER_READS_WRITES: i32 = 4;
 
 /// The snapshots that a write must preserve.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -163,6 +165,7 @@ impl Pool {
     async unsafe fn query<C: Send + 'static>(
         &self,
         object: &CStr,
+        flags: i32,
         cells: C,
         build: impl FnOnce(rados_read_op_t, *mut C),
     ) -> Result<C> {
@@ -171,7 +174,7 @@ impl Pool {
             submit(self, cells, |cells, completion| {
                 let op = rados_create_read_op();
                 build(op, cells);
-                let code = rados_aio_read_op_operate(op, self.handle(), completion, object.as_ptr(), 0);
+                let code = rados_aio_read_op_operate(op, self.handle(), completion, object.as_ptr(), flags);
                 rados_release_read_op(op);
                 code
             })
@@ -189,7 +192,7 @@ impl Pool {
         }
         // SAFETY: the buffer has room for `length` bytes, and it and the count are cells.
         let read = unsafe {
-            self.query(object, (Vec::<u8>::with_capacity(length), 0), |op, cells| {
+            self.query(object, 0, (Vec::<u8>::with_capacity(length), 0), |op, cells| {
                 let (buffer, count) = ((*cells).0.as_mut_ptr().cast(), &raw mut (*cells).1);
                 rados_read_op_read(op, range.start, length, buffer, count, ptr::null_mut());
             })
@@ -234,14 +237,20 @@ impl Pool {
     /// Fails with `NotFound` unless the object exists.
     pub async fn probe(&self, object: &CStr) -> Result<()> {
         // SAFETY: the step has no result to write.
-        unsafe { self.query(object, (), |op, _| rados_read_op_assert_exists(op)) }.await
+        unsafe { self.query(object, 0, (), |op, _| rados_read_op_assert_exists(op)) }.await
+    }
+
+    /// The same, and it is answered only after every write of ours that has reached the object.
+    pub async fn probe_after_writes(&self, object: &CStr) -> Result<()> {
+        // SAFETY: the step has no result to write.
+        unsafe { self.query(object, ORDER_READS_WRITES | FULL_TRY, (), |op, _| rados_read_op_assert_exists(op)) }.await
     }
 
     /// Calls methods that only read, all on the same version of the object, and gives their outputs.
     pub async fn call<const N: usize>(&self, object: &CStr, calls: [Call; N]) -> Result<[Bytes; N]> {
         // SAFETY: the names and the inputs are copied, and the outputs are cells.
         let outputs = unsafe {
-            self.query(object, [(); N].map(|()| Output::new()), |op, outputs| {
+            self.query(object, 0, [(); N].map(|()| Output::new()), |op, outputs| {
                 for (index, Call { class, method, input }) in calls.iter().enumerate() {
                     let (data, length) = (&raw mut (*outputs)[index].data, &raw mut (*outputs)[index].length);
                     let (class, method, first) = (class.as_ptr(), method.as_ptr(), input.as_ptr().cast());

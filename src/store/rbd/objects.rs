@@ -138,11 +138,16 @@ impl Objects for DataObjects {
     }
 
     /// RADOS answers a write only once it is durable. But one that has timed out must not land after a snapshot or in
-    /// another writer's turn. An object's operations keep their order, so any later answer shows that it is over.
+    /// another writer's turn.
     async fn sync(&self) -> Result<()> {
         let doubtful = self.doubtful.borrow().clone();
         for (object, since) in doubtful {
-            self.exists(object).await?;
+            let (name, _entered) = (self.name(object)?, self.stalls.enter());
+            self.pool()
+                .probe_after_writes(&name)
+                .await
+                .unless(Kind::NotFound)
+                .context(|| format!("a write to {name:?} may still land"))?;
             self.doubtful.borrow_mut().retain(|other, latest| (*other, *latest) != (object, since));
         }
         Ok(())
