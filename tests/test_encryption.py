@@ -62,8 +62,9 @@ def decrypted(open_image):
 
 
 def objects(extents, size):
-    """The objects that these parts of a plain text of `size` bytes lie in."""
-    return {(SIZE - size + at) // (4 * MIB) for offset, length in extents for at in range(offset, offset + length, MIB)}
+    """The objects that these parts of a plain text of `size` bytes lie in, but for the header's."""
+    places = [SIZE - size + at for offset, length in extents for at in range(offset, offset + length, MIB)]
+    return {place // (4 * MIB) for place in places} - {0}
 
 
 def refusal(spec, tmp_path, *flags):

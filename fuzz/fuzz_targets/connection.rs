@@ -79,7 +79,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     run(async {
         let disk = Rc::new(Memory::default());
         let mode = [Mode::Auto, Mode::Auto, Mode::Writethrough, Mode::None][usize::from(mode & 3)];
-        let cache = disk.cached(mode, Slots::anonymous(64 << 10).unwrap()).await;
+        let cache = disk.cached(mode, Slots::anonymous(96 << 10).unwrap()).await;
         let (ours, mut theirs) = tokio::io::duplex(8 << 10);
         let server = async {
             let mut input = BytesMut::new();

@@ -64,7 +64,7 @@ fn rbd_values() -> Vec<Vec<u8>> {
 fn states() -> Vec<Vec<u8>> {
     let (mut file, mut states) = (memory_file(), Vec::new());
     run(async {
-        let slots = Slots::in_file(file.try_clone().unwrap(), 44 << 10).unwrap();
+        let slots = Slots::in_file(file.try_clone().unwrap(), 64 << 10).unwrap();
         let cache = Rc::new(Memory::default()).cached(Mode::Auto, slots).await;
         for (offset, length) in [(512, 512), (3584, 1024), (65536, 4096)] {
             cache.write(vec![Extent { offset, data: vec![7; length].into() }], Durability::OnFlush).await.unwrap();

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 use serde::{Deserialize, Serialize};
+use tracing::warn;
 
 pub use driver::{load_module, require_driver, require_privilege};
 
@@ -26,6 +27,8 @@ pub const BLOCK_BYTES: u64 = 512;
 /// With no timeout that timer does nothing else but log. These are its usual period and ours, in milliseconds.
 const USUAL_TIMER: &str = "30000";
 const SHORT_TIMER: &str = "2000";
+/// How much of the memory that can be dirty, in percent, may wait for one device.
+const DIRTY_PERCENT_MAX: u32 = 40;
 const APPEARANCE_TIME_MAX: Duration = Duration::from_secs(10);
 
 /// `/dev/nbdN`.
@@ -93,7 +96,9 @@ impl Connection {
         };
         match (opened, wanted) {
             (Err(error), Some(device)) if error.kind() == Kind::Busy => bail!(Busy, "{device} is in use"),
-            (opened, _) => opened.context(|| "cannot set up an nbd device"),
+            (opened, _) => {
+                opened.inspect(|opened| opened.device.cap_dirty_pages()).context(|| "cannot set up an nbd device")
+            }
         }
     }
 
@@ -177,6 +182,7 @@ impl Device {
             bail!(Unsupported, "{self} was set up by ioctl or has been disconnected, so it takes no server");
         }
         self.hasten(timeouts.io);
+        self.cap_dirty_pages();
         Ok(())
     }
 
@@ -189,12 +195,35 @@ impl Device {
         }
     }
 
+    /// Where `vm.dirty_ratio` lets dirty pages take most of the memory, none may be left for the server and the network
+    /// to clean them with. This needs Linux 6.2, and leaves machines with the usual ratio alone.
+    fn cap_dirty_pages(self) {
+        let ratio =
+            fs::read_to_string("/proc/sys/vm/dirty_ratio").ok().and_then(|text| text.trim().parse::<u32>().ok());
+        if let Some(ratio) = ratio.filter(|ratio| *ratio > DIRTY_PERCENT_MAX)
+            && !self.is_capped()
+        {
+            let share = (100 * DIRTY_PERCENT_MAX / ratio).to_string();
+            let capped = fs::write(self.sysfs("bdi/strict_limit"), "1")
+                .and_then(|()| fs::write(self.sysfs("bdi/max_ratio"), share));
+            capped.unwrap_or_else(|error| warn!("vm.dirty_ratio is {ratio}, so {self} may stall when memory is short: cannot limit its share: {error}"));
+        }
+    }
+
+    fn is_capped(self) -> bool {
+        self.attribute("bdi/strict_limit").is_some_and(|flag| flag == "1")
+    }
+
     fn is_hastened(self) -> bool {
         self.attribute("queue/io_timeout").is_some_and(|period| period == SHORT_TIMER)
     }
 
-    /// The kernel would leave the short timer to the device's next user.
+    /// The kernel would leave the short timer and the cap to the device's next user.
     fn relax(self) {
+        if self.is_capped() {
+            let _ = fs::write(self.sysfs("bdi/max_ratio"), "100")
+                .and_then(|()| fs::write(self.sysfs("bdi/strict_limit"), "0"));
+        }
         if self.is_hastened() {
             let _ = fs::write(self.sysfs("queue/io_timeout"), USUAL_TIMER);
         }

@@ -136,6 +136,8 @@ test_unmap_does_not_hang_on_a_paused_cluster() {
   blkid -p "$device" || true
   ceph osd pause
   trap 'ceph osd unpause' EXIT
+  # An idle client learns of it when it next confirms its lock.
+  sleep 6
   dd if=/dev/urandom of="$device" bs=64K count=1 oflag=direct
   refused "did not take them within 1s" nbd unmap paused --drain-timeout 1
   nbd unmap paused --force --drain-timeout 1 2>&1 | grep "65536 bytes of writes were lost"

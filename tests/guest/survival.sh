@@ -176,6 +176,9 @@ test_buffered_writes_of_three_times_the_memory() {
   local device pid megabytes
   megabytes=$(awk '/MemTotal/ {print int($2 * 3 / 1024)}' /proc/meminfo)
   nbd create large --size $((megabytes + 200))M
+  # Dirty pages could then take all memory, and only we can clean them.
+  echo 90 >/proc/sys/vm/dirty_ratio
+  echo 80 >/proc/sys/vm/dirty_background_ratio
   device=$(nbd map large)
   for pid in $(holder_pid) $(worker_pid); do
     # PF_MEMALLOC_NOIO and PF_LOCAL_THROTTLE.
@@ -183,13 +186,11 @@ test_buffered_writes_of_three_times_the_memory() {
   done
   mkfs.ext4 -q -E nodiscard "$device"
   mount "$device" mnt
-  # Dirty pages then take all memory, and only we can clean them.
-  echo 90 >/proc/sys/vm/dirty_ratio
-  echo 80 >/proc/sys/vm/dirty_background_ratio
   dd if=/dev/zero of=mnt/large bs=1M count="$megabytes"
   umount mnt
   e2fsck -fn "$device"
   nbd unmap large
+  [[ $(<"/sys/block/${device#/dev/}/bdi/strict_limit") == 0 ]]
   has_logged 1 "mapped on"
   if grep "has died" log || dmesg | grep -i "out of memory"; then false; fi
 }
