@@ -62,12 +62,7 @@ test_luks2_survives_kills_and_restart_and_is_read_by_dm_crypt() {
   nbd restart luks2
   # A write of less than a sector would wait to read the rest.
   dd if="$device" of=/dev/null bs=1M iflag=direct
-  pause_under_writer
-  kill -KILL "$(worker_pid)"
-  wait_for has_logged 1 "starting another"
-  unpause
-  wait_for has_logged 1 "recovered .*B of writes"
-  writer_moves
+  kill_worker_in_a_pause
 
   dd if="$device" of=/dev/null bs=1M iflag=direct
   pause_under_writer

@@ -12,12 +12,7 @@ test_kills_on_a_paused_cluster_lose_nothing() {
     nbd create "$image" --size 16M --object-size 1M --image-feature "$features"
     device=$(nbd map "$image" --cookie c)
     start_writer "$device"
-    pause_under_writer
-    kill -KILL "$(worker_pid)"
-    wait_for has_logged 1 "starting another"
-    unpause
-    wait_for has_logged 1 "recovered .*B of writes"
-    writer_moves
+    kill_worker_in_a_pause
 
     pause_under_writer
     kill_both

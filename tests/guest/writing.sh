@@ -45,3 +45,12 @@ unpause() {
   trap - EXIT
   rm no-reads
 }
+
+kill_worker_in_a_pause() {
+  pause_under_writer
+  kill -KILL "$(worker_pid)"
+  wait_for has_logged 1 "starting another"
+  unpause
+  wait_for has_logged 1 "recovered .*B of writes"
+  writer_moves
+}
