@@ -1,6 +1,6 @@
 //! Finds the areas that are worth reading whole.
 //!
-//! A page costs the store nearly as much as a hundred of its neighbours together. So while the cache has room, and the
+//! A region read whole costs the store far less than its pages read one at a time. So while the cache has room, and the
 //! misses fall in an area small enough to fit, it is filled by the region and not by the page.
 
 use std::num::NonZeroUsize;
