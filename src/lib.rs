@@ -36,7 +36,7 @@ pub mod internals {
     pub use crate::error::Result;
     pub use crate::image::Layout;
     pub use crate::protocol::{Command, Decoder, Export, Frame, Handshake, Outcome, Query, Reply, Session};
-    pub use crate::server::{negotiate, transmit};
+    pub use crate::server::{Budget, negotiate, transmit};
     pub use crate::spec::{Spec, parse_size};
     pub use crate::store::rbd::{Encoder, Format1, Message, ObjectState, Replies, Revision, States};
 }

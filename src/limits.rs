@@ -19,8 +19,10 @@ pub const HANDSHAKE_TIME_MAX: Duration = Duration::from_secs(10);
 pub const CONNECTIONS_MAX: usize = 64;
 /// Unanswered requests of one connection: twice the kernel's queue depth.
 pub const CONNECTION_REQUESTS_MAX: usize = 256;
-/// A connection is not read while this much payload, in either direction, is held for it.
-pub const CONNECTION_BYTES_MAX: u64 = 12 * MIB;
+/// Connections are not read while this much payload, in either direction, is held for them together.
+pub const SERVER_BYTES_MAX: u64 = 12 * MIB;
+/// But one that holds less than this always is.
+pub const CONNECTION_BYTES_MIN: u64 = MIB;
 
 /// The smallest `--cache-size`.
 pub const CACHE_BYTES_MIN: u64 = MIB;

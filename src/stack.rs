@@ -15,6 +15,7 @@ use crate::error::{Context, Kind, Result, bail};
 use crate::image::{self, Access, Client, Identity, Image, Opened};
 use crate::limits::{CACHE_BYTES_MAX, CACHE_BYTES_MIN, MIB};
 use crate::qos::{Limits, Throttle};
+use crate::server::Budget;
 use crate::spec::{Spec, parse_size};
 use crate::store::Store;
 use crate::store::rbd::{Settings, SettingsSource};
@@ -197,6 +198,12 @@ fn tuning(settings: &Settings) -> Result<Tuning> {
         dirty_age_max,
         ..default
     })
+}
+
+/// A server's budget, for which `cache` gives way. A payload may exist twice on its way to or from the store.
+pub fn budget(cache: &Rc<Cache>) -> Budget {
+    let cache = cache.clone();
+    Budget::new(move |bytes| cache.give_way(2 * bytes))
 }
 
 /// Runs `work` on this thread's event loop, which owns the image, the cache and every connection.

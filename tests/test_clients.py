@@ -118,3 +118,14 @@ def test_a_socket_path_is_taken_over_only_from_a_dead_server(directory, tmp_path
         assert "another server" in nbd(*directory, "serve", "two", "--socket", server.socket, status=1)
         server.kill()
         run("timeout", "--preserve-status", "1", *server.process.args)
+
+
+@pytest.mark.parametrize("load", ["--bs=32m --iodepth=4", "--bs=1m --iodepth=64 --numjobs=8"])
+def test_the_cache_gives_way_to_large_requests_and_many_clients(directory, load):
+    nbd(*directory, "create", "disk", "--size", "256M")
+    with Server("disk", *directory) as server:
+        fio = ["fio", "--name=job", "--ioengine=nbd", f"--uri={server.uri}"]
+        run(*fio, "--rw=read", "--bs=1m")
+        assert server.peak_memory() > 100 * MIB
+        run(*fio, "--rw=randrw", "--io_size=192m", *load.split())
+        assert server.peak_memory() < (128 + 48) * MIB

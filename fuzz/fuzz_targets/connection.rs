@@ -84,7 +84,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         let server = async {
             let mut input = BytesMut::new();
             let session = negotiate(&mut theirs, &mut input, "disk", &*cache).await.unwrap().unwrap();
-            transmit(theirs, input, session, &*cache, std::future::pending(), &|| false).await;
+            transmit(theirs, input, session, &*cache, &Budget::default(), std::future::pending(), &|| false).await;
             cache.close().await.unwrap();
         };
         let (model, ()) = tokio::join!(client(ours, script, &disk), server);

@@ -16,7 +16,7 @@ use super::load::{Entrance, Load, Measurement};
 use crate::disk::Disk;
 use crate::error::{Result, bail};
 use crate::protocol::{Query, SIMPLE_REPLY_BYTES, Session, decode_simple_reply};
-use crate::server::{Socket, transmit, widen_socket};
+use crate::server::{Budget, Socket, transmit, widen_socket};
 use crate::stack::event_loop;
 
 const INPUT_BYTES: usize = 256 << 10;
@@ -33,7 +33,8 @@ pub fn pair() -> Result<(UnixStream, UnixStream)> {
 
 /// Answers the client until it leaves.
 pub async fn serve(socket: UnixStream, disk: &dyn Disk) -> Result<()> {
-    transmit(Socket::new(socket)?, BytesMut::new(), Session::default(), disk, pending(), &|| false).await;
+    transmit(Socket::new(socket)?, BytesMut::new(), Session::default(), disk, &Budget::default(), pending(), &|| false)
+        .await;
     Ok(())
 }
 

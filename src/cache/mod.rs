@@ -25,7 +25,6 @@ mod write;
 mod writeback;
 
 use std::cell::{RefCell, RefMut};
-
 use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
@@ -87,6 +86,9 @@ struct State {
     policy: Policy,
     /// Pages that dirty and clean data share.
     pages: u64,
+    /// How many of them are left to large payloads, and the most that those have needed lately.
+    ceded: u64,
+    ceded_lately: u64,
     dirty_age_max: Duration,
     /// Whether changes are admitted.
     open: bool,
@@ -109,13 +111,15 @@ struct State {
 impl State {
     /// How many slots may be in use.
     fn dirty_limit(&self) -> u64 {
-        self.pace.limit().min(self.dirty.slots.ceiling())
+        let room = self.pages.saturating_sub(self.ceded).max(self.pages / 4);
+        self.pace.limit().min(self.dirty.slots.ceiling()).min((room * 2).div_ceil(3))
     }
 
-    /// Gives clean data the memory that dirty data and its copies in flight have not taken.
+    /// Gives clean data the memory that dirty data, its copies in flight and large payloads have not taken.
     fn rebalance(&mut self) {
         let dirty = self.dirty.slots.reserved();
-        self.clean.set_capacity(self.pages.saturating_sub(dirty + (dirty / 2).min(2 * PAGES_IN_FLIGHT_MAX)));
+        self.clean
+            .set_capacity(self.pages.saturating_sub(self.ceded + dirty + (dirty / 2).min(2 * PAGES_IN_FLIGHT_MAX)));
     }
 
     /// Drops all copies of what the store held in `range`, also those that are still on their way here.
@@ -149,10 +153,11 @@ impl Cache {
             traffic: Traffic::default(),
             policy: Policy::new(tuning, Sharing::Yielded),
             pages,
+            ceded: 0,
+            ceded_lately: 0,
             ahead,
             warmth: Warmth::new(pages, span_bytes),
             dirty_age_max,
-
             open: false,
             hurried: false,
             draining: false,
@@ -190,6 +195,17 @@ impl Cache {
     /// While this is on no write is answered before it is stored, so one flush leaves nothing to hand over.
     pub fn hurry(&self, on: bool) {
         self.state().hurried = on;
+    }
+
+    /// Makes do with so many bytes less, for the next few seconds.
+    pub fn give_way(&self, bytes: u64) {
+        let mut state = self.state();
+        state.ceded_lately = state.ceded_lately.max(bytes / PAGE_BYTES);
+        if state.ceded_lately > state.ceded {
+            state.ceded = state.ceded_lately;
+            state.rebalance();
+            self.work.notify_one();
+        }
     }
 
     /// Why all I/O fails for good, once it does.

@@ -109,9 +109,10 @@ impl State {
     fn next_deadline(&mut self, now: Instant) -> Option<Instant> {
         if self.traffic.next_shrink.take_if(|time| *time <= now).is_some() {
             self.dirty.slots.shrink();
+            self.ceded = std::mem::take(&mut self.ceded_lately);
             self.rebalance();
         }
-        if self.dirty.slots.can_shrink() {
+        if self.dirty.slots.can_shrink() || self.ceded > 0 {
             self.traffic.next_shrink.get_or_insert(now + SHRINK_AFTER);
         }
         if self.fenced.is_some() || !self.traffic.has_room() {

@@ -10,7 +10,7 @@ use crate::crypt::Encryption;
 use crate::error::{Context, Result, bail};
 use crate::log;
 use crate::server::{Address, Listener, Stop};
-use crate::stack::{Config, Stack, event_loop};
+use crate::stack::{Config, Stack, budget, event_loop};
 use crate::store::Store;
 
 pub fn serve(store: Store, args: ServeArgs) -> Result<()> {
@@ -33,7 +33,7 @@ async fn run(config: &Config, encryption: Option<Encryption>, address: &Address)
         tracing::info!("listening on {}", listener.address()?);
         let lift_limits = stack.limit_lifter();
         tokio::task::spawn_local(stop.clone().wait().map(|()| lift_limits()));
-        listener.serve(config.spec.to_string().into(), stack.top.clone(), stop).await;
+        listener.serve(config.spec.to_string(), stack.top.clone(), budget(&stack.cache), stop).await;
         Ok(())
     };
     let served = served.await;

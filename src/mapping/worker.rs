@@ -34,7 +34,7 @@ use crate::log;
 use crate::protocol::Session;
 use crate::server::{Halt, Socket, Stop, transmit};
 use crate::spec::human_size;
-use crate::stack::{Stack, event_loop};
+use crate::stack::{Stack, budget, event_loop};
 
 /// How long a worker that is told to stop may go on opening the image and recovering.
 const OPEN_GRACE: Duration = Duration::from_secs(10);
@@ -217,7 +217,8 @@ impl Worker {
             Halt::BetweenRequests
         };
         let served = async {
-            is_whole.set(transmit(socket, BytesMut::new(), Session::default(), &*stack.top, halt, &|| false).await);
+            let (input, budget) = (BytesMut::new(), budget(&cache));
+            is_whole.set(transmit(socket, input, Session::default(), &*stack.top, &budget, halt, &|| false).await);
             thaw().await;
             stack.close().await
         };

@@ -14,14 +14,17 @@ use nix::sys::socket::{setsockopt, sockopt};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tracing::{debug, warn};
 
+use super::budget::{Budget, Share};
 use super::outbox::Outbox;
 use crate::disk::{Clear, Disk};
 use crate::error::{Error, Kind, Result};
-use crate::limits::{CONNECTION_BYTES_MAX, CONNECTION_REQUESTS_MAX};
+use crate::limits::{CONNECTION_REQUESTS_MAX, SERVER_BYTES_MAX};
 use crate::protocol::{Code, Command, Decoder, Export, Frame, Handshake, Outcome, Refusal, Reply, Request, Session};
 
 /// The input buffer's usual size: a full queue of small writes arrives in one system call.
 const INPUT_BYTES: usize = 256 << 10;
+/// One that has grown past this is not used again.
+const KEPT_INPUT_BYTES_MAX: usize = 5 << 20;
 /// How long a client that has stopped reading can hold up our exit, once its requests are done.
 const LAST_REPLIES_TIME_MAX: Duration = Duration::from_secs(5);
 
@@ -82,6 +85,7 @@ pub async fn transmit(
     input: BytesMut,
     session: Session,
     disk: &dyn Disk,
+    budget: &Budget,
     stop: impl Future<Output = Halt>,
     is_superseded: &dyn Fn() -> bool,
 ) -> bool {
@@ -94,6 +98,7 @@ pub async fn transmit(
         running: FuturesUnordered::new(),
         running_bytes: 0,
         outbox: Outbox::default(),
+        share: budget.share(),
         reading: true,
         halting: false,
         halted: false,
@@ -127,6 +132,7 @@ struct Connection<'a, S, F> {
     running: FuturesUnordered<F>,
     running_bytes: u64,
     outbox: Outbox,
+    share: Share<'a>,
     reading: bool,
     /// Only the request that has begun is still read.
     halting: bool,
@@ -142,6 +148,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
     fn poll(&mut self, cx: &mut Context<'_>, start: impl Fn(Request) -> F) -> Poll<()> {
         loop {
             let wants_input = self.admit(&start);
+            self.share.set(self.held_bytes());
             while let Poll::Ready(Some((cookie, bytes, reply))) = self.running.poll_next_unpin(cx) {
                 self.running_bytes -= bytes;
                 self.outbox.push(cookie, reply, self.session);
@@ -151,6 +158,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
                 self.outbox = Outbox::default();
                 (self.reading, self.halted) = (false, false);
             }
+            self.share.set(self.held_bytes());
             if !self.reading {
                 return if self.running.is_empty() { Poll::Ready(()) } else { Poll::Pending };
             }
@@ -160,9 +168,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
         }
     }
 
+    fn held_bytes(&self) -> u64 {
+        let arriving = self.decoder.bytes_needed();
+        self.running_bytes + self.outbox.bytes() + if arriving > KEPT_INPUT_BYTES_MAX { arriving as u64 } else { 0 }
+    }
+
     fn has_room(&self) -> bool {
         self.running.len() + self.outbox.payloads() < CONNECTION_REQUESTS_MAX
-            && self.running_bytes + self.outbox.bytes() < CONNECTION_BYTES_MAX
+            && self.share.has_room(self.running_bytes + self.outbox.bytes())
     }
 
     /// Starts the requests that have arrived, while there is room. True if it ran out of input.
@@ -180,6 +193,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
                     return true;
                 }
                 Ok(Some(Frame::Request(request))) => {
+                    if matches!(&request.command, Ok(Command::Write(extent, _)) if extent.data.len() > KEPT_INPUT_BYTES_MAX)
+                    {
+                        self.input = self.input[..].into();
+                    }
                     self.running_bytes += weight(&request);
                     self.running.push(start(request));
                 }
@@ -217,7 +234,7 @@ fn weight(request: &Request) -> u64 {
         Ok(Command::Read(range)) => range.end - range.start,
         Ok(Command::Write(extent, _)) => extent.data.len() as u64,
         // These have no payload, but may keep many operations in flight below.
-        Ok(Command::Clear(..) | Command::Prefetch(_) | Command::Status { .. }) => CONNECTION_BYTES_MAX / 64,
+        Ok(Command::Clear(..) | Command::Prefetch(_) | Command::Status { .. }) => SERVER_BYTES_MAX / 64,
         Ok(Command::Flush) | Err(_) => 0,
     }
 }

@@ -21,7 +21,7 @@ use tokio::task::JoinSet;
 use tracing::warn;
 
 use super::connection::{Halt, has_hung_up, negotiate, transmit, widen_socket};
-use super::{Socket, Stop};
+use super::{Budget, Socket, Stop};
 use crate::disk::Disk;
 use crate::error::{Context, Kind, Result, bail};
 use crate::limits::{CONNECTIONS_MAX, HANDSHAKE_TIME_MAX};
@@ -71,8 +71,8 @@ impl Listener {
     }
 
     /// Serves `disk` under `name` until `stop` fires and every request that was started has ended.
-    pub async fn serve(self, name: Rc<str>, disk: Rc<dyn Disk>, stop: Stop) {
-        let (mut clients, served) = (JoinSet::new(), Rc::new(Cell::new(0)));
+    pub async fn serve(self, name: String, disk: Rc<dyn Disk>, budget: Budget, stop: Stop) {
+        let (mut clients, service) = (JoinSet::new(), Rc::new(Service { name, disk, budget, served: 0.into() }));
         loop {
             let accepted = tokio::select! {
                 biased;
@@ -84,9 +84,7 @@ impl Listener {
                 Ok(_) if clients.len() >= CONNECTIONS_MAX => {
                     warn!("refusing a client: {CONNECTIONS_MAX} are connected")
                 }
-                Ok(socket) => {
-                    drop(clients.spawn_local(client(socket, name.clone(), disk.clone(), stop.clone(), served.clone())))
-                }
+                Ok(socket) => drop(clients.spawn_local(client(socket, service.clone(), stop.clone()))),
                 Err(error) => {
                     warn!("cannot accept a client: {error}");
                     tokio::time::sleep(Duration::from_secs(1)).await;
@@ -148,13 +146,22 @@ fn bind_unix(path: &Path) -> Result<UnixListener> {
     Ok(UnixListener::from_std(listener.into())?)
 }
 
-/// `served` counts the connections that have got past their handshake.
-async fn client(mut socket: Socket, name: Rc<str>, disk: Rc<dyn Disk>, stop: Stop, served: Rc<Cell<u64>>) {
+/// What all clients share.
+struct Service {
+    name: String,
+    disk: Rc<dyn Disk>,
+    budget: Budget,
+    /// Counts the connections that have got past their handshake.
+    served: Cell<u64>,
+}
+
+async fn client(mut socket: Socket, service: Rc<Service>, stop: Stop) {
+    let Service { name, disk, budget, served } = &*service;
     let Ok(probe) = socket.as_fd().try_clone_to_owned() else {
         return warn!("dropping a client: out of file descriptors");
     };
     let mut input = BytesMut::new();
-    let handshake = tokio::time::timeout(HANDSHAKE_TIME_MAX, negotiate(&mut socket, &mut input, &name, &*disk));
+    let handshake = tokio::time::timeout(HANDSHAKE_TIME_MAX, negotiate(&mut socket, &mut input, name, &**disk));
     let outcome = tokio::select! {
         outcome = handshake => outcome,
         () = stop.clone().wait() => return,
@@ -164,7 +171,8 @@ async fn client(mut socket: Socket, name: Rc<str>, disk: Rc<dyn Disk>, stop: Sto
             served.update(|count| count + 1);
             let number = served.get();
             let halt = stop.wait().map(|()| Halt::Now);
-            transmit(socket, input, session, &*disk, halt, &|| served.get() > number && has_hung_up(&probe)).await;
+            transmit(socket, input, session, &**disk, budget, halt, &|| served.get() > number && has_hung_up(&probe))
+                .await;
         }
         Ok(Ok(None)) => {}
         Ok(Err(error)) => warn!("dropping a client: {error}"),

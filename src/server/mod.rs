@@ -1,5 +1,6 @@
 //! Serves a [`Disk`](crate::disk::Disk) over sockets. All connections run on the thread that owns the disk.
 
+mod budget;
 mod connection;
 mod listener;
 mod outbox;
@@ -8,6 +9,7 @@ mod socket;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
+pub use budget::Budget;
 #[cfg(feature = "internals")]
 pub use connection::negotiate;
 pub use connection::{Halt, has_hung_up, transmit, widen_socket};
