@@ -1,20 +1,26 @@
 //! Where log lines go. They are written by a thread of their own, and dropped if it falls behind, so that a slow log
 //! never holds up I/O.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
+use nix::libc::{LOG_DAEMON, LOG_ERR, LOG_NOTICE, LOG_WARNING};
 use serde::{Deserialize, Serialize};
 use tracing::Level;
 use tracing::span::EnteredSpan;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 
-use crate::error::{Context, Result};
+use crate::error::{Context, Kind, Result};
 use crate::spec::Spec;
 
 const QUEUED_LINES_MAX: usize = 1024;
+const REPEAT_AFTER: Duration = Duration::from_secs(60);
 
 /// A place for the log.
 #[derive(Clone, Serialize, Deserialize)]
@@ -45,8 +51,31 @@ pub fn start(target: &Target, spec: &Spec) -> Result<Log> {
     };
     let (writer, _writer) = NonBlockingBuilder::default().buffered_lines_limit(QUEUED_LINES_MAX).finish(sink);
     let level = if std::env::var_os("NBD_DEBUG").is_some() { Level::DEBUG } else { Level::INFO };
-    tracing_subscriber::fmt().with_writer(writer).with_target(false).with_max_level(level).init();
+    let format = tracing_subscriber::fmt().with_writer(writer).with_target(false).with_max_level(level);
+    if let Target::System = target {
+        format.without_time().init()
+    } else {
+        format.init()
+    }
     Ok(Log { _span: tracing::error_span!("nbd", image = %spec).entered(), _writer })
+}
+
+/// For a failure that may repeat with every request or attempt. Each kind of it gets one line a minute.
+#[derive(Default)]
+pub struct Sparse(RefCell<HashMap<Kind, (Instant, u64)>>);
+
+impl Sparse {
+    /// Logs the text, or counts it for the next line of its kind.
+    pub fn warn(&self, kind: Kind, text: impl Display) {
+        let mut kinds = self.0.borrow_mut();
+        match kinds.get_mut(&kind) {
+            Some((logged, skipped)) if logged.elapsed() < REPEAT_AFTER => *skipped += 1,
+            _ => match kinds.insert(kind, (Instant::now(), 0)) {
+                Some((_, skipped @ 1..)) => tracing::warn!("{text} (after {skipped} more like the last)"),
+                _ => tracing::warn!("{text}"),
+            },
+        }
+    }
 }
 
 /// Opens a log file, and creates it if need be.
@@ -72,8 +101,13 @@ struct SystemLog(UnixDatagram);
 
 impl Write for SystemLog {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        // Facility `daemon`, severity `notice`. A machine may have no system log.
-        let prefix = format!("<29>nbd[{}]: ", std::process::id());
+        let severity = match line.trim_ascii_start() {
+            text if text.starts_with(b"ERROR") => LOG_ERR,
+            text if text.starts_with(b"WARN") => LOG_WARNING,
+            _ => LOG_NOTICE,
+        };
+        let prefix = format!("<{}>nbd[{}]: ", LOG_DAEMON | severity, std::process::id());
+        // A machine may have no system log.
         let _ = self.0.send_to(&[prefix.as_bytes(), line].concat(), "/dev/log");
         Ok(line.len())
     }

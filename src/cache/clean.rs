@@ -61,6 +61,10 @@ impl Clean {
         }
     }
 
+    pub fn pages(&self) -> u64 {
+        self.pages.len() as u64
+    }
+
     pub fn is_full(&self) -> bool {
         self.pages.len() >= self.capacity
     }

@@ -59,8 +59,8 @@ pub struct Dirty {
     pub span_bytes: u64,
     spans: BTreeMap<u64, Span>,
     next_number: u64,
-    /// All batches, open or sealed.
-    unlanded: BTreeSet<BatchId>,
+    /// All batches, open or sealed, and when each was opened.
+    unlanded: BTreeMap<BatchId, Instant>,
     /// The open batches, oldest first.
     by_age: BTreeMap<BatchId, Instant>,
     /// The open batches, by their count of pages.
@@ -77,7 +77,7 @@ impl Dirty {
             span_bytes,
             spans: BTreeMap::new(),
             next_number: 0,
-            unlanded: BTreeSet::new(),
+            unlanded: BTreeMap::new(),
             by_age: BTreeMap::new(),
             by_size: BTreeSet::new(),
             awaited: BTreeSet::new(),
@@ -98,7 +98,12 @@ impl Dirty {
         if is_planted(Bug::FlushSkipsWritesInFlight) {
             return self.by_age.keys().all(|open| open.number >= barrier);
         }
-        self.unlanded.first().is_none_or(|oldest| oldest.number >= barrier)
+        self.unlanded.keys().next().is_none_or(|oldest| oldest.number >= barrier)
+    }
+
+    /// When the oldest batch was opened.
+    pub fn oldest(&self) -> Option<Instant> {
+        self.unlanded.values().next().copied()
     }
 
     /// When the oldest open batch that is younger than `time` was opened.
@@ -118,8 +123,9 @@ impl Dirty {
             let open = span.open.get_or_insert_with(|| {
                 let id = BatchId { number: self.next_number, span: number };
                 self.next_number += 1;
-                self.unlanded.insert(id);
-                self.by_age.insert(id, Instant::now());
+                let now = Instant::now();
+                self.unlanded.insert(id, now);
+                self.by_age.insert(id, now);
                 Batch { id, pages: BTreeMap::new(), waiters: Vec::new(), credit: self.slots.credit() }
             });
             if taken == 0 {

@@ -27,7 +27,7 @@ impl Cache {
             Event::Invalidate => self.state().forget(&EVERYTHING),
             Event::Sharing(sharing) => {
                 let mut state = self.state();
-                state.policy = Policy::new(self.tuning, sharing);
+                (state.policy, state.sharing) = (Policy::new(self.tuning, sharing), sharing);
                 state.forget(&EVERYTHING);
             }
             Event::Resized(followed) => {

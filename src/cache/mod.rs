@@ -18,6 +18,7 @@ mod policy;
 pub mod probe;
 mod read;
 mod slots;
+mod status;
 #[cfg(test)]
 mod tests;
 mod warmth;
@@ -37,6 +38,7 @@ use tokio::task::spawn_local;
 pub use leftovers::Leftovers;
 pub use policy::{Mode, Tuning};
 pub use slots::Slots;
+pub use status::Status;
 
 use self::ahead::Ahead;
 use self::clean::Clean;
@@ -49,6 +51,7 @@ use self::writeback::{PAGES_IN_FLIGHT_MAX, Traffic};
 use crate::disk::{Clear, Disk, Durability, Events, Extent, Geometry, Run, Sharing, overlap};
 use crate::error::{Context, Error, Kind, Result};
 use crate::limits::MIB;
+use crate::log::Sparse;
 use crate::spec::human_size;
 use crate::turns::Turns;
 
@@ -74,6 +77,7 @@ pub struct Cache {
     /// Fires when we are fenced.
     fencing: Notify,
     resizes: RefCell<Option<mpsc::UnboundedSender<Resize>>>,
+    complaints: Sparse,
 }
 
 struct State {
@@ -84,6 +88,7 @@ struct State {
     pace: Pace,
     traffic: Traffic,
     policy: Policy,
+    sharing: Sharing,
     /// Pages that dirty and clean data share.
     pages: u64,
     /// How many of them are left to large payloads, and the most that those have needed lately.
@@ -106,6 +111,9 @@ struct State {
     failures: Option<(u64, Error)>,
     fenced: Option<Error>,
     closed: bool,
+    /// Of reads.
+    hits: u64,
+    misses: u64,
 }
 
 impl State {
@@ -152,6 +160,7 @@ impl Cache {
             clean: Clean::new(),
             traffic: Traffic::default(),
             policy: Policy::new(tuning, Sharing::Yielded),
+            sharing: Sharing::Yielded,
             pages,
             ceded: 0,
             ceded_lately: 0,
@@ -167,6 +176,8 @@ impl Cache {
             failures: None,
             fenced: None,
             closed: false,
+            hits: 0,
+            misses: 0,
         };
         state.rebalance();
         let cache = Rc::new(Self {
@@ -179,6 +190,7 @@ impl Cache {
             work: Notify::new(),
             fencing: Notify::new(),
             resizes: RefCell::new(None),
+            complaints: Sparse::default(),
         });
         spawn_local(cache.clone().write_back());
         spawn_local(cache.clone().follow(events));
@@ -259,7 +271,7 @@ impl Cache {
     fn vet<T>(&self, result: Result<T>) -> Result<T> {
         result.inspect_err(|error| match error.kind() {
             Kind::Fenced => self.fence(error),
-            _ => tracing::warn!("{error}"),
+            _ => self.complaints.warn(error.kind(), error),
         })
     }
 

@@ -24,6 +24,8 @@ pub enum Mode {
 pub struct Tuning {
     /// How far it may go.
     pub mode: Mode,
+    /// Who or what has chosen that mode.
+    pub origin: &'static str,
     /// For dirty and clean data together.
     pub bytes: u64,
     /// A limit on dirty data, if it is below half of `bytes`.
@@ -38,6 +40,7 @@ impl Default for Tuning {
     fn default() -> Self {
         Self {
             mode: Mode::Auto,
+            origin: "it is the default",
             bytes: 128 << 20,
             dirty_bytes_max: u64::MAX,
             dirty_age_max: Duration::from_secs(1),

@@ -50,12 +50,19 @@ impl Cache {
             state.check()?;
             let window = state.ahead.observe(&range);
             if state.holds(&range) && self.disk.is_current() {
+                state.hits += 1;
                 return Ok(state.hit(&range));
             }
             (window, state.dirty.runs(&range).map(|(offset, data)| (offset, data.to_vec())).collect::<Vec<_>>())
         };
         let scan = window.is_some() || range.end - range.start >= SCAN_BYTES;
-        let stored = self.fetch(&range, window, if scan { Priority::Spare } else { Priority::Normal }).await?;
+        let (stored, was_ahead) =
+            self.fetch(&range, window, if scan { Priority::Spare } else { Priority::Normal }).await?;
+        if was_ahead {
+            self.state().hits += 1
+        } else {
+            self.state().misses += 1
+        }
         if dirty.is_empty() {
             return Ok(stored);
         }
@@ -64,10 +71,11 @@ impl Cache {
         Ok(data.freeze())
     }
 
-    /// What the store holds in `range`. It is kept if that is allowed, and `window` more bytes are read ahead.
-    async fn fetch(&self, range: &Range<u64>, window: Option<u64>, priority: Priority) -> Result<Bytes> {
+    /// What the store holds in `range`, and whether it was read ahead. It is kept if that is allowed, and `window` more
+    /// bytes are read ahead.
+    async fn fetch(&self, range: &Range<u64>, window: Option<u64>, priority: Priority) -> Result<(Bytes, bool)> {
         if !self.state().policy.keeps_clean || !self.disk.is_current() {
-            return self.vet(self.disk.read(range.clone()).await);
+            return Ok((self.vet(self.disk.read(range.clone()).await)?, false));
         }
         let end = range.end.next_multiple_of(PAGE_BYTES).min(self.disk.geometry().size).max(range.end);
         let pages = range.start / PAGE_BYTES * PAGE_BYTES..end;
@@ -87,6 +95,7 @@ impl Cache {
                 .filter(|_| clean.filling_bytes() < FILLING_BYTES_MAX && !memory::is_short());
             (clean.begin_fill(&pages), arrival, region)
         };
+        let was_ahead = arrival.is_some();
         let read_ahead = match (arrival, region) {
             (Some(arrival), _) => arrival.await,
             (None, Some(region)) => self.read_around(&pages, region).await,
@@ -97,7 +106,7 @@ impl Cache {
             None => self.vet(self.disk.read(pages.clone()).await),
         };
         self.state().clean.end_fill(fill, result.as_deref().unwrap_or_default(), priority);
-        Ok(result?.slice(relative(range, pages.start)))
+        Ok((result?.slice(relative(range, pages.start)), was_ahead))
     }
 
     /// Reads `pages` with the rest of their region, which is kept in room that is free. A failure is not reported.

@@ -1,6 +1,6 @@
 //! The task that sends batches to the store.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
@@ -41,6 +41,8 @@ pub(super) struct Traffic {
     in_flight: Load,
     /// Those that failed, and when to try each again.
     retries: VecDeque<(Instant, BatchId)>,
+    /// The same, also during the next attempt.
+    pub refused: BTreeSet<BatchId>,
     next_shrink: Option<Instant>,
 }
 
@@ -95,8 +97,10 @@ impl State {
             self.dirty.fail_waiters(id.span..id.span + 1, &error);
             self.failures = Some((self.failure_count() + 1, error));
             self.traffic.retries.push_back((Instant::now() + RETRY_AFTER, id));
+            self.traffic.refused.insert(id);
             return;
         }
+        self.traffic.refused.remove(&id);
         let batch = self.dirty.sealed(id);
         let adopt = self.policy.keeps_clean && load.pages <= load.extents * SCATTERED_PAGES_MAX;
         self.clean.absorb(batch, &self.dirty.slots, adopt);

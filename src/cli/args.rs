@@ -9,6 +9,7 @@ use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 use super::bench::BenchArgs;
 use super::device::{MapArgs, StateArgs, TargetArgs};
 use super::encryption::EncryptionArgs;
+use super::stats::StatsArgs;
 use super::store::StoreArgs;
 use super::volume::{MountArgs, ProvisionArgs};
 use crate::cache::Mode;
@@ -88,6 +89,9 @@ pub enum Command {
         #[command(flatten)]
         state: StateArgs,
     },
+    /// Show what each mapping or export is doing, and why its I/O is waiting or has failed
+    #[command(after_help = "Examples:\n  nbd stats /dev/nbd0 --watch\n  nbd stats --format prometheus")]
+    Stats(StatsArgs),
     /// Map an image, give it a file system if it is blank, mount it, and print the device
     #[command(
         after_help = "Examples:\n  nbd mount rbd/disk /mnt/disk --fs-type xfs\n  nbd mount -f pv.yaml secret.yaml /mnt/rescue --read-only"
@@ -153,6 +157,8 @@ pub enum Command {
     },
     #[command(hide = true)]
     SyncDevice { device: Device },
+    #[command(hide = true)]
+    Udev { device: Device },
 }
 
 #[derive(Args)]
@@ -265,6 +271,8 @@ pub struct ServeArgs {
     pub allow_remote: bool,
     #[command(flatten)]
     pub encryption: EncryptionArgs,
+    #[command(flatten)]
+    pub state: StateArgs,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -99,7 +99,7 @@ fn block_size(text: &str) -> Result<u64> {
     }
 }
 
-fn duration(text: &str) -> Result<Duration> {
+pub fn duration(text: &str) -> Result<Duration> {
     match text.trim().trim_end_matches('s').parse() {
         Ok(seconds @ 0.01..=86_400.0) => Ok(Duration::from_secs_f64(seconds)),
         _ => bail!(Invalid, "expected a number of seconds, from 0.01 to a day"),
@@ -242,15 +242,12 @@ impl Summary {
 
     fn table(&self) -> String {
         let heads = ["path", "IOPS", "MiB/s", "CPU µs/op", "p50 µs", "p90 µs", "p99 µs", "p99.9 µs", "max µs"];
-        let figure = |value: f64| {
-            if value < 99.95 { format!("{value:.1}") } else { HumanCount(value.round() as u64).to_string() }
-        };
         let mut lines = vec![heads.map(String::from).to_vec()];
         lines.extend(self.paths.iter().map(|row| {
             let Latencies { p50, p90, p99, p99_9, max } = row.latency_us;
             let figures =
                 [row.iops, row.bytes_per_second / MIB as f64, row.cpu_us_per_request, p50, p90, p99, p99_9, max];
-            [row.path.name().into()].into_iter().chain(figures.map(figure)).collect()
+            [row.path.name().into()].into_iter().chain(figures.map(output::figure)).collect()
         }));
         format!("{}\n\n{}", self.title(), output::columns(&lines, 1))
     }

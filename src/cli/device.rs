@@ -16,6 +16,7 @@ use crate::kernel::{self, Device, Timeouts, process};
 use crate::log;
 use crate::mapping::{self, Host, Invocation, Place, Program, Request, StateDir, Target, Unmapped};
 use crate::spec::Spec;
+use crate::stats::Exports;
 use crate::store::Store;
 
 const STATE_DIR: &str = "/run/nbd";
@@ -74,9 +75,9 @@ pub struct MapArgs {
     state: StateArgs,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct StateArgs {
-    /// Where mappings keep their state and their dirty pages; best on a tmpfs [default: /run/nbd]
+    /// Where mappings keep their state and their dirty pages, and exports are found; best on a tmpfs [default: /run/nbd]
     #[arg(long, env = "NBD_STATE_DIR", value_name = "DIR")]
     state_dir: Option<PathBuf>,
 }
@@ -102,6 +103,13 @@ pub struct TargetArgs {
 }
 
 impl StateArgs {
+    /// Where the servers of `serve` are found. Users other than root cannot write to the usual folder.
+    pub fn exports(&self) -> Result<Exports> {
+        let user = nix::unistd::geteuid();
+        let default = if user.is_root() { STATE_DIR.into() } else { format!("/tmp/nbd-{user}") };
+        Ok(Exports(std::path::absolute(self.state_dir.clone().unwrap_or(default.into()))?))
+    }
+
     /// The mappings of this host. One whose command line names no pool is taken to be in `store`'s default pool.
     pub fn host(self, store: Store) -> Result<Host> {
         let grammar = Grammar::new();
@@ -179,11 +187,20 @@ pub fn usable(log: log::Target) -> log::Target {
     log
 }
 
+/// A device by its node, or by a link to that.
+pub fn device_named(path: &str) -> Result<Device> {
+    path.parse().or_else(|malformed| match std::fs::canonicalize(path) {
+        Ok(node) => node.to_string_lossy().parse(),
+        Err(_) if path.starts_with(mapping::LINKS) => bail!(NotFound, "{path} is not mapped; see `nbd list-mapped`"),
+        Err(_) => Err(malformed),
+    })
+}
+
 impl TargetArgs {
     fn resolve(self, store: StoreArgs) -> Result<(Host, Target, Option<Duration>)> {
         let store = store.without_key()?;
         let target = if self.target.starts_with("/dev/") {
-            let device = self.target.parse()?;
+            let device = device_named(&self.target)?;
             if let Some(other) = self.device.filter(|other| *other != device) {
                 bail!(Invalid, "both {device} and {other} are named");
             }

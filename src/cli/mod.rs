@@ -7,6 +7,7 @@ mod encryption;
 mod output;
 mod plot;
 mod serve;
+mod stats;
 mod store;
 mod volume;
 mod words;
@@ -111,6 +112,7 @@ fn run(arguments: &[OsString]) -> Result<i32> {
         Command::Detach(target) => device::detach(store, target)?,
         Command::Restart(target) => device::restart(store, target)?,
         Command::ListMapped { format, pretty_format, state } => device::list(store, state, format, pretty_format)?,
+        Command::Stats(args) => stats::stats(store, args)?,
         Command::Provision(args) => volume::provision(store, args)?,
         Command::Mount(args) => volume::mount(store, args)?,
         Command::Umount { dir, state } => volume::umount(store, state, dir)?,
@@ -144,6 +146,7 @@ fn run(arguments: &[OsString]) -> Result<i32> {
             removed?;
         }
         Command::Worker { folder, encrypted } => return mapping::work(folder, encrypted),
+        Command::Udev { device } => print(&output::udev(mapping::link_of(device)?))?,
         Command::SyncDevice { device } => mapping::sync_device(device)?,
     }
     Ok(0)

@@ -1,5 +1,8 @@
 //! What commands print.
 
+use std::path::PathBuf;
+
+use indicatif::HumanCount;
 use serde::Serialize;
 use serde_json::ser::{PrettyFormatter, Serializer};
 
@@ -69,6 +72,11 @@ pub fn columns(lines: &[impl AsRef<[String]>], texts: usize) -> String {
         .collect()
 }
 
+/// A number for a table, with a decimal if it is small.
+pub fn figure(value: f64) -> String {
+    if value < 99.95 { format!("{value:.1}") } else { HumanCount(value.round() as u64).to_string() }
+}
+
 pub fn pretty_json(value: &impl Serialize) -> Result<String> {
     let mut text = Vec::new();
     value.serialize(&mut Serializer::with_formatter(&mut text, PrettyFormatter::with_indent(b"    ")))?;
@@ -92,6 +100,14 @@ fn xml(rows: Vec<Row>, pretty: bool) -> Result<String> {
     }
     Devices { device: rows }.serialize(serializer).map_err(|error| Error::new(Kind::Invalid, error))?;
     Ok(text + if pretty { "\n\n" } else { "" })
+}
+
+/// The property by which systemd learns that a device has this link. It splits and unquotes the value as a shell would.
+pub fn udev(link: Option<PathBuf>) -> String {
+    let escape = |c: char| if " '\"\\".contains(c) { format!("\\{c}") } else { c.into() };
+    let line =
+        |link: PathBuf| format!("SYSTEMD_ALIAS={}\n", link.to_string_lossy().chars().map(escape).collect::<String>());
+    link.map(line).unwrap_or_default()
 }
 
 pub fn info(info: &Info, format: InfoFormat) -> Result<String> {

@@ -1,6 +1,7 @@
 //! `nbd serve`.
 
 use std::net::ToSocketAddrs;
+use std::sync::Arc;
 
 use futures_util::FutureExt;
 
@@ -11,6 +12,7 @@ use crate::error::{Context, Result, bail};
 use crate::log;
 use crate::server::{Address, Listener, Stop};
 use crate::stack::{Config, Stack, budget, event_loop};
+use crate::stats::Exports;
 use crate::store::Store;
 
 pub fn serve(store: Store, args: ServeArgs) -> Result<()> {
@@ -20,16 +22,21 @@ pub fn serve(store: Store, args: ServeArgs) -> Result<()> {
     };
     let encryption = args.encryption.resolve()?;
     let (config, log) = args.export.resolve(store, log::Target::Stderr)?;
-    let _log = log::start(&log, &config.spec)?;
-    event_loop(run(&config, encryption, &address))
+    let (_log, exports) = (log::start(&log, &config.spec)?, args.state.exports()?);
+    // Log rotation sends it, and must not cost the dirty data. The file is opened anew for each line anyway.
+    signal_hook::flag::register(signal_hook::consts::SIGHUP, Arc::default())?;
+    event_loop(run(&config, encryption, &address, &exports))
 }
 
-async fn run(config: &Config, encryption: Option<Encryption>, address: &Address) -> Result<()> {
+async fn run(config: &Config, encryption: Option<Encryption>, address: &Address, exports: &Exports) -> Result<()> {
     let stack = Stack::open(config, config.access(), |tuning| Slots::anonymous(tuning.bytes)).await?;
     let stack = stack.complete(&config.spec, encryption).await?;
+    let mut beacon = None;
     let served = async {
         let stop = Stop::on_signal()?;
         let listener = Listener::bind(address).await?;
+        let joined = exports.join(stack.sampler(&config.spec, Some(listener.address()?.to_string())));
+        beacon = joined.inspect_err(|error| tracing::warn!("`nbd stats` will not show this export: {error}")).ok();
         tracing::info!("listening on {}", listener.address()?);
         let lift_limits = stack.limit_lifter();
         tokio::task::spawn_local(stop.clone().wait().map(|()| lift_limits()));

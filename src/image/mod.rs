@@ -8,6 +8,7 @@ mod layout;
 mod object_map;
 mod open;
 mod parent;
+mod status;
 mod steward;
 
 use std::cell::{Cell, RefCell};
@@ -30,6 +31,7 @@ pub use steward::Hook;
 use self::layout::Piece;
 use self::object_map::ObjectMap;
 use self::parent::{Copies, Parent};
+use self::status::Operations;
 use crate::disk::{Clear, Disk, Durability, Extent, Geometry, Run, concat, finish_all, for_each_bounded, relative};
 use crate::error::{Error, Result, bail};
 use crate::store::rbd::ObjectState;
@@ -51,6 +53,8 @@ pub struct Image {
     map: RefCell<Option<Rc<ObjectMap>>>,
     parent: RefCell<Option<Rc<Parent>>>,
     copies: Copies,
+    /// A parent shares its child's.
+    operations: Rc<Operations>,
     /// Why the objects cannot be believed for now.
     unreadable: RefCell<Option<Error>>,
     /// Fires after the header has been read again.
@@ -76,6 +80,7 @@ impl Image {
             map,
             parent,
             copies,
+            operations: Rc::default(),
             unreadable,
             refreshed: Notify::new(),
             steward,
@@ -152,7 +157,12 @@ impl Image {
     }
 
     async fn read_object(&self, object: u64, part: Range<u64>) -> Result<Option<Bytes>> {
-        if self.exists(object) == Some(false) { Ok(None) } else { self.objects.read(object, part).await }
+        if self.exists(object) == Some(false) {
+            return Ok(None);
+        }
+        let running = self.operations.read.start();
+        let result = self.objects.read(object, part).await;
+        running.end(if let Ok(Some(data)) = &result { data.len() as u64 } else { 0 }, result)
     }
 
     async fn read_pieces(&self, range: &Range<u64>, parent: Option<&Parent>) -> Result<Bytes> {
@@ -193,11 +203,11 @@ impl Image {
 
     /// The map is updated first, so that it never hides a change, whenever we die.
     async fn apply(&self, object: u64, change: Change, if_absent: IfAbsent) -> Result<bool> {
-        let Some(map) = self.map() else { return self.objects.change(object, change, if_absent).await };
+        let Some(map) = self.map() else { return self.commit(object, change, if_absent).await };
         let removes = matches!(change, Change::Remove);
         map.set(object, if removes { ObjectState::Removing } else { ObjectState::Written }).await?;
         self.confirm().await?;
-        let applied = self.objects.change(object, change, if_absent).await?;
+        let applied = self.commit(object, change, if_absent).await?;
         if removes {
             map.set(object, ObjectState::Absent).await?;
         }

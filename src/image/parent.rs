@@ -10,6 +10,7 @@ use tokio::sync::{OnceCell, Semaphore};
 
 use super::object_map::ObjectMap;
 use super::open::{check_supported, objects};
+use super::status::Operations;
 use super::{Image, Layout};
 use crate::disk::{Disk, Extent, concat, finish_all, overlap, relative, split, total_bytes};
 use crate::error::{Context, Result};
@@ -31,15 +32,18 @@ pub struct Parent {
 }
 
 impl Parent {
-    /// The parent that `revision` names, with all of its ancestors. `current` is reused as far as it fits.
-    pub async fn follow(current: Option<Rc<Self>>, child: &Header, revision: &Revision) -> Result<Option<Rc<Self>>> {
+    /// The parent that `revision` names, with all of its ancestors. The one that `image` has is reused as far as it fits.
+    pub async fn follow(image: &Image, child: &Header, revision: &Revision) -> Result<Option<Rc<Self>>> {
         let Some((spec, overlap)) = revision.parent.clone().filter(|(_, overlap)| *overlap > 0) else {
             return Ok(None);
         };
+        let current = image.parent.borrow().clone();
         let image = match current.filter(|current| current.spec == spec) {
             Some(current) if current.overlap == overlap => return Ok(Some(current)),
             Some(current) => current.image.clone(),
-            None => Box::pin(open(child, &spec)).await.context(|| format!("cannot open its parent {spec}"))?,
+            None => Box::pin(open(child, &spec, image.operations.clone()))
+                .await
+                .context(|| format!("cannot open its parent {spec}"))?,
         };
         Ok(Some(Rc::new(Self { spec, overlap: overlap.min(image.size.get()), image })))
     }
@@ -71,14 +75,14 @@ impl Parent {
 
 /// A parent is found by ids, since it may have been renamed or trashed, and its snapshot deleted. It cannot change,
 /// so it needs no watch.
-async fn open(child: &Header, spec: &ParentSpec) -> Result<Rc<Image>> {
+async fn open(child: &Header, spec: &ParentSpec, operations: Rc<Operations>) -> Result<Rc<Image>> {
     let header = child.parent(spec)?;
     let revision = header.revision(spec.snapshot).await?;
     check_supported(&revision, true)?;
     let (layout, data) = objects(&header, spec.snapshot, &revision).await?;
-    let image = Image::new(data, layout, revision.size, true, None);
+    let image = Image { operations, ..Image::new(data, layout, revision.size, true, None) };
     image.map.replace(ObjectMap::of_snapshot(&header, spec.snapshot, &revision, layout).await?);
-    image.parent.replace(Parent::follow(None, &header, &revision).await?);
+    image.parent.replace(Parent::follow(&image, &header, &revision).await?);
     Ok(image.into())
 }
 
@@ -155,7 +159,7 @@ impl Image {
         }
         // The head's map is marked only afterwards, by the change itself. A flatten skips what that map says exists,
         // and the copy may wait long for space. Until it is changed, the object reads the same as if it were absent.
-        self.objects.change(object, Change::CopyUp(extents), IfAbsent::Create).await.map(drop)
+        self.commit(object, Change::CopyUp(extents), IfAbsent::Create).await.map(drop)
     }
 
     /// The parent's data behind `object`, at the object's offsets, but for its zeros.

@@ -6,12 +6,12 @@ mod netlink;
 pub mod process;
 
 use std::fs::{self, File};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::{Duration, Instant};
-use std::{fmt, thread};
+use std::{fmt, io, thread};
 
 use serde::{Deserialize, Serialize};
 use tracing::warn;
@@ -272,6 +272,11 @@ impl Device {
         let _ = File::open(self.path());
     }
 
+    /// Has udev look at it again, if there is one and sysfs can be written.
+    pub fn announce_change(self) {
+        let _ = fs::write(self.sysfs("uevent"), "change");
+    }
+
     /// Whether it, or a partition of it, is mounted or otherwise claimed.
     pub fn is_claimed(self) -> bool {
         is_claimed(&self.path())
@@ -317,7 +322,7 @@ impl FromStr for Device {
 /// Whether a block device of any kind, or a partition of it, is mounted or otherwise claimed.
 pub fn is_claimed(node: &Path) -> bool {
     let opened = File::options().read(true).custom_flags(nix::libc::O_EXCL).open(node);
-    opened.is_err_and(|error| error.kind() == std::io::ErrorKind::ResourceBusy)
+    opened.is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy)
 }
 
 /// Whether `done` came true within `time`. The kernel announces little of what we wait for.
@@ -330,4 +335,10 @@ pub fn wait_until(time: Duration, mut done: impl FnMut() -> bool) -> bool {
         thread::sleep(Duration::from_millis(5));
     }
     true
+}
+
+/// Runs `act` with a short path for a file in `folder`, as a socket needs.
+pub fn by_short_path<T>(folder: &Path, name: &str, act: impl FnOnce(&str) -> io::Result<T>) -> io::Result<T> {
+    let folder = File::open(folder)?;
+    act(&format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()))
 }

@@ -153,7 +153,7 @@ impl Folder {
         process::command_line(pid).iter().any(|word| Path::new(word).file_name() == self.0.file_name())
     }
 
-    fn has_worker(&self) -> bool {
+    pub fn has_worker(&self) -> bool {
         is_locked(&self.0.join(WORKER_FILE))
     }
 

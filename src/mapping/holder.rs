@@ -21,7 +21,7 @@ use super::folder::{Folder, Record, StateDir, Subject};
 use super::hook::Program;
 use super::orders::{Command, Ready, Role};
 use super::supervisor::Supervisor;
-use super::{HOLDER_VARIABLE, THIS_BINARY, socket, systemd, untied};
+use super::{HOLDER_VARIABLE, THIS_BINARY, link, socket, systemd, untied};
 use crate::crypt::Encryption;
 use crate::error::{Context, Result, bail};
 use crate::image::Lookup;
@@ -174,7 +174,9 @@ fn open(crew: &mut Crew, socket: &UnixStream, role: Role, lookup: Lookup) -> Res
 fn start(crew: &mut Crew, folder: &Folder, worker: &mut Worker, record: &Record) -> Result<()> {
     folder.write_record(record)?;
     worker.tell(&Command::Serve(record.clone().into()));
-    crew.answer(worker)?.map(drop).or_else(|status| bail!(Io, "the worker ended at once ({status}); see the log"))
+    crew.answer(worker)?.or_else(|status| bail!(Io, "the worker ended at once ({status}); see the log"))?;
+    link::publish(record.device).unwrap_or_else(|error| warn!("{error}"));
+    Ok(())
 }
 
 fn describe(

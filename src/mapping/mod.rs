@@ -2,18 +2,20 @@
 //!
 //! A mapping is two processes and a folder. The *holder* is what `map` leaves behind: it connects the device, so its
 //! pid is the one in sysfs, and never talks to Ceph. Its child, the *worker*, serves the I/O, and is replaced if it dies.
-//! The folder says which
-//! image the device is, and keeps the worker's dirty pages. `unmap` needs neither process to be alive.
+//! The folder says which image the device is, and keeps the worker's dirty pages. `unmap` needs neither process to be
+//! alive.
 
 mod attach;
 mod channel;
 mod crew;
 mod folder;
+mod health;
 mod holder;
 mod hook;
 mod host;
 mod label;
 mod lineage;
+mod link;
 mod orders;
 mod restart;
 mod socket;
@@ -24,9 +26,11 @@ mod worker;
 
 pub use attach::check_vacant;
 pub use folder::StateDir;
+pub use health::Restarts;
 pub use holder::{Place, Request, hold, hold_if_asked, map, map_on_behalf};
 pub use hook::Program;
 pub use host::{Host, Invocation, Mapping, Target};
+pub use link::{LINKS, link_of};
 pub use restart::restart;
 pub use unmap::{Unmapped, detach, sync_device, unmap};
 pub use worker::work;

@@ -1,7 +1,6 @@
 //! `restart`, and the socket in a mapping's folder by which it reaches the holder.
 
-use std::fs::{self, File};
-use std::os::fd::AsRawFd;
+use std::fs;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::thread;
@@ -22,10 +21,8 @@ pub struct Wish {
     pub patience: Duration,
 }
 
-/// A socket's path must be short, and the folder's need not be.
 fn at_socket<T>(folder: &Folder, act: impl FnOnce(&str) -> std::io::Result<T>) -> Result<T> {
-    let folder = File::open(&folder.0)?;
-    Ok(act(&format!("/proc/self/fd/{}/control", folder.as_raw_fd()))?)
+    Ok(kernel::by_short_path(&folder.0, "control", act)?)
 }
 
 /// Passes on each wish, with the channel for its answer.

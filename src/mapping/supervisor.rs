@@ -16,7 +16,7 @@ use super::folder::{Folder, Record};
 use super::holder::Request;
 use super::orders::{Command, Ending, Report, Role};
 use super::restart::Wish;
-use super::socket;
+use super::{link, socket};
 use crate::error::{Context, Kind, Result, bail};
 use crate::image::Lookup;
 use crate::kernel::{Interface, Timeouts};
@@ -49,6 +49,7 @@ impl Supervisor<'_> {
             let reattach = if folder.obstacle().is_some() { Duration::ZERO } else { self.request.timeouts.reattach };
             socket::abandon(*device, Timeouts { reattach, ..self.request.timeouts });
         }
+
         self.request.hook.iter().for_each(|hook| hook.thaw(folder, *device));
         match &ended {
             Ok(_) if self.record.is_connected() => {
@@ -63,6 +64,7 @@ impl Supervisor<'_> {
                 error!("{error}; with {unstored} of writes not stored, the device fails until `attach` or `unmap`");
             }
         }
+        link::tidy(*device);
         ended.map(drop)
     }
 

@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use super::folder::Folder;
 use super::host::{Host, Mapping, Owner, Target};
 use super::label::Label;
-
+use super::link;
 use crate::error::{Context, Result, bail};
 use crate::kernel::{self, Device, process, wait_until};
 use crate::spec::human_size;
@@ -40,7 +40,11 @@ pub fn unmap(host: &Host, target: &Target, force: bool, patience: Duration) -> R
         }
         let folder = if let Owner::Ours(folder, _) = &mapping.owner { Some(folder) } else { None };
         folder.map(|folder| folder.mark_ending(true)).transpose()?;
-        device.disconnect().inspect_err(|_| drop(folder.map(|folder| folder.mark_ending(false))))?;
+        // A /dev that we cannot change must not keep the device mapped.
+        let _ = link::withdraw(device);
+        device
+            .disconnect()
+            .inspect_err(|_| drop((folder.map(|folder| folder.mark_ending(false)), link::publish(device))))?;
     }
     let mut loss = matches!(drain, Drain::Failed | Drain::TimedOut).then(|| "its last flush failed".to_owned());
     let has_ended = |time| wait_until(time, || !mapping.has_process());
@@ -61,6 +65,7 @@ pub fn unmap(host: &Host, target: &Target, force: bool, patience: Duration) -> R
         }
     }
     device.tidy();
+    link::tidy(device);
     if let Owner::Ours(folder, _) = &mapping.owner {
         let failure = loss_in(folder);
         folder.remove()?;

@@ -21,6 +21,7 @@ use tracing::{error, info, warn};
 
 use super::channel::Channel;
 use super::folder::{Folder, Record};
+use super::health::{Restarts, waiting};
 use super::hook::Runner;
 use super::label::Label;
 use super::orders::{Command, Ending, Order, Ready, Report, Role};
@@ -88,8 +89,16 @@ impl Worker {
         socket.set_nonblocking(true)?;
         let socket = Socket::new(socket)?;
         let is_relief = self.order.role == Role::Relief;
+        let (mut restarts, mut starting) = (Restarts::default(), None);
         if !is_relief {
             self.folder.enlist_worker()?;
+            starting =
+                self.folder.beacon(|| waiting("starting", "its worker is opening the image, and recovering writes"));
+        }
+        match self.order.role {
+            Role::First => {}
+            Role::Heir { .. } if !self.folder.clients().is_empty() => restarts.unplanned = 1,
+            Role::Heir { .. } | Role::Relief => restarts.planned = 1,
         }
         // A directory store's image has one writer at a time, and opens at once.
         let opens_early = !is_relief || self.order.config.store.directory().is_none();
@@ -127,6 +136,9 @@ impl Worker {
             stack.keep_lock().await?;
         }
         self.label(&record, self.dirty_file.get().is_some());
+        drop(starting);
+        let _beacon = self.folder.beacon(stack.sampler(&record.subject.spec, None));
+        self.folder.count_restarts(restarts);
         info!("mapped on {}", record.device);
         spawn_local(follow_resizes(*record.clone(), Rc::downgrade(&stack.top), stack.cache.resizes()));
         if let Some(hook) = self.hook.clone() {
@@ -173,7 +185,8 @@ impl Worker {
         let may_write = !self.order.config.read_only && !self.order.config.spec.is_snapshot();
         if self.order.state_is_fleeting && tuning.mode == Mode::Auto && may_write {
             info!("writing through; for write-back, set NBD_STATE_DIR to a tmpfs folder that outlives this container");
-            tuning.mode = Mode::Writethrough;
+            (tuning.mode, tuning.origin) =
+                (Mode::Writethrough, "the state folder may not outlive this container; set NBD_STATE_DIR");
         }
         if !may_write || !matches!(tuning.mode, Mode::Auto | Mode::Writeback) {
             return Slots::anonymous(tuning.bytes);
@@ -185,11 +198,10 @@ impl Worker {
         });
         slots.or_else(|error| {
             warn!(
-                "no room for dirty pages in {}, so every write waits for the store: {error}",
+                "no room for dirty pages in {}, so every write waits for the store: {error}; make room or set NBD_STATE_DIR, and run `nbd restart`",
                 self.folder.0.display()
             );
-
-            tuning.mode = Mode::Writethrough;
+(tuning.mode, tuning.origin) = (Mode::Writethrough, "the state folder has no room for dirty pages");
             Slots::anonymous(tuning.bytes)
         })
     }

@@ -60,6 +60,10 @@ impl Limiter {
         true
     }
 
+    pub fn has_queue(&self) -> bool {
+        self.queued.get() > 0
+    }
+
     /// Returns when the request may go ahead.
     pub async fn admit(&self, operation: Operation, bytes: u64) {
         if self.buckets.borrow().is_empty() && self.queued.get() == 0 {

@@ -18,6 +18,7 @@ use self::limiter::Limiter;
 use self::limits::{Limit, Operation};
 use crate::disk::{Clear, Disk, Durability, Extent, Geometry, Run, total_bytes};
 use crate::error::Result;
+use crate::meter::Wait;
 
 /// A disk whose requests wait for their share.
 pub struct Throttle {
@@ -29,6 +30,11 @@ impl Throttle {
     /// With no limits yet.
     pub fn new(disk: Rc<dyn Disk>) -> Self {
         Self { disk, limiter: Limiter::default() }
+    }
+
+    /// Whether requests are waiting here.
+    pub fn wait_reason(&self) -> Option<Wait> {
+        self.limiter.has_queue().then(|| Wait::new("qos", "the image has reached one of its rbd_qos_* limits"))
     }
 
     /// Lets all requests pass.

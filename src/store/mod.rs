@@ -108,6 +108,11 @@ pub trait Objects {
         false
     }
 
+    /// Why operations have been waiting for seconds, if they have.
+    fn stall(&self) -> Option<&'static str> {
+        None
+    }
+
     /// Whether the object is there.
     async fn exists(&self, object: u64) -> Result<bool>;
 

@@ -9,6 +9,7 @@ mod presence;
 mod quiesce;
 mod refresh;
 mod responder;
+mod standing;
 mod succession;
 mod tenure;
 
@@ -22,7 +23,6 @@ use futures_util::future::{LocalBoxFuture, Shared};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_local;
 use tokio::time::{Instant, timeout_at};
-use tracing::warn;
 
 pub use quiesce::Hook;
 
@@ -144,6 +144,8 @@ impl Steward {
                 tenures: 0.into(),
                 watch_lost: false.into(),
                 seat: Default::default(),
+                standing: Default::default(),
+                complaints: Default::default(),
             };
             Image::new(data, layout, revision.size, access.read_only, Some(Handle(Rc::new(presence))))
         });
@@ -198,14 +200,16 @@ impl Steward {
         (steward.upstream, events) = Upstream::channel();
         steward.sharing = Sharing::Yielded;
         spawn_local(probe(presence.clone(), steward.probing.clone()));
-
+        steward.publish(None);
         spawn_local(steward.run(inbox));
         Ok((image, events))
     }
 
     async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<News>) {
         loop {
-            let wake = match self.reconcile().await {
+            let reconciled = self.reconcile().await;
+            self.publish(reconciled.as_ref().err());
+            let wake = match reconciled {
                 Ok(()) => self.lock_deadline(),
                 Err(error) => self.fail(error).await,
             };
@@ -298,10 +302,9 @@ impl Steward {
             self.presence.owns_lock.set(false);
             self.presence.lease.conclude(self.presence.lease.begin(), Err(error.clone()));
             self.probing.set(false);
-
             Event::Fenced(error.clone())
         } else {
-            warn!("writes are paused: {error}");
+            self.presence.complaints.warn(error.kind(), format_args!("writes are paused: {error}"));
             Event::Pause
         };
         let _ = self.upstream.send(event).await;

@@ -2,21 +2,23 @@
 //!
 //! It runs apart from the steward, which may be waiting for a drain that in turn waits for the lease.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use tokio::sync::Mutex;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::timeout;
-use tracing::{info, warn};
+use tracing::info;
 
 use super::lease::Lease;
+use super::standing::Standing;
 use super::{News, RETRY_AFTER};
 use crate::error::{Context, Kind, Result, bail};
 use crate::image::Image;
 use crate::image::open::check_supported;
 use crate::image::parent::Parent;
+use crate::log::Sparse;
 use crate::store::rados::{Locker, Registration, Watch};
 use crate::store::rbd::{DataObjects, Features, HEAD, Header, Message, Peer, Revision};
 
@@ -42,6 +44,9 @@ pub struct Presence {
     pub watch_lost: Cell<bool>,
     /// Held during each operation on the watch or the lock, since the lock's cookie must name the watch.
     pub seat: Mutex<Seat>,
+    /// For onlookers.
+    pub standing: RefCell<Standing>,
+    pub complaints: Sparse,
 }
 
 #[derive(Default)]
@@ -80,8 +85,8 @@ impl Presence {
             // It was built while we were away, and the writes that have waited for us will not be in it.
             self.header.invalidate_map(HEAD, revision.features).await?;
         }
-        let current = image.parent.borrow().clone();
-        let readable = match Parent::follow(current, &self.header, &revision).await {
+
+        let readable = match Parent::follow(&image, &self.header, &revision).await {
             Err(error) if matches!(error.kind(), Kind::Fenced | Kind::TimedOut | Kind::Io) => return Err(error),
             parent => parent.map(|parent| drop(image.parent.replace(parent))),
         };
@@ -151,7 +156,7 @@ impl Presence {
             let _ = timeout(pause, self.lease.doubted()).await;
             match self.renew().await {
                 Err(error) if error.kind() == Kind::Fenced => return drop(self.steward.send(News::Fenced)),
-                Err(error) => warn!("{error}"),
+                Err(error) => self.complaints.warn(error.kind(), error),
                 Ok(()) => {}
             }
         }

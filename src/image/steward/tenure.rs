@@ -196,7 +196,9 @@ impl Steward {
     }
 
     fn refuse_claims(&mut self, reason: String) -> Duration {
-        self.answer_claims(&Err(Error::new(Kind::ReadOnly, format!("cannot write: {reason}"))));
+        let refusal = Error::new(Kind::ReadOnly, format!("cannot write: {reason}"));
+        self.answer_claims(&Err(refusal.clone()));
+        self.presence.standing.borrow_mut().refusal = Some(refusal);
         if self.wants_lock() { ASK_AGAIN_AFTER } else { Duration::ZERO }
     }
 

@@ -131,6 +131,10 @@ impl Objects for DataObjects {
         !self.view.borrow().0.ids.is_empty()
     }
 
+    fn stall(&self) -> Option<&'static str> {
+        self.stalls.reason.get()
+    }
+
     async fn exists(&self, object: u64) -> Result<bool> {
         let name = self.name(object)?;
         let _entered = (self.cluster().enter(Lane::Read, 0).await, self.stalls.enter());

@@ -16,6 +16,8 @@ const PERIOD: Duration = Duration::from_secs(3);
 pub struct Stalls {
     period: Cell<usize>,
     in_flight: [Cell<usize>; 2],
+    /// What the log has last said, while it holds.
+    pub reason: Cell<Option<&'static str>>,
 }
 
 /// An operation in flight.
@@ -40,6 +42,14 @@ impl Stalls {
         Entered(count)
     }
 
+    fn announce(&self, reason: Option<&'static str>) {
+        match reason {
+            _ if self.reason.replace(reason) == reason => {}
+            Some(reason) => warn!("I/O is waiting: {reason}"),
+            None => info!("I/O is moving again"),
+        }
+    }
+
     /// Starts a new period, unless an operation has outlasted the whole of this one.
     fn is_stalled(&self) -> bool {
         let previous = 1 - self.period.get();
@@ -52,28 +62,22 @@ impl Stalls {
 }
 
 async fn report(stalls: Weak<Stalls>, cluster: &'static Cluster, pool: i64) {
-    let mut reported = None;
-    while let Some(stalled) = stalls.upgrade().map(|stalls| stalls.is_stalled()) {
+    while let Some(stalls) = stalls.upgrade() {
         let mut reason = None;
-        if stalled {
+        if stalls.is_stalled() {
             // The question is not asked again while the monitors are away, as each would keep a thread waiting.
             let mut full = std::pin::pin!(cluster.is_full(pool));
             reason = Some(match timeout(PERIOD, &mut full).await {
                 Ok(Ok(true)) => "the pool is full or over its quota; discards still go through",
                 Ok(_) => "the OSDs do not answer; see `ceph status`",
                 Err(_) => {
-                    warn!("I/O is waiting: neither the OSDs nor the monitors answer");
+                    stalls.announce(Some("neither the OSDs nor the monitors answer"));
                     let _ = full.await;
                     continue;
                 }
             });
         }
-        match reason {
-            _ if reason == reported => {}
-            Some(reason) => warn!("I/O is waiting: {reason}"),
-            None => info!("I/O is moving again"),
-        }
-        reported = reason;
+        stalls.announce(reason);
         sleep(PERIOD).await;
     }
 }

@@ -1,6 +1,8 @@
-//! An image with its cache, its decryption and its limits on top: what `serve` and a mapping's worker export.
+//! An image with its cache, its decryption, its limits and its meters on top: what `serve` and a mapping's worker export.
 
-use std::ffi::CStr;
+mod sampler;
+mod tuning;
+
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -11,18 +13,16 @@ use tokio::time::timeout;
 use crate::cache::{Cache, Mode, Slots, Tuning};
 use crate::crypt::{Crypt, Encryption, Key, unlock};
 use crate::disk::Disk;
-use crate::error::{Context, Kind, Result, bail};
+use crate::error::{Context, Kind, Result};
 use crate::image::{self, Access, Client, Identity, Image, Opened};
-use crate::limits::{CACHE_BYTES_MAX, CACHE_BYTES_MIN, MIB};
+use crate::log::Sparse;
 use crate::qos::{Limits, Throttle};
 use crate::server::Budget;
-use crate::spec::{Spec, parse_size};
+use crate::spec::Spec;
+use crate::stats::{Metered, Requests};
 use crate::store::Store;
 use crate::store::rbd::{Settings, SettingsSource};
 
-/// Ceph's built-in values. They suit librbd's cache, so they count as not set.
-const CEPH_CACHE_BYTES: u64 = 32 * MIB;
-const CEPH_DIRTY_BYTES: u64 = 24 * MIB;
 /// Nobody announces a change of a pool's options, or of the monitors'.
 const SETTINGS_PERIOD: Duration = Duration::from_secs(30);
 
@@ -66,6 +66,7 @@ pub struct Stack {
     settings: Option<(Settings, SettingsSource)>,
     /// With the task that keeps its limits up to date.
     throttle: Option<(Rc<Throttle>, JoinHandle<()>)>,
+    requests: Rc<Requests>,
 }
 
 impl Stack {
@@ -79,17 +80,27 @@ impl Stack {
         let Opened { image, identity, client, events, settings } =
             image::open(&config.store, &config.spec, access).await?;
         let cache = async {
-            let mut tuning = settings.as_ref().map_or(Ok(Tuning::default()), |(settings, _)| tuning(settings))?;
+            let mut tuning = settings.as_ref().map_or(Ok(Tuning::default()), |(settings, _)| tuning::of(settings))?;
             tuning.bytes = config.cache_bytes.unwrap_or(tuning.bytes);
-            tuning.mode = if config.cache_mode == Mode::Auto { tuning.mode } else { config.cache_mode };
+            if config.cache_mode != Mode::Auto {
+                (tuning.mode, tuning.origin) = (config.cache_mode, "--cache or NBD_CACHE says so");
+            }
             let slots = slots(&mut tuning)?;
             let cache = Cache::start(image.clone(), events, tuning, slots);
             if exclusive { image.claim().await.map(|()| cache) } else { Ok(cache) }
         };
         match cache.await.context(|| format!("cannot open {}", config.spec)) {
-            Ok(cache) => {
-                Ok(Self { image, identity, client, top: cache.clone(), cache, key: None, settings, throttle: None })
-            }
+            Ok(cache) => Ok(Self {
+                image,
+                identity,
+                client,
+                top: cache.clone(),
+                cache,
+                key: None,
+                settings,
+                throttle: None,
+                requests: Rc::default(),
+            }),
             Err(error) => {
                 let _ = image.close().await;
                 Err(error)
@@ -111,6 +122,7 @@ impl Stack {
             let follower = spawn_local(follow_limits(self.image.clone(), source, throttle.clone()));
             (self.top, self.throttle) = (throttle.clone(), Some((throttle, follower)));
         }
+        self.top = Rc::new(Metered(self.top, self.requests.clone()));
         Ok(self)
     }
 
@@ -158,46 +170,15 @@ impl Stack {
 }
 
 async fn follow_limits(image: Rc<Image>, source: SettingsSource, throttle: Rc<Throttle>) {
+    let complaints = Sparse::default();
     loop {
         let _ = timeout(SETTINGS_PERIOD, image.refreshed()).await;
         match source.read().await {
+            Err(error) if error.kind() == Kind::Fenced => return,
             Ok(settings) => throttle.set(Limits::of(&settings)),
-            Err(error) => tracing::debug!("cannot read the QoS limits: {error}"),
+            Err(error) => complaints.warn(error.kind(), format_args!("cannot read the QoS limits: {error}")),
         }
     }
-}
-
-/// What Ceph's `rbd_cache*` options ask for.
-fn tuning(settings: &Settings) -> Result<Tuning> {
-    let size = |option: &CStr, built_in: u64| -> Result<Option<u64>> {
-        let bytes = settings.parsed(option, |text| parse_size(text, 1))?;
-        Ok((bytes != built_in || settings.is_overridden(option)).then_some(bytes))
-    };
-    let (bytes, dirty) = (size(c"rbd_cache_size", CEPH_CACHE_BYTES)?, size(c"rbd_cache_max_dirty", CEPH_DIRTY_BYTES)?);
-    let enabled = settings.parsed(c"rbd_cache", |text| match text.to_ascii_lowercase().as_str() {
-        "false" | "0" => Ok(false),
-        "true" | "1" => Ok(true),
-        _ => bail!(Invalid, "{text:?} is neither true nor false"),
-    })?;
-    let dirty_age_max = settings.parsed(c"rbd_cache_max_dirty_age", |text| match text.parse() {
-        Ok(seconds @ 0.0..) => Ok(Duration::from_secs_f64(f64::min(seconds, 3600.0))),
-        _ => bail!(Invalid, "{text:?} is not a number of seconds"),
-    })?;
-    let mode = if !enabled {
-        Mode::None
-    } else if dirty == Some(0) || settings.get(c"rbd_cache_policy")? == "writethrough" {
-        Mode::Writethrough
-    } else {
-        Mode::Auto
-    };
-    let default = Tuning::default();
-    Ok(Tuning {
-        mode,
-        bytes: bytes.map_or(default.bytes, |bytes| bytes.clamp(CACHE_BYTES_MIN, CACHE_BYTES_MAX)),
-        dirty_bytes_max: dirty.filter(|bytes| *bytes > 0).unwrap_or(default.dirty_bytes_max),
-        dirty_age_max,
-        ..default
-    })
 }
 
 /// A server's budget, for which `cache` gives way. A payload may exist twice on its way to or from the store.

@@ -1,0 +1,137 @@
+//! What has happened between two samples. This is the JSON output, so programs rely on these names.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::survey::Sighting;
+use crate::mapping::Restarts;
+use crate::meter::{Tally, Wait};
+use crate::stats::Sample;
+
+#[derive(Serialize)]
+pub struct Report {
+    pub image: String,
+    pub device: Option<String>,
+    pub address: Option<String>,
+    pub state: &'static str,
+    pub waiting: Option<Wait>,
+    pub failed: Option<String>,
+    pub last_error: Option<String>,
+    /// `None` without a server, and so is all else that only a server knows.
+    pub uptime_seconds: Option<f64>,
+    pub interval_seconds: f64,
+    pub lock: Option<String>,
+    pub restarts: Restarts,
+    pub cache: Cache,
+    pub extents_per_write: Option<f64>,
+    pub requests: BTreeMap<String, Rates>,
+    pub store: BTreeMap<String, Rates>,
+}
+
+#[derive(Serialize)]
+pub struct Cache {
+    pub mode: Option<String>,
+    pub reason: Option<String>,
+    pub size_bytes: Option<u64>,
+    pub clean_bytes: u64,
+    pub dirty_bytes: u64,
+    pub dirty_age_seconds: Option<f64>,
+    pub hit_rate: Option<f64>,
+}
+
+#[derive(Serialize)]
+pub struct Rates {
+    pub iops: f64,
+    pub bytes_per_second: f64,
+    pub latency_us: Option<Latencies>,
+    pub in_flight: u64,
+    /// These three count from the server's start.
+    pub total: u64,
+    pub total_bytes: u64,
+    pub total_errors: u64,
+}
+
+#[derive(Serialize)]
+pub struct Latencies {
+    pub p50: u64,
+    pub p90: u64,
+    pub p99: u64,
+    pub p99_9: u64,
+    pub max: u64,
+}
+
+impl Latencies {
+    fn of(tally: &Tally) -> Option<Self> {
+        let [p50, p90, p99, p99_9, max] = [0.5, 0.9, 0.99, 0.999, 1.0].map(|share| tally.quantile(share));
+        Some(Self { p50: p50?, p90: p90?, p99: p99?, p99_9: p99_9?, max: max? })
+    }
+}
+
+fn ratio(part: u64, whole: u64) -> Option<f64> {
+    (whole > 0).then(|| part as f64 / whole as f64)
+}
+
+fn rates(now: &BTreeMap<String, Tally>, before: &BTreeMap<String, Tally>, seconds: f64) -> BTreeMap<String, Rates> {
+    let rates = |name: &String, tally: &Tally| {
+        let added = before.get(name).map_or_else(|| tally.clone(), |before| tally.since(before));
+        Rates {
+            iops: added.count() as f64 / seconds,
+            bytes_per_second: added.bytes as f64 / seconds,
+            latency_us: Latencies::of(&added),
+            in_flight: tally.in_flight,
+            total: tally.count(),
+            total_bytes: tally.bytes,
+            total_errors: tally.errors,
+        }
+    };
+    now.iter().map(|(name, tally)| (name.clone(), rates(name, tally))).collect()
+}
+
+impl Report {
+    /// Without an earlier sample of the same server, it covers all of that server's time.
+    pub fn of(Sighting { device, sample: now, restarts }: &Sighting, before: Option<&Sample>) -> Self {
+        let nothing = Sample::default();
+        let before = before.unwrap_or(&nothing);
+        let (seconds, is_served) = (now.seconds - before.seconds, now.server != 0);
+        let writes = |sample: &Sample| sample.store.get("write").map_or(0, Tally::count);
+        let hits = now.cache.hits.saturating_sub(before.cache.hits);
+        Self {
+            image: now.image.clone(),
+            device: device.map(|device| device.to_string()),
+            address: now.address.clone(),
+            state: match (&now.failed, &now.waiting) {
+                (Some(_), _) => "failed",
+                (None, Some(_)) => "waiting",
+                (None, None) => "serving",
+            },
+            waiting: now.waiting.clone(),
+            failed: now.failed.clone(),
+            last_error: now.last_error.clone(),
+            uptime_seconds: is_served.then_some(now.seconds),
+            interval_seconds: seconds,
+            lock: now.lock.clone(),
+            restarts: *restarts,
+            cache: Cache {
+                mode: is_served.then(|| now.cache.mode.clone()),
+                reason: is_served.then(|| now.cache.reason.clone()),
+                size_bytes: is_served.then_some(now.cache.size_bytes),
+                clean_bytes: now.cache.clean_bytes,
+                dirty_bytes: now.cache.dirty_bytes,
+                dirty_age_seconds: is_served.then_some(now.cache.dirty_age_seconds),
+                hit_rate: ratio(hits, hits + now.cache.misses.saturating_sub(before.cache.misses)),
+            },
+            extents_per_write: ratio(
+                now.extents.saturating_sub(before.extents),
+                writes(now).saturating_sub(writes(before)),
+            ),
+            requests: rates(&now.requests, &before.requests, seconds),
+            store: rates(&now.store, &before.store, seconds),
+        }
+    }
+
+    /// Its device, or its socket.
+    pub fn place(&self) -> &str {
+        self.device.as_deref().or(self.address.as_deref()).unwrap_or_default()
+    }
+}

@@ -1,0 +1,82 @@
+//! Reports for people.
+
+use std::time::Duration;
+
+use indicatif::{HumanCount, HumanDuration};
+
+use super::report::{Cache, Rates, Report};
+use crate::cli::output::{columns, figure};
+use crate::limits::MIB;
+use crate::spec::human_size;
+
+/// These come first, and are shown even if there has been none.
+const USUAL: [&str; 3] = ["read", "write", "flush"];
+
+/// `more` follows each one's table.
+pub fn all(reports: &[Report], mut more: impl FnMut(&Report) -> String) -> String {
+    if reports.is_empty() {
+        return "Nothing is mapped or served.\n".into();
+    }
+    reports.iter().map(|report| facts(report) + &operations(report) + &more(report)).collect::<Vec<_>>().join("\n")
+}
+
+fn facts(report: &Report) -> String {
+    let Cache { mode, reason, size_bytes, clean_bytes, dirty_bytes, dirty_age_seconds, hit_rate } = &report.cache;
+    let list = |parts: &[Option<String>]| Some(parts.iter().flatten().cloned().collect::<Vec<_>>().join(", "));
+    let age = dirty_age_seconds.filter(|_| *dirty_bytes > 0);
+    let uptime = report.uptime_seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let facts = [
+        ("failed", report.failed.clone()),
+        ("waiting", report.waiting.as_ref().map(|wait| wait.text.clone())),
+        ("last error", report.last_error.clone().filter(|error| Some(error) != report.failed.as_ref())),
+        ("cache", mode.as_ref().zip(reason.as_ref()).map(|(mode, reason)| format!("{mode}, since {reason}"))),
+        (
+            "clean",
+            size_bytes.and_then(|size| {
+                let hits = hit_rate.map(|rate| format!("{:.1}% of reads hit", rate * 100.0));
+                list(&[Some(format!("{} of {}", human_size(*clean_bytes), human_size(size))), hits])
+            }),
+        ),
+        (
+            "dirty",
+            list(&[
+                Some(human_size(*dirty_bytes)),
+                age.map(|age| format!("the oldest for {age:.1} s")),
+                report.extents_per_write.map(|extents| format!("{extents:.1} extents per write")),
+            ]),
+        ),
+        ("lock", report.lock.clone()),
+        (
+            "restarts",
+            report
+                .device
+                .as_ref()
+                .map(|_| format!("{} planned, {} unplanned", report.restarts.planned, report.restarts.unplanned)),
+        ),
+    ];
+    let lines = facts.map(|(label, text)| text.map(|text| format!("{label:12}{text}\n")).unwrap_or_default());
+    let uptime = uptime.map(|time| format!(", up {}", HumanDuration(time))).unwrap_or_default();
+    format!("{} on {}: {}{uptime}\n{}", report.image, report.place(), report.state, lines.concat())
+}
+
+fn operations(report: &Report) -> String {
+    if report.requests.is_empty() {
+        return String::new();
+    }
+    let heads = ["", "IOPS", "MiB/s", "p50 µs", "p99 µs", "max µs", "in flight", "total", "errors"];
+    let mut lines = vec![heads.map(String::from).to_vec()];
+    for (prefix, all) in [("", &report.requests), ("store ", &report.store)] {
+        let usual = USUAL.iter().filter_map(|name| all.get_key_value(*name));
+        let others = all.iter().filter(|(name, it)| !USUAL.contains(&name.as_str()) && it.total + it.in_flight > 0);
+        lines.extend(usual.chain(others).map(|(name, rates)| row(format!("{prefix}{name}"), rates)));
+    }
+    format!("\n{}", columns(&lines, 1))
+}
+
+fn row(name: String, rates: &Rates) -> Vec<String> {
+    let count = |count: u64| HumanCount(count).to_string();
+    let latencies =
+        rates.latency_us.as_ref().map_or(["-"; 3].map(String::from), |it| [it.p50, it.p99, it.max].map(count));
+    let speeds = [rates.iops, rates.bytes_per_second / MIB as f64].map(figure);
+    [&[name][..], &speeds, &latencies, &[rates.in_flight, rates.total, rates.total_errors].map(count)].concat()
+}

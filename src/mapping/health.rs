@@ -1,0 +1,77 @@
+//! What a mapping tells `nbd stats`: its worker's sample or else what its folder shows, and how often it has changed workers.
+
+use serde::{Deserialize, Serialize};
+
+use super::folder::Folder;
+use super::host::{Mapping, Owner};
+use crate::error::Result;
+use crate::meter::Wait;
+use crate::stats::{self, Beacon, Sample};
+
+const SOCKET_FILE: &str = "stats";
+const RESTARTS_FILE: &str = "restarts.json";
+
+/// How many workers a mapping has had after its first.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Restarts {
+    /// After `restart`, `detach` or SIGTERM.
+    pub planned: u64,
+    /// After a death.
+    pub unplanned: u64,
+}
+
+impl Folder {
+    fn restarts(&self) -> Restarts {
+        self.read_json(RESTARTS_FILE).ok().flatten().unwrap_or_default()
+    }
+
+    /// Adds to the counts. I/O does not depend on them, so a failure is only logged.
+    pub fn count_restarts(&self, more: Restarts) {
+        let Restarts { planned, unplanned } = self.restarts();
+        let sums = Restarts { planned: planned + more.planned, unplanned: unplanned + more.unplanned };
+        self.write_json(RESTARTS_FILE, &sums).unwrap_or_else(|error| tracing::warn!("{error}"));
+    }
+
+    /// For its worker.
+    pub fn beacon(&self, sample: impl Fn() -> Sample + 'static) -> Option<Beacon> {
+        let started = Beacon::start(&self.0, SOCKET_FILE, sample);
+        started.inspect_err(|error| tracing::warn!("`nbd stats` will show little: {error}")).ok()
+    }
+}
+
+impl Mapping {
+    /// `None` if it has a server that is not ours, or that has another state folder.
+    pub fn health(&self) -> Option<(Sample, Restarts)> {
+        let image = self.subject.as_ref()?.spec.to_string();
+        let (sample, restarts) = match &self.owner {
+            Owner::Ours(folder, _) => (sample(folder, stats::fetch(&folder.0, SOCKET_FILE)), folder.restarts()),
+            Owner::Unknown => (waiting("no-server", NO_SERVER), Restarts::default()),
+            Owner::Process(_) => return None,
+        };
+        Some((Sample { image, ..sample }, restarts))
+    }
+}
+
+const NO_SERVER: &str = "it has no server, and requests fail after --reattach-timeout; use `attach` or `unmap`";
+
+/// The sample of a mapping that is not serving.
+pub(super) fn waiting(cause: &'static str, text: impl std::fmt::Display) -> Sample {
+    Sample { waiting: Some(Wait::new(cause, text)), ..Sample::default() }
+}
+
+fn sample(folder: &Folder, fetched: Result<Option<Sample>>) -> Sample {
+    let mut sample = match (fetched, folder.obstacle()) {
+        (Ok(Some(sample)), _) if sample.server != 0 => return sample,
+        (_, Some(obstacle)) => Sample { failed: Some(obstacle), ..Sample::default() },
+        (Ok(Some(starting)), None) => starting,
+        (Err(error), None) => waiting("silent", error),
+        (Ok(None), None) if folder.has_worker() => {
+            waiting("silent", "its worker gives no statistics; if it is of an older release, `nbd restart` replaces it")
+        }
+        (Ok(None), None) if folder.has_process() => waiting("starting", "its worker is being replaced"),
+        (Ok(None), None) => waiting("no-server", NO_SERVER),
+    };
+    sample.cache.dirty_bytes = folder.dirty_bytes().unwrap_or(0);
+    sample
+}

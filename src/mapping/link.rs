@@ -1,0 +1,90 @@
+//! A mapping's stable name, `/dev/nbd-rbd/SPEC`.
+//!
+//! We make the links ourselves, so that they need no udev. A link is true while the device's label says so, and each
+//! change here first removes those that are not.
+
+use std::fs::{self, File};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use super::label::Label;
+use crate::error::{Context, Kind, Result, bail};
+use crate::kernel::Device;
+
+/// The folder of all links.
+pub const LINKS: &str = "/dev/nbd-rbd";
+
+/// The link that a device should have.
+fn path_for(device: Device) -> Result<PathBuf> {
+    let Some(label) = Label::read(device) else { bail!(NotFound, "it has no label") };
+    let spec = label.subject.spec.to_string();
+    if spec.split('/').any(|name| name == "." || name == "..") {
+        bail!(Invalid, "\".\" and \"..\" cannot be the name of a file");
+    }
+    Ok(Path::new(LINKS).join(spec))
+}
+
+fn target(link: &Path) -> Option<Device> {
+    fs::read_link(link).ok()?.to_str()?.parse().ok()
+}
+
+fn sweep(folder: &Path, leaving: Option<Device>) -> Result<()> {
+    for entry in fs::read_dir(folder)? {
+        let (is_folder, path) = entry.and_then(|entry| Ok((entry.file_type()?.is_dir(), entry.path())))?;
+        if is_folder {
+            // It goes only if it is empty.
+            sweep(&path, leaving).map(|()| drop(fs::remove_dir(&path)))?;
+        } else if target(&path)
+            .is_some_and(|device| Some(device) == leaving || !path_for(device).is_ok_and(|true_path| true_path == path))
+        {
+            fs::remove_file(&path)?;
+        }
+    }
+    Ok(())
+}
+
+/// Locks the folder, and leaves only true links in it, and none to a device that is `leaving`.
+fn enter(leaving: Option<Device>) -> Result<File> {
+    let root = File::open(LINKS)?;
+    root.lock()?;
+    sweep(Path::new(LINKS), leaving).map(|()| root)
+}
+
+/// Gives a labelled device its link. Of two mappings with the same SPEC, the first keeps it.
+pub(super) fn publish(device: Device) -> Result<()> {
+    let published = || {
+        fs::create_dir_all(LINKS)?;
+        let (_lock, path) = (enter(None)?, path_for(device)?);
+        match target(&path) {
+            Some(other) if other != device => bail!(Exists, "{other} has {} already", path.display()),
+            Some(_) => {}
+            None => {
+                let made =
+                    path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| symlink(device.path(), &path));
+                made.context(|| path.display())?;
+            }
+        }
+        device.announce_change();
+        Ok(())
+    };
+    published().context(|| format!("{device} gets no link"))
+}
+
+/// Removes the link of a device that is about to be disconnected. It will look connected until its last close.
+pub(super) fn withdraw(device: Device) -> Result<()> {
+    enter(Some(device)).unless(Kind::NotFound).map(drop).context(|| format!("cannot remove the link to {device}"))
+}
+
+/// For a device whose mapping has ended, and that may be another's by now.
+pub(super) fn tidy(device: Device) {
+    // A link that stays goes with the next change.
+    if enter(None).is_ok() && device.pid().is_none() {
+        device.announce_change();
+    }
+}
+
+/// The device's link, if it has one. udev asks after each change, so a link also goes if another program takes the device.
+pub fn link_of(device: Device) -> Result<Option<PathBuf>> {
+    let _lock = enter(None).unless(Kind::NotFound)?;
+    Ok(path_for(device).ok().filter(|path| target(path) == Some(device)))
+}

@@ -1,0 +1,34 @@
+//! Gathers what each layer tells of itself.
+
+use std::rc::Rc;
+use std::time::Instant;
+
+use super::Stack;
+use crate::spec::Spec;
+use crate::stats::Sample;
+
+impl Stack {
+    /// What takes samples from now on, also while the stack is closing. It does not keep a key in memory.
+    pub fn sampler(&self, spec: &Spec, address: Option<String>) -> impl Fn() -> Sample + use<> {
+        let (image, cache, requests) = (self.image.clone(), self.cache.clone(), self.requests.clone());
+        let throttle = self.throttle.as_ref().map(|(throttle, _)| Rc::downgrade(throttle));
+        let (name, server, began) = (spec.to_string(), self.client.instance, Instant::now());
+        move || Sample {
+            image: name.clone(),
+            address: address.clone(),
+            server,
+            seconds: began.elapsed().as_secs_f64(),
+            requests: requests.tallies(),
+            store: image.operations().tallies(),
+            extents: image.operations().extents(),
+            cache: cache.status(),
+            lock: Some(image.lock_state().into()),
+            // The lowest layer that waits is why the others do.
+            waiting: (image.stall().or_else(|| image.wait_reason()).or_else(|| cache.wait_reason()))
+                .or_else(|| throttle.as_ref()?.upgrade()?.wait_reason())
+                .filter(|_| !cache.is_fenced()),
+            failed: cache.failure().or_else(|| image.failure()),
+            last_error: requests.last_error().map(|error| error.to_string()),
+        }
+    }
+}

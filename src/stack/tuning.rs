@@ -1,0 +1,50 @@
+//! Ceph's `rbd_cache*` options.
+
+use std::ffi::CStr;
+use std::time::Duration;
+
+use crate::cache::{Mode, Tuning};
+use crate::error::{Result, bail};
+use crate::limits::{CACHE_BYTES_MAX, CACHE_BYTES_MIN, MIB};
+use crate::spec::parse_size;
+use crate::store::rbd::Settings;
+
+/// Ceph's built-in values. They suit librbd's cache, so they count as not set.
+const CEPH_CACHE_BYTES: u64 = 32 * MIB;
+const CEPH_DIRTY_BYTES: u64 = 24 * MIB;
+
+/// What they ask for.
+pub fn of(settings: &Settings) -> Result<Tuning> {
+    let size = |option: &CStr, built_in: u64| -> Result<Option<u64>> {
+        let bytes = settings.parsed(option, |text| parse_size(text, 1))?;
+        Ok((bytes != built_in || settings.is_overridden(option)).then_some(bytes))
+    };
+    let (bytes, dirty) = (size(c"rbd_cache_size", CEPH_CACHE_BYTES)?, size(c"rbd_cache_max_dirty", CEPH_DIRTY_BYTES)?);
+    let enabled = settings.parsed(c"rbd_cache", |text| match text.to_ascii_lowercase().as_str() {
+        "false" | "0" => Ok(false),
+        "true" | "1" => Ok(true),
+        _ => bail!(Invalid, "{text:?} is neither true nor false"),
+    })?;
+    let dirty_age_max = settings.parsed(c"rbd_cache_max_dirty_age", |text| match text.parse() {
+        Ok(seconds @ 0.0..) => Ok(Duration::from_secs_f64(f64::min(seconds, 3600.0))),
+        _ => bail!(Invalid, "{text:?} is not a number of seconds"),
+    })?;
+    let default = Tuning::default();
+    let (mode, origin) = if !enabled {
+        (Mode::None, "rbd_cache is false")
+    } else if dirty == Some(0) {
+        (Mode::Writethrough, "rbd_cache_max_dirty is 0")
+    } else if settings.get(c"rbd_cache_policy")? == "writethrough" {
+        (Mode::Writethrough, "rbd_cache_policy says so")
+    } else {
+        (default.mode, default.origin)
+    };
+    Ok(Tuning {
+        mode,
+        origin,
+        bytes: bytes.map_or(default.bytes, |bytes| bytes.clamp(CACHE_BYTES_MIN, CACHE_BYTES_MAX)),
+        dirty_bytes_max: dirty.filter(|bytes| *bytes > 0).unwrap_or(default.dirty_bytes_max),
+        dirty_age_max,
+        ..default
+    })
+}
