@@ -1,73 +1,28 @@
-//! A safe, asynchronous face on librados's C interface. It knows nothing of RBD.
+//! An asynchronous face on RADOS. It knows nothing of RBD.
 //!
-//! The `ceph` crate's own safe layer is not used: its handles can outlive their owners, and it has no way to set
-//! options before connecting.
+//! Behind it is librados, or in unit tests the simulation, or without the `rados` feature nothing.
 
-#![allow(unsafe_code)]
-// Unit tests reach the simulated cluster instead.
-#![cfg_attr(test, allow(dead_code))]
+// Without librados, nothing reads what describes an operation.
+#![cfg_attr(any(test, not(feature = "rados")), allow(dead_code))]
 
-mod cluster;
-mod completion;
-mod lockers;
+#[cfg(not(feature = "rados"))]
+mod absent;
+#[cfg(feature = "rados")]
+mod librados;
 mod options;
-mod pool;
-mod watch;
+mod process;
+mod terms;
 
-use std::ffi::{CString, c_char, c_int};
+#[cfg(not(feature = "rados"))]
+use absent as backend;
+#[cfg(feature = "rados")]
+use librados as backend;
 
-use ceph::rados::{rados_completion_t, rados_ioctx_t, rados_t, rados_write_op_t};
-
-#[cfg(not(test))]
-pub use self::{
-    cluster::Cluster,
-    pool::Pool,
-    watch::{Notification, Registration, Watch, WatchEvent},
-};
 #[cfg(test)]
 pub use crate::simulation::rados::{Cluster, Notification, Pool, Registration, Watch, WatchEvent};
-pub use cluster::{Cluster as Librados, Lane, exit};
-pub use lockers::Locker;
+pub use backend::Cluster as Librados;
+#[cfg(not(test))]
+pub use backend::{Cluster, Notification, Pool, Registration, Watch, WatchEvent};
 pub use options::{Options, bare_key};
-pub use pool::{Call, SnapContext, Step, View};
-
-use crate::error::{Error, Kind, Result};
-
-// In librados since 16.2, and missing from the `ceph` crate.
-unsafe extern "C" {
-    fn rados_blocklist_add(cluster: rados_t, address: *const c_char, expire_seconds: u32) -> c_int;
-    fn rados_getaddrs(cluster: rados_t, addresses: *mut *mut c_char) -> c_int;
-    fn rados_write_op_writesame(op: rados_write_op_t, data: *const c_char, length: usize, total: usize, offset: u64);
-    fn rados_aio_notify(
-        io: rados_ioctx_t,
-        object: *const c_char,
-        completion: rados_completion_t,
-        message: *const c_char,
-        length: c_int,
-        timeout_ms: u64,
-        reply: *mut *mut c_char,
-        reply_length: *mut usize,
-    ) -> c_int;
-}
-
-/// librados allocates a buffer for each operation. Left alone, glibc soon takes even the largest from its heap, and keeps
-/// some 100 MiB of holes there. With this, those of the usual sizes are reused and the others go back to the system.
-/// Fast bins would only be merged again at each such buffer.
-pub fn tune_heap() {
-    #[cfg(target_env = "gnu")]
-    for (parameter, bytes) in
-        [(nix::libc::M_MMAP_THRESHOLD, 3 << 19), (nix::libc::M_TRIM_THRESHOLD, 6 << 20), (nix::libc::M_MXFAST, 0)]
-    {
-        // SAFETY: `mallopt` takes plain numbers, and we have started no thread yet.
-        unsafe { nix::libc::mallopt(parameter, bytes) };
-    }
-}
-
-fn c_string(text: impl Into<Vec<u8>>) -> Result<CString> {
-    CString::new(text).map_err(|_| Error::new(Kind::Invalid, "a name or value contains a NUL byte"))
-}
-
-/// The text at the start of a buffer that librados has filled.
-fn text(buffer: &[u8]) -> String {
-    String::from_utf8_lossy(buffer.split(|byte| *byte == 0).next().unwrap_or_default()).into()
-}
+pub use process::{exit, tune_heap};
+pub use terms::{Call, Lane, Locker, SnapContext, Step, View};

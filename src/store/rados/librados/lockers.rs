@@ -8,21 +8,7 @@ use super::pool::Pool;
 use super::{c_string, text};
 use crate::error::Result;
 use crate::store::off_loop;
-
-/// A holder of a lock.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Locker {
-    /// False for a shared lock.
-    pub exclusive: bool,
-    /// The lock's tag.
-    pub tag: String,
-    /// Such as `client.4127`.
-    pub client: String,
-    /// Chosen by the holder.
-    pub cookie: String,
-    /// In the form that blocklisting takes.
-    pub address: String,
-}
+use crate::store::rados::Locker;
 
 impl Pool {
     /// The first holder of the lock `name` on `object`.

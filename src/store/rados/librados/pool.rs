@@ -13,68 +13,12 @@ use super::completion::{Output, submit};
 use super::{c_string, rados_write_op_writesame};
 use crate::error::{Context, Kind, Result};
 use crate::store::off_loop;
+use crate::store::rados::{Call, SnapContext, Step, View};
 
 /// librados sends the operation although the pool is full, and the OSD refuses it if it needs space.
 const FULL_TRY: i32 = 64;
 /// The OSD queues the read as it does a write. Others may pass a write that waits for a scrub or a recovery.
 const ORDER_READS_WRITES: i32 = 4;
-
-/// The snapshots that a write must preserve.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct SnapContext {
-    /// The newest id that was ever used.
-    pub sequence: u64,
-    /// Newest first.
-    pub ids: Vec<u64>,
-}
-
-/// Which revision of its objects a [`Pool`] sees.
-#[derive(Clone, Copy)]
-pub enum View<'a> {
-    /// The head, and writes preserve no snapshot.
-    Plain,
-    /// The head, and writes preserve these snapshots.
-    Preserving(&'a SnapContext),
-    /// This snapshot, for reading only.
-    Snapshot(u64),
-}
-
-/// A call of an object class's method.
-pub struct Call {
-    /// Such as `rbd`.
-    pub class: &'static CStr,
-    /// Such as `get_size`.
-    pub method: &'static CStr,
-    /// The encoded arguments.
-    pub input: Vec<u8>,
-}
-
-/// One part of a write operation. The parts apply in order, and all or none.
-pub enum Step<'a> {
-    /// Fails unless the object exists.
-    AssertExists,
-
-    /// Creates the object, and fails if it exists.
-    CreateNew,
-    /// Changes no data, yet counts as a change, so that snapshots get their own copy. It creates an absent object.
-    Touch,
-    /// Writes bytes at an offset.
-    Write(u64, &'a [u8]),
-    /// Writes zeros without sending them.
-    WriteZeros(Range<u64>),
-    /// Punches a hole.
-    Zero(Range<u64>),
-    /// Sets the length.
-    Truncate(u64),
-    /// Removes the object.
-    Remove,
-    /// Sets an extended attribute.
-    SetAttribute(&'a CStr, &'a [u8]),
-    /// Removes one.
-    RemoveAttribute(&'a CStr),
-    /// Calls a method that modifies the object.
-    Call(Call),
-}
 
 /// An I/O context: a pool, a namespace and a view. It never changes, since librados reads those without a lock.
 #[derive(Clone)]
@@ -270,7 +214,6 @@ unsafe fn add(op: rados_write_op_t, step: &Step) {
     unsafe {
         match step {
             Step::AssertExists => rados_write_op_assert_exists(op),
-
             Step::Touch => rados_write_op_set_alloc_hint(op, 0, 0),
             Step::CreateNew => rados_write_op_create(op, 1, ptr::null()),
             Step::Write(offset, data) => rados_write_op_write(op, data.as_ptr().cast(), data.len(), *offset),

@@ -12,25 +12,15 @@ use nix::errno::Errno;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::completion::Output;
-use super::{Options, c_string, rados_blocklist_add, rados_getaddrs, text};
+use super::{c_string, rados_blocklist_add, rados_getaddrs, text};
 use crate::error::{Context, Kind, Result, bail};
 use crate::store::off_loop;
+use crate::store::rados::{Lane, Options};
 
 /// librados blocks the thread that submits its 1,025th operation or 101st MiB. Each lane stays within 256 operations
 /// and 32 MiB, which leaves room for locks, maps and acknowledgements.
 const LANE_BYTES: u64 = 32 << 20;
 const OPERATION_BYTES_MIN: u64 = LANE_BYTES / 256;
-
-/// A kind of data operation. Each has its own allowance, so writes that are stuck hold up nothing else.
-#[derive(Clone, Copy)]
-pub enum Lane {
-    /// Reads.
-    Read,
-    /// Changes that may need space.
-    Write,
-    /// Changes that free it.
-    Free,
-}
 
 /// A cluster handle. It lives until the process ends, because shutting one down can wait for ever on a cluster that
 /// is gone, and must not happen on one of librados's own threads.
@@ -197,7 +187,7 @@ impl Cluster {
         // SAFETY: the handle is connected, and the string outlives the call.
         match off_loop(move || Ok(unsafe { rados_pool_lookup(self.handle, c_name.as_ptr()) })).await? {
             id @ 0.. => Ok(id),
-            _ => bail!(NotFound, "the cluster has no pool named {name:?}"),
+            _ => bail!(NotFound, "the cluster has no pool named {name:?}; `ceph osd lspools` lists them"),
         }
     }
 
@@ -271,10 +261,4 @@ impl Cluster {
         }
         if code < 0 { Err(Errno::from_raw(-code).into()) } else { Ok(()) }
     }
-}
-
-/// Ends the process. `exit` would destroy librados's global objects under its running threads.
-pub fn exit(status: i32) -> ! {
-    // SAFETY: `_exit` has no preconditions.
-    unsafe { nix::libc::_exit(status) }
 }

@@ -1,0 +1,22 @@
+//! What librados needs of the process that it lives in.
+
+#![allow(unsafe_code)]
+
+/// librados allocates a buffer for each operation. Left alone, glibc soon takes even the largest from its heap, and keeps
+/// some 100 MiB of holes there. With this, those of the usual sizes are reused and the others go back to the system.
+/// Fast bins would only be merged again at each such buffer.
+pub fn tune_heap() {
+    #[cfg(target_env = "gnu")]
+    for (parameter, bytes) in
+        [(nix::libc::M_MMAP_THRESHOLD, 3 << 19), (nix::libc::M_TRIM_THRESHOLD, 6 << 20), (nix::libc::M_MXFAST, 0)]
+    {
+        // SAFETY: `mallopt` takes plain numbers, and we have started no thread yet.
+        unsafe { nix::libc::mallopt(parameter, bytes) };
+    }
+}
+
+/// Ends the process. `exit` would destroy librados's global objects under its running threads.
+pub fn exit(status: i32) -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { nix::libc::_exit(status) }
+}
