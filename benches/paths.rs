@@ -23,7 +23,7 @@ struct Zeros;
 #[async_trait(?Send)]
 impl Disk for Zeros {
     fn geometry(&self) -> Geometry {
-        Geometry { size: SIZE, read_only: false, batch_bytes: OBJECT }
+        Geometry::new(SIZE)
     }
 
     async fn read(&self, range: Range<u64>) -> Result<Bytes> {
@@ -34,16 +34,8 @@ impl Disk for Zeros {
         Ok(())
     }
 
-    async fn clear(&self, _: Range<u64>, _: Clear, _: Durability) -> Result<()> {
-        Ok(())
-    }
-
     async fn flush(&self) -> Result<()> {
         Ok(())
-    }
-
-    async fn allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {
-        Ok(vec![Run { length: range.end - range.start, hole: true }])
     }
 }
 
@@ -94,10 +86,8 @@ struct Rig {
 
 impl Rig {
     async fn start() -> Result<Self> {
-        let ((upstream, events), tuning) = (Upstream::channel(), Tuning::default());
-        let cache = Cache::start(Rc::new(Zeros), events, tuning, Slots::anonymous(tuning.bytes)?);
-        upstream.send(Event::Sharing(Sharing::Exclusive)).await?;
-        upstream.send(Event::Resume).await?;
+        let tuning = Tuning::default();
+        let cache = Cache::start(Rc::new(Zeros), Upstream::alone(), tuning, Slots::anonymous(tuning.bytes)?);
         let ((servers, clients), client) = (pair()?, Rc::new(Client::default()));
         let (served, asking) = (cache.clone(), client.clone());
         spawn_local(async move { serve(servers, &*served).await });

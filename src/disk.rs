@@ -8,10 +8,12 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, bail};
+use crate::limits::MIB;
 
 /// A disk's shape, as of now.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Geometry {
     /// In bytes.
     pub size: u64,
@@ -19,6 +21,13 @@ pub struct Geometry {
     pub read_only: bool,
     /// Writes within one aligned run of this many bytes are cheapest when sent together. A power of two.
     pub batch_bytes: u64,
+}
+
+impl Geometry {
+    /// A writable disk of `size` bytes, with batches of 4 MiB.
+    pub fn new(size: u64) -> Self {
+        Self { size, read_only: false, batch_bytes: 4 * MIB }
+    }
 }
 
 /// Bytes and where they belong.
@@ -53,8 +62,9 @@ pub enum Durability {
 
 /// The ways to drop a range's content.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Clear {
-    /// The content is no longer needed.
+    /// The content is no longer needed. It must read as zeros all the same.
     Discard,
     /// It must read as zeros, and may become a hole.
     Zero,
@@ -75,7 +85,7 @@ pub struct Run {
 
 impl Run {
     /// Adds this run to a list, merged with the last one if they are alike.
-    pub fn append_to(self, runs: &mut Vec<Run>) {
+    pub(crate) fn append_to(self, runs: &mut Vec<Run>) {
         match runs.last_mut() {
             _ if self.length == 0 => {}
             Some(last) if last.hole == self.hole => last.length += self.length,
@@ -86,14 +96,16 @@ impl Run {
 
 /// A range of bytes to read and write, used from one thread.
 ///
-/// Callers pass non-empty ranges within the size, and poll every call to its end. Calls may run at the same time, in
-/// any order. The cache and the layers above it order changes that overlap, so those below are never given two at once.
+/// Implement it under [`#[async_trait(?Send)]`](crate::async_trait). Callers pass non-empty ranges within the size, and
+/// poll every call to its end. Calls may run at the same time, in any order. A disk below the cache is never given two
+/// changes that overlap at once.
 #[async_trait(?Send)]
 pub trait Disk {
     /// The shape.
     fn geometry(&self) -> Geometry;
 
     /// False while it is unknown whether the last [`Sharing`] still holds. Copies of the data must not be used then.
+    #[doc(hidden)]
     fn is_current(&self) -> bool {
         true
     }
@@ -104,21 +116,35 @@ pub trait Disk {
     /// Writes extents that do not overlap each other.
     async fn write(&self, extents: Vec<Extent>, durability: Durability) -> Result<()>;
 
-    /// Zeroes or discards a range.
-    async fn clear(&self, range: Range<u64>, how: Clear, durability: Durability) -> Result<()>;
+    /// Makes a range read as zeros. By default it writes them.
+    async fn clear(&self, range: Range<u64>, how: Clear, durability: Durability) -> Result<()> {
+        if how == Clear::FastZero {
+            bail!(Unsupported, "zeros are no faster than a write");
+        }
+        let zeros = Bytes::from(vec![0; MIB.min(range.end - range.start) as usize]);
+        for (_, part) in split(&range, MIB) {
+            self.write(vec![Extent { offset: part.start, data: zeros.slice(relative(&part, part.start)) }], durability)
+                .await?;
+        }
+        Ok(())
+    }
 
     /// Makes every change that has returned stable.
     async fn flush(&self) -> Result<()>;
 
-    /// Describes the start of `range`: at least one byte of it, and no more than all.
-    async fn allocation(&self, range: Range<u64>) -> Result<Vec<Run>>;
+    /// Describes the start of `range`: at least one byte of it, and no more than all. By default it has no holes.
+    async fn allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {
+        Ok(vec![Run { length: range.end - range.start, hole: false }])
+    }
 
-    /// A hint that `range` will be read soon.
+    /// A hint that `range` will be read soon. The cache does not pass it on.
+    #[doc(hidden)]
     async fn prefetch(&self, _range: Range<u64>) -> Result<()> {
         Ok(())
     }
 
     /// Asks for the right to write. It returns after [`Event::Resume`], or with the reason why none is coming.
+    #[doc(hidden)]
     async fn claim(&self) -> Result<()> {
         Ok(())
     }
@@ -167,6 +193,13 @@ impl Upstream {
     pub fn channel() -> (Self, Events) {
         let (sender, events) = mpsc::unbounded_channel();
         (Self(sender), events)
+    }
+
+    /// All the news of a disk that nobody else uses.
+    pub fn alone() -> Events {
+        let (upstream, events) = Self::channel();
+        drop((upstream.send(Event::Sharing(Sharing::Exclusive)), upstream.send(Event::Resume)));
+        events
     }
 
     /// Queues the event now. The future ends when it has taken effect, or at once if nobody listens.

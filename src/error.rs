@@ -12,6 +12,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, as far as code needs to tell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Kind {
     /// The request or the stored data makes no sense.
     Invalid,
@@ -34,6 +35,7 @@ pub enum Kind {
     /// The image is no longer ours. This never heals.
     Fenced,
     /// A process of ours has ended without a word.
+    #[doc(hidden)]
     Died,
     /// Anything else.
     Io,
@@ -67,6 +69,7 @@ macro_rules! bail {
 }
 pub(crate) use bail;
 
+#[doc(hidden)]
 impl From<Errno> for Error {
     fn from(errno: Errno) -> Self {
         let kind = match errno {
@@ -94,12 +97,14 @@ impl From<io::Error> for Error {
     }
 }
 
+#[doc(hidden)]
 impl From<serde_json::Error> for Error {
     fn from(error: serde_json::Error) -> Self {
         Self::new(Kind::Invalid, error)
     }
 }
 
+#[doc(hidden)]
 impl From<bytes::TryGetError> for Error {
     fn from(_: bytes::TryGetError) -> Self {
         Self::new(Kind::Invalid, "the data ends too early")

@@ -1,12 +1,20 @@
 //! Maps Ceph RBD images to `/dev/nbdN`, or serves them over NBD, through a write-back cache.
 //!
-//! The product is the `nbd` command, which is [`main`]. `docs/architecture.md` explains the modules.
+//! The product is the `nbd` command, which is [`main`]. As a library, the crate can [`serve`] a [`Disk`] of your own
+//! through the same cache and server. `docs/architecture.md` explains the modules.
+//!
+//! This is `examples/memory.rs`:
+//!
+//! ```no_run
+#![doc = include_str!("../examples/memory.rs")]
+//! ```
 
 mod bench;
 mod cache;
 mod cli;
 mod crypt;
 mod disk;
+mod embed;
 mod error;
 mod image;
 mod kernel;
@@ -26,7 +34,12 @@ mod store;
 mod turns;
 mod volume;
 
+pub use async_trait::async_trait;
+pub use bytes::Bytes;
 pub use cli::main;
+pub use disk::{Clear, Disk, Durability, Extent, Geometry, Run};
+pub use embed::serve;
+pub use error::{Error, Kind, Result};
 
 /// What this project's benchmarks and fuzz targets reach into. It may change in any release.
 #[cfg(feature = "internals")]

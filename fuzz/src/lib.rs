@@ -38,7 +38,9 @@ impl Memory {
 #[async_trait(?Send)]
 impl Disk for Memory {
     fn geometry(&self) -> Geometry {
-        Geometry { size: SIZE, read_only: false, batch_bytes: 16 << 10 }
+        let mut geometry = Geometry::new(SIZE);
+        geometry.batch_bytes = 16 << 10;
+        geometry
     }
 
     async fn read(&self, range: Range<u64>) -> Result<Bytes> {
@@ -55,17 +57,8 @@ impl Disk for Memory {
         Ok(())
     }
 
-    async fn clear(&self, range: Range<u64>, _: Clear, durability: Durability) -> Result<()> {
-        let data = vec![0; (range.end - range.start) as usize].into();
-        self.write(vec![Extent { offset: range.start, data }], durability).await
-    }
-
     async fn flush(&self) -> Result<()> {
         Ok(())
-    }
-
-    async fn allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {
-        Ok(vec![Run { length: range.end - range.start, hole: false }])
     }
 }
 

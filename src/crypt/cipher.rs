@@ -62,6 +62,7 @@ impl Contexts {
     }
 }
 
+#[doc(hidden)]
 impl From<ErrorStack> for Error {
     fn from(errors: ErrorStack) -> Self {
         Self::new(Kind::Unsupported, format_args!("OpenSSL has failed: {errors}"))

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::steward::{Hook, Steward};
 use super::{Client, Estate, Identity, Image, Layout, Lookup};
-use crate::disk::{Event, Events, Sharing, Upstream};
+use crate::disk::{Events, Upstream};
 use crate::error::{Context, Result, bail};
 use crate::limits::IMAGE_BYTES_MAX;
 use crate::spec::Spec;
@@ -81,9 +81,7 @@ async fn in_directory(root: &Path, spec: &Spec, access: Access) -> Result<Opened
     if let Some(estate) = &mut estate {
         estate.settle(&image, &client).await?;
     }
-    let (upstream, events) = Upstream::channel();
-    drop((upstream.send(Event::Sharing(Sharing::Exclusive)), upstream.send(Event::Resume)));
-    Ok(Opened { image: image.into(), identity, client, events, settings: None })
+    Ok(Opened { image: image.into(), identity, client, events: Upstream::alone(), settings: None })
 }
 
 async fn in_cluster(options: &Options, spec: &Spec, access: Access) -> Result<Opened> {
