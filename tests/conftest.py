@@ -16,6 +16,8 @@ from support import ROOT, run
 for variable in [name for name in os.environ if name.startswith(("CEPH_", "NBD_"))]:
     del os.environ[variable]
 os.environ["CEPH_CONF"] = "/dev/null"
+SHARED_STATE = tempfile.TemporaryDirectory(prefix="nbd-test-")
+os.environ["NBD_STATE_DIR"] = SHARED_STATE.name
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -25,6 +27,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
+@pytest.fixture
+def state(tmp_path_factory, monkeypatch):
+    """A state folder that has only this test's exports."""
+    monkeypatch.setenv("NBD_STATE_DIR", str(folder := tmp_path_factory.mktemp("state")))
+    return folder
 
 
 def free_port_pair():

@@ -3,13 +3,14 @@
 import json
 import os
 import pty
+import re
 import socket
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from support import GIB, NBD, Server, assert_object_map_valid, nbd, rbd, rbd_json, run
+from support import GIB, NBD, ROOT, Server, assert_object_map_valid, nbd, rbd, rbd_json, run
 
 
 def test_an_images_life(store, name):
@@ -163,10 +164,10 @@ def test_mistakes_name_their_cause_and_never_the_key(login, tmp_path):
         silent.bind(("127.0.0.1", 0))
         nobody = ["-m", f"127.0.0.1:{silent.getsockname()[1]}", "--connect-timeout", "1"]
         for arguments, cause in [
-            (["info", f"nopool/{name}", *good, "--key", key], 'no pool named "nopool"'),
-            (["info", f"rbd/nospace/{name}", *good, "--key", key], 'no namespace named "nospace"'),
-            (["info", "noimage", *good, "--key", key], "no such image"),
-            (["info", f"{name}@nosnap", *good, "--key", key], 'no snapshot named "nosnap"'),
+            (["info", f"nopool/{name}", *good, "--key", key], 'no pool named "nopool"; `ceph osd lspools`'),
+            (["info", f"rbd/nospace/{name}", *good, "--key", key], 'named "nospace"; `rbd namespace ls`'),
+            (["info", "noimage", *good, "--key", key], "no such image; `nbd ls POOL`"),
+            (["info", f"{name}@nosnap", *good, "--key", key], 'no snapshot named "nosnap"; `rbd snap ls`'),
             (["ls", *good, "--key", wrong], "refused the key of client.user"),
             (["ls", *good, "--key", key[:-7]], "key's form"),
             (["ls", *good], "no key for client.user"),
@@ -198,3 +199,17 @@ def test_any_ceph_option_is_a_flag(name):
     assert "nbd: unknown args: more;" in nbd("info", name, "more", status=1)
     assert "does not change its user" in nbd("--setuser", "ceph", "info", name, status=1)
     assert "needs --encryption-passphrase-file" in nbd("map", name, "--encryption-format", "luks2", status=1)
+
+
+def test_every_command_has_an_example_a_page_and_completions(tmp_path):
+    commands = set(re.findall(r"^  ([a-z-]+)  ", nbd("--help").split("Options:")[0], re.MULTILINE)) - {"help"}
+    assert {"map", "stats"} < commands
+    nbd("man-pages", tmp_path)
+    assert {page.name for page in tmp_path.iterdir()} == {"nbd.8"} | {f"nbd-{command}.8" for command in commands}
+    for command in commands:
+        assert re.search(f"Examples?:\n.*nbd {command} ", nbd(command, "--help"))
+        assert f"`nbd {command}" in (ROOT / "docs/usage.md").read_text()
+    complete = 'source "$1"; COMP_WORDS=(nbd ""); COMP_CWORD=1; _nbd nbd "" nbd; echo "${COMPREPLY[@]}"'
+    (script := tmp_path / "completions").write_text(nbd("completions", "bash"))
+    offered = run("bash", "-c", complete, "bash", script).split()
+    assert {word for word in offered if not word.startswith("-")} == commands | {"help"}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support import NBD, ROOT, rbd, run
+from support import NBD, ROOT, rbd, rbd_json, run
 
 KERNELS = {"6.12": "linux-image-6.12-amd64", "6.1": "linux-image-amd64"}
 BOOTS = [("survival.sh", "6.12"), ("callers.sh", "6.12"), ("callers.sh", "6.1"), ("changes.sh", "6.12"),
@@ -22,9 +22,10 @@ CASES = [pytest.param(file, kernel, case, marks=pytest.mark.xdist_group(f"{file}
          if kernel == "6.12" or not ONLY_NEWEST.match(case)]
 
 
-def guest(command, **settings):
+def guest(command, prepare=lambda out: None, **settings):
     """The files that a command in the guest has left in $OUT."""
     with tempfile.TemporaryDirectory() as out:
+        prepare(out)
         path = f"{Path(NBD).parent}:/usr/sbin:/usr/bin:/sbin:/bin"
         try:
             run(ROOT / "scripts/guest", command, cwd=ROOT,
@@ -52,15 +53,21 @@ def test_in_guest(cluster, request, file, kernel, case):
     assert log.endswith("\npassed\n")
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(500)
 @pytest.mark.xdist_group("systemd")
-def test_under_systemd_a_mapping_outlasts_its_service_and_its_mounts(cluster, tmp_path):
-    suffix = uuid.uuid4().hex[:6]
+def test_the_package_maps_at_boot_and_mappings_outlast_their_mounts(cluster, tmp_path):
+    suffix, image = uuid.uuid4().hex[:6], tmp_path / "image"
     rbd("create", f"systemd{suffix}", "--size", "32M")
-    files = guest(f"BOOT={suffix} tests/guest/run systemd.sh prepare",
-                  INIT="/lib/systemd/systemd", LIMIT="300")
-    print(files)
+    run("/sbin/mkfs.ext4", "-q", image, "32M")
+    rbd("import", "--no-progress", image, f"fs-tab {suffix}")
+    files = guest(f"BOOT={suffix} tests/guest/run systemd.sh prepare", INIT="/lib/systemd/systemd", LIMIT="400",
+                  prepare=lambda out: run(ROOT / "scripts/deb", out, env={**os.environ, "NBD": NBD}))
+    print(*files.values())
+    assert files["prepare"].endswith("\npassed\n")
     assert re.search(r"/system.slice/nbd-mapping-.*\.scope", files["cgroup"])
-    rbd("export", "--no-progress", f"systemd{suffix}", tmp_path / "image")
-    assert "needs_recovery" not in run("/sbin/dumpe2fs", "-h", tmp_path / "image")
-    assert run("/sbin/debugfs", "-R", "cat file", tmp_path / "image") == "unsynced\n"
+    assert rbd_json("lock", "ls", f"fs-tab {suffix}") == [], "it was not unmapped"
+    for name in (f"systemd{suffix}", f"fs-tab {suffix}"):
+        image.unlink()
+        rbd("export", "--no-progress", name, image)
+        assert "needs_recovery" not in run("/sbin/dumpe2fs", "-h", image)
+        assert run("/sbin/debugfs", "-R", "cat file", image) == "unsynced\n"

@@ -149,6 +149,14 @@ pub enum Command {
         /// The image, which nobody may be using
         spec: Spec,
     },
+    /// Print the completions for a shell
+    #[command(after_help = "Example:\n  source <(nbd completions bash)")]
+    Completions {
+        /// Which shell
+        shell: clap_complete::Shell,
+    },
+    #[command(hide = true)]
+    ManPages { folder: PathBuf },
     #[command(hide = true)]
     Worker {
         folder: PathBuf,

@@ -4,6 +4,7 @@ mod args;
 mod bench;
 mod device;
 mod encryption;
+mod manual;
 mod output;
 mod plot;
 mod serve;
@@ -145,6 +146,8 @@ fn run(arguments: &[OsString]) -> Result<i32> {
             bar.finish_and_clear();
             removed?;
         }
+        Command::Completions { shell } => print(&manual::completions(shell))?,
+        Command::ManPages { folder } => manual::pages(&folder)?,
         Command::Worker { folder, encrypted } => return mapping::work(folder, encrypted),
         Command::Udev { device } => print(&output::udev(mapping::link_of(device)?))?,
         Command::SyncDevice { device } => mapping::sync_device(device)?,

@@ -95,7 +95,9 @@ impl Connection {
             None => ioctl::Session::open(setup).map(|(device, session)| Self { device, ioctl: Some(session) }),
         };
         match (opened, wanted) {
-            (Err(error), Some(device)) if error.kind() == Kind::Busy => bail!(Busy, "{device} is in use"),
+            (Err(error), Some(device)) if error.kind() == Kind::Busy => {
+                bail!(Busy, "{device} is in use; see `nbd list-mapped`, or leave out --device")
+            }
             (opened, _) => {
                 opened.inspect(|opened| opened.device.cap_dirty_pages()).context(|| "cannot set up an nbd device")
             }

@@ -106,6 +106,18 @@ impl StateDir {
         Ok(mappings)
     }
 
+    /// Adds the way out to a failure of the folder itself.
+    fn advise(&self, error: Error) -> Error {
+        let advice = if error.kind() == Kind::NoSpace { "make room there, or name" } else { "name" };
+        Error::new(
+            error.kind(),
+            format_args!(
+                "cannot use the state folder {}: {error}; {advice} another in NBD_STATE_DIR",
+                self.0.display()
+            ),
+        )
+    }
+
     /// Makes a mapping's folder, and gives the holder's lock on it. Folders of mappings that are over are removed.
     pub(super) fn create(&self) -> Result<(Folder, File)> {
         let create = || -> Result<(Folder, File)> {
@@ -125,7 +137,7 @@ impl StateDir {
             folder.end_line()?;
             Ok((folder, lock))
         };
-        create().context(|| format!("cannot use the state folder {} (NBD_STATE_DIR)", self.0.display()))
+        create().map_err(|error| self.advise(error))
     }
 }
 

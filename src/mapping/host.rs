@@ -13,7 +13,7 @@ use crate::kernel::{Device, process};
 use crate::spec::Spec;
 
 /// The programs whose command lines we can read.
-const PROGRAMS: [&str; 2] = ["rbd-nbd", "nbd"];
+const PROGRAMS: [&str; 3] = ["rbd-nbd", "rbd-nbd.stock", "nbd"];
 
 /// What a `map` or `attach` command line says.
 pub struct Invocation {
@@ -177,6 +177,6 @@ impl Host {
             let devices: Vec<String> = found.iter().map(|mapping| mapping.device.to_string()).collect();
             bail!(Invalid, "{name} is mapped on {}; name one of them", devices.join(" and "));
         }
-        found.pop().map_or_else(|| bail!(NotFound, "{name} is not mapped"), Ok)
+        found.pop().map_or_else(|| bail!(NotFound, "{name} is not mapped; see `nbd list-mapped`"), Ok)
     }
 }

@@ -90,7 +90,7 @@ test_what_the_kernel_and_callers_see() {
   nbd create 'a<b' --size 64M
   # This returns only once nothing holds the pipe any more.
   [[ $(CEPH_CONF=/dev/null nbd map 'rbd/a<b' -m "$monitors" --key="$key" --device /dev/nbd5 2>&1) == /dev/nbd5 ]]
-  refused "/dev/nbd5 is in use" nbd map 'a<b' --device /dev/nbd5
+  refused "/dev/nbd5 is in use; see" nbd map 'a<b' --device /dev/nbd5
   [[ $(cat $queue/{logical_block_size,write_cache,fua}) == $'512\nwrite back\n1' ]]
   (($(<$queue/discard_max_bytes) > 0 && $(<$queue/write_zeroes_max_bytes) > 0))
 
@@ -164,17 +164,79 @@ test_a_full_state_folder_slows_writes_and_loses_none() {
   export NBD_STORE=$PWD/store
   nbd create disk --size 64M
   mkdir state
+  mount -t tmpfs -o size=4K none state
+  head -c 4K /dev/zero >state/filler
+  refused "No space left on device; make room there" nbd map disk
+  umount state
   for room in 64K 2M; do
     mount -t tmpfs -o size=$room none state
     head -c 4M /dev/urandom >data
     device=$(nbd map disk)
     dd if=data of="$device" bs=1M oflag=direct
+    [[ $room == 2M ]] || nbd stats --interval 0 | grep "writethrough, since the state folder has no room"
     nbd unmap disk
     cmp data store/rbd/disk/rbd_data.*
     umount state
   done
   grep "no room for dirty pages" log
   grep "no room for more dirty pages" log
+}
+
+test_a_link_names_its_own_device_or_none() {
+  export NBD_STORE=$PWD/store
+  local link='/dev/nbd-rbd/pool/a "b"' first second
+  nbd create 'pool/a "b"' --size 4M
+  nbd create other --size 4M
+  first=$(nbd map 'pool/a "b"' --read-only)
+  second=$(nbd map 'pool/a "b"' --read-only)
+  [[ $(readlink "$link") == "$first" && $(nbd udev "$first") == 'SYSTEMD_ALIAS=/dev/nbd-rbd/pool/a\ \"b\"' ]]
+  [[ -z $(nbd udev "$second") ]]
+  grep "$second gets no link: $first has" log
+  nbd unmap "$second"
+  nbd unmap "$link"
+  [[ ! -e /dev/nbd-rbd/pool ]]
+  refused "$link is not mapped" nbd unmap "$link"
+
+  # One that is left behind must not lead to the device's next image.
+  mkdir /dev/nbd-rbd/pool
+  ln -s "$first" "$link"
+  nbd map other --device "$first"
+  [[ ! -L $link && $(readlink /dev/nbd-rbd/rbd/other) == "$first" ]]
+  nbd unmap other
+}
+
+test_stats_follows_a_mapping_through_its_workers() {
+  export NBD_STORE=$PWD/store
+  local device show=(nbd stats --interval 0 /dev/nbd-rbd/rbd/disk)
+  nbd create disk --size 4M
+  device=$(nbd map disk --cookie c)
+  dd if=/dev/urandom of="$device" bs=4K count=7 oflag=direct
+  kill -HUP "$(holder_pid)" "$(worker_pid)"
+  nbd stats --format prometheus | grep -F "nbd_request_bytes_total{image=\"rbd/disk\",device=\"$device\",command=\"write\"} 28672"
+  nbd restart disk
+  kill -KILL "$(worker_pid)"
+  wait_for grep -q '"unplanned": 1' state/*/restarts.json
+  "${show[@]}" | grep "^restarts *1 planned, 1 unplanned"
+  "${show[@]}" | grep "^rbd/disk on $device: serving"
+  NBD_STATE_DIR=elsewhere refused "NBD_STATE_DIR" "${show[@]}"
+  nbd detach disk
+  "${show[@]}" | grep "^waiting *it has no server"
+  nbd attach disk --device "$device" --cookie c
+  "${show[@]}" | grep "^restarts *2 planned, 1 unplanned"
+  nbd unmap disk
+}
+
+test_without_a_log_file_lines_go_to_the_system_log() {
+  export NBD_STORE=$PWD/store NBD_LOG_FILE=
+  busybox syslogd -n -O "$PWD/system" &
+  local syslogd=$!
+  wait_for test -S /dev/log
+  nbd create disk --size 4M
+  nbd map disk
+  kill -KILL "$(worker_pid)"
+  wait_for grep -E "daemon.warn nbd\[[0-9]+\]: .*image=rbd/disk.* the worker has died" system
+  nbd unmap disk
+  kill $syslogd
 }
 
 test_bench_measures_the_device_and_spares_a_mounted_one() {

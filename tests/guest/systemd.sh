@@ -1,34 +1,76 @@
 # shellcheck shell=bash
-# Prepares a boot of systemd in which a service mounts a volume and ends, and another writes to it and powers off.
-# tests/test_guest.py judges the image afterwards.
+# Installs the package in $OUT, and prepares a boot of systemd with two volumes. A service mounts one and ends; the
+# package's unit maps the other, for fstab. Another service writes to both and powers off.
+# tests/test_guest.py judges the images afterwards.
+
+take_over_rbd_nbd() {
+  local stock
+  stock=$(md5sum </usr/bin/rbd-nbd)
+  nbd-as-rbd-nbd on
+  nbd-as-rbd-nbd on
+  [[ $(realpath /usr/bin/rbd-nbd) == /usr/bin/nbd && $(md5sum </usr/bin/rbd-nbd.stock) == "$stock" ]]
+  nbd-as-rbd-nbd off
+  nbd-as-rbd-nbd off
+  [[ $(md5sum </usr/bin/rbd-nbd) == "$stock" && ! -e /usr/bin/rbd-nbd.stock ]]
+}
 
 prepare() {
-  local units=/etc/systemd/system
+  local units=/etc/systemd/system instance
+  export PATH=/usr/sbin:/usr/bin:/run/job/bin
+  dpkg --install --no-triggers "$OUT"/*.deb
+  rm "$OUT"/*.deb
+  take_over_rbd_nbd
+
   # None of the host's services, mounts or claims to be a container.
   rm -rf /etc/systemd/system /etc/fstab /.dockerenv /run/.containerenv /usr/lib/systemd/system/*.target.wants
   mkdir $units
   echo 0123456789abcdef0123456789abcdef >/etc/machine-id
   export -p | grep -E ' (PATH|CEPH_CONF|CEPH_ARGS|OUT|BOOT)=' >/run/environment
   printf '[Unit]\nRequires=writer.service dbus.socket\n' >$units/default.target
-  cat >$units/starter.service <<'END'
+
+  # It stands for a machine's network. systemd has given the loopback device the address by which the guest knows its host.
+  cat >$units/network.service <<'END'
 [Unit]
-Requires=dbus.service
-After=dbus.service
+Wants=dbus.service systemd-udevd.service
+After=dbus.service systemd-udevd.service
+Before=network-online.target
 [Service]
 Type=oneshot
-# systemd has given the loopback device the address by which the guest knows its host.
-ExecStartPre=busybox ip address flush dev lo
-ExecStart=bash -c 'source /run/environment; nbd mount systemd$$BOOT /run/volume --driver nbd --log-file $$OUT/log >>$$OUT/log 2>&1'
+RemainAfterExit=yes
+ExecStart=busybox ip address flush dev lo
+[Install]
+WantedBy=network-online.target
+END
+  instance=$(systemd-escape "rbd/fs-tab $BOOT")
+  systemctl enable network.service "rados-nbd@$instance"
+  echo "CEPH_CONF=$CEPH_CONF" >/etc/default/rados-nbd
+  echo "OPTIONS=--id user --exclusive --log-file $OUT/unit-log" >"/etc/rados-nbd/$instance.conf"
+  echo "/dev/nbd-rbd/rbd/fs-tab\\040$BOOT /run/fstab ext4 _netdev 0 0" >/etc/fstab
+
+  cat >$units/starter.service <<'END'
+[Unit]
+Wants=network-online.target
+After=network-online.target
+[Service]
+Type=oneshot
+ExecStart=bash -c 'source /run/environment; nbd mount systemd$$BOOT /run/volume --driver nbd --log-file $$OUT/log >$$OUT/device 2>&1'
+END
+  cat >/run/write <<'END'
+source /run/environment
+cat "/proc/$(<"/sys/block/$(basename "$(<"$OUT/device")")/pid")/cgroup" >"$OUT/cgroup"
+echo unsynced | tee /run/volume/file >/run/fstab/file
 END
   cat >$units/writer.service <<'END'
 [Unit]
+Wants=multi-user.target
 Requires=starter.service
 After=starter.service
+RequiresMountsFor=/run/fstab
 SuccessAction=poweroff
 FailureAction=poweroff
 OnFailure=poweroff.target
 [Service]
 Type=oneshot
-ExecStart=bash -c 'source /run/environment; cat /proc/$$(</sys/block/nbd0/pid)/cgroup >$$OUT/cgroup; echo unsynced >/run/volume/file'
+ExecStart=bash /run/write
 END
 }

@@ -87,7 +87,7 @@ impl Folder {
         }
         let path = self.path.join(HEADER_FILE);
         let Some(text) = fs::read(&path).context(|| path.display()).unless(Kind::NotFound)? else {
-            bail!(NotFound, "no such image in {}", self.pool.display());
+            bail!(NotFound, "no such image in {}; `nbd create` makes one", self.pool.display());
         };
         let damaged = || format!("{} is damaged", path.display());
         let Version { format } = serde_json::from_slice(&text).context(damaged)?;
@@ -106,7 +106,9 @@ impl Folder {
         let seen = self.header()?;
         let folder = File::open(&self.path)?;
         match if read_only { folder.try_lock_shared() } else { folder.try_lock() } {
-            Err(TryLockError::WouldBlock) => bail!(Busy, "another process is using it"),
+            Err(TryLockError::WouldBlock) => {
+                bail!(Busy, "another process is using it; `nbd stats` shows mappings and exports")
+            }
             result => result.map_err(std::io::Error::from)?,
         }
         let header = self.header()?;

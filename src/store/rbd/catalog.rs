@@ -47,7 +47,7 @@ impl Catalog {
         let pool = Pool::open(cluster, pool_id, namespace, View::Plain)?;
         let found = cluster.first_contact(pool.probe(DIRECTORY)).await.unless(Kind::NotFound)?;
         if found.is_none() && !namespace.is_empty() {
-            bail!(NotFound, "the pool has no namespace named {namespace:?}");
+            bail!(NotFound, "the pool has no namespace named {namespace:?}; `rbd namespace ls` lists them");
         }
         Ok(Self { pool, pool_id, namespace: namespace.into() })
     }
@@ -70,7 +70,7 @@ impl Catalog {
                 self.namespace.clone(),
                 format1::header_name(name)?,
             )),
-            None => bail!(NotFound, "no such image"),
+            None => bail!(NotFound, "no such image; `nbd ls POOL` lists them"),
         }
     }
 

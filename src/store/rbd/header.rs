@@ -150,7 +150,7 @@ impl Header {
                 return Ok(found);
             }
         }
-        bail!(NotFound, "no such image")
+        bail!(NotFound, "no such image; `nbd ls POOL` lists them")
     }
 
     /// The cluster that has it.
@@ -221,7 +221,7 @@ impl Header {
         match (found, spec.snap_id) {
             (Some(id), _) => Ok(id),
             (None, Some(id)) => bail!(NotFound, "the image has no snapshot with the id {id}; see `rbd snap ls --all`"),
-            (None, None) => bail!(NotFound, "the image has no snapshot named {name:?}"),
+            (None, None) => bail!(NotFound, "the image has no snapshot named {name:?}; `rbd snap ls` lists them"),
         }
     }
 
