@@ -218,6 +218,13 @@ def test_what_cannot_be_opened_says_why_and_is_left_alone(name, header, passphra
     check(luks2, f"cannot use the passphrase file {passphrase}: No such file")
 
 
+def test_a_reencryption_under_way_is_refused(name, header, passphrase, unlock, tmp_path):
+    run("/sbin/cryptsetup", "reencrypt", "-q", "--init-only", "--force-offline-reencrypt", *QUICK_PBKDF2.split(),
+        "--key-file", passphrase, path := header())
+    rbd("import", "--no-progress", path, name)
+    assert "being re-encrypted" in refusal(name, tmp_path, *unlock)
+
+
 def test_the_passphrase_is_wiped_and_the_store_has_no_plain_text(directory, header, passphrase, unlock):
     passphrase.write_text(secret := os.urandom(30).hex())
     nbd("create", "disk", "--size", f"{SIZE}B", *directory)

@@ -71,25 +71,33 @@ impl From<ErrorStack> for Error {
 
 type Job = (Direction, u64, Bytes, oneshot::Sender<Result<Bytes, ErrorStack>>);
 
-/// Its threads end when it is dropped.
+/// Dropping it waits for its threads to end, so that their copies of the key are wiped before the process is gone.
 pub struct Engine {
     inline: RefCell<Contexts>,
     jobs: Sender<Job>,
+    threads: Vec<thread::JoinHandle<()>>,
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.jobs = unbounded().0;
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+    }
 }
 
 impl Engine {
     /// The threads are started now, since there may be no memory for one when it is needed.
     pub fn start(key: &Key) -> Result<Self> {
-        let (jobs, queue) = unbounded::<Job>();
+        let ((jobs, queue), mut threads) = (unbounded::<Job>(), Vec::new());
         for _ in 0..thread::available_parallelism()?.get().min(THREADS_MAX) {
             let (mut contexts, queue) = (Contexts::new(key)?, queue.clone());
-            thread::Builder::new().name("nbd-crypt".into()).spawn(move || {
+            threads.push(thread::Builder::new().name("nbd-crypt".into()).spawn(move || {
                 for (direction, offset, data, done) in queue {
                     let _ = done.send(contexts.convert(direction, offset, data));
                 }
-            })?;
+            })?);
         }
-        Ok(Self { inline: Contexts::new(key)?.into(), jobs })
+        Ok(Self { inline: Contexts::new(key)?.into(), jobs, threads })
     }
 
     /// Converts whole sectors that lie `offset` bytes into the data.

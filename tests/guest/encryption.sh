@@ -5,11 +5,13 @@
 source "$GUEST_TESTS/writing.sh"
 
 UNLOCK=(--encryption-passphrase-file passphrase)
+# Freeing memory overwrites only its start, so it is the end that is looked for.
+PASSPHRASE='thirty-six bytes come before this:  correct horse'
 
 #   format IMAGE CRYPTSETUP-FLAGS...
 format() {
   local device
-  printf 'correct horse' >passphrase
+  printf %s "$PASSPHRASE" >passphrase
   nbd create "$1" --size 10M --object-size 1M
   device=$(nbd map "$1")
   cryptsetup luksFormat -q --pbkdf pbkdf2 --pbkdf-force-iterations 1000 --offset 4096 "${@:2}" "$device" passphrase
@@ -24,6 +26,21 @@ with_dm_crypt() {
   "${@:2}"
   DM_DISABLE_UDEV=1 cryptsetup close plain
   rbd device unmap -o noudev "$device"
+}
+
+# Says whether any of these processes has the text in its memory.
+#   remembers TEXT PID...
+remembers() {
+  /usr/bin/python3 - "$@" <<'END'
+import re, sys
+for pid in sys.argv[2:]:
+    with open(f"/proc/{pid}/mem", "rb") as memory:
+        for start, end in re.findall(r"^(\w+)-(\w+) rw-p", open(f"/proc/{pid}/maps").read(), re.MULTILINE):
+            memory.seek(int(start, 16))
+            if sys.argv[1].encode() in memory.read(int(end, 16) - int(start, 16)):
+                sys.exit(print("yes"))
+print("no")
+END
 }
 
 test_luks1_follows_a_resize_and_is_shared_with_dm_crypt_and_rbd_nbd() {
@@ -51,12 +68,17 @@ test_luks1_follows_a_resize_and_is_shared_with_dm_crypt_and_rbd_nbd() {
 }
 
 test_luks2_survives_kills_and_restart_and_is_read_by_dm_crypt() {
-  local device key
+  local device key text
   modprobe -a dm-crypt xts
   format luks2 --type luks2 --sector-size 4096
   cp passphrase doomed
   device=$(nbd map luks2 --cookie c --encryption-passphrase-file doomed)
   rm doomed
+  [[ $(remembers luks2 "$(holder_pid)") == yes ]]
+  # It travels between them in base64.
+  for text in "correct horse" "$(printf %s "${PASSPHRASE:36:12}" | base64)"; do
+    [[ $(remembers "$text" "$(holder_pid)" "$(worker_pid)") == no ]]
+  done
   blkdiscard -z "$device"
   start_writer "$device"
   nbd restart luks2
