@@ -21,7 +21,7 @@ pub const CONNECTIONS_MAX: usize = 64;
 pub const CONNECTION_REQUESTS_MAX: usize = 256;
 /// Connections are not read while this much payload, in either direction, is held for them together.
 pub const SERVER_BYTES_MAX: u64 = 12 * MIB;
-/// But one that holds less than this always is.
+/// But one that holds less than this, or than an even share, always is.
 pub const CONNECTION_BYTES_MIN: u64 = MIB;
 
 /// The smallest `--cache-size`.

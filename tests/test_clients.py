@@ -129,3 +129,12 @@ def test_the_cache_gives_way_to_large_requests_and_many_clients(directory, load)
         assert server.peak_memory() > 100 * MIB
         run(*fio, "--rw=randrw", "--io_size=192m", *load.split())
         assert server.peak_memory() < (128 + 48) * MIB
+
+
+def test_idle_clients_keep_no_large_buffers(directory):
+    nbd(*directory, "create", "disk", "--size", "4M")
+    with Server("disk", *directory, "--cache-size", "1M") as server:
+        clients = [server.connect() for _ in range(30)]
+        for client in clients:
+            client.pwrite(bytes(4 * MIB), 0)
+        assert server.peak_memory() < (1 + 48) * MIB

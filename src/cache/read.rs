@@ -95,12 +95,13 @@ impl Cache {
                 .filter(|_| clean.filling_bytes() < FILLING_BYTES_MAX && !memory::is_short());
             (clean.begin_fill(&pages), arrival, region)
         };
-        let was_ahead = arrival.is_some();
+        let mut was_ahead = arrival.is_some();
         let read_ahead = match (arrival, region) {
             (Some(arrival), _) => arrival.await,
             (None, Some(region)) => self.read_around(&pages, region).await,
             (None, None) => None,
         };
+        was_ahead &= read_ahead.is_some();
         let result = match read_ahead {
             Some(data) => Ok(data),
             None => self.vet(self.disk.read(pages.clone()).await),

@@ -1,7 +1,7 @@
 //! The commands that rbd-nbd has too: `map`, `attach`, `unmap`, `detach` and `list-mapped`. And `restart`.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
@@ -164,9 +164,12 @@ pub fn map(store: StoreArgs, args: MapArgs, attach: Option<bool>) -> Result<()> 
     }
     let (trim, state) = (!args.notrim, host.state);
     let request = Request { config, encryption, place, cookie, timeouts, trim, hook, state, state_is_fleeting, log };
-    let show = |device: Device| match device.cookie().filter(|cookie| args.show_cookie && !cookie.is_empty()) {
-        Some(cookie) => print(&format!("{device} {cookie}\n")),
-        None => print(&format!("{device}\n")),
+    let show = |device: Device| {
+        mapping::misleading_link(device).inspect(|warning| note(warning));
+        match device.cookie().filter(|cookie| args.show_cookie && !cookie.is_empty()) {
+            Some(cookie) => print(&format!("{device} {cookie}\n")),
+            None => print(&format!("{device}\n")),
+        }
     };
     if args.foreground || args.foreground_log {
         // The holder must never wait for its own device.
@@ -189,11 +192,16 @@ pub fn usable(log: log::Target) -> log::Target {
 
 /// A device by its node, or by a link to that.
 pub fn device_named(path: &str) -> Result<Device> {
-    path.parse().or_else(|malformed| match std::fs::canonicalize(path) {
-        Ok(node) => node.to_string_lossy().parse(),
-        Err(_) if path.starts_with(mapping::LINKS) => bail!(NotFound, "{path} is not mapped; see `nbd list-mapped`"),
-        Err(_) => Err(malformed),
-    })
+    let linked = || std::fs::canonicalize(path).ok()?.to_str()?.parse::<Device>().ok();
+    if !path.starts_with(mapping::LINKS) {
+        return path.parse().or_else(|malformed| linked().ok_or(malformed));
+    }
+    kernel::require_privilege()?;
+    match linked() {
+        // It may have been left behind, and the device be another's by now.
+        Some(device) if mapping::link_of(device)?.is_some_and(|link| link == Path::new(path)) => Ok(device),
+        _ => bail!(NotFound, "{path} is not mapped; see `nbd list-mapped`"),
+    }
 }
 
 impl TargetArgs {

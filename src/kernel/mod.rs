@@ -30,6 +30,7 @@ const SHORT_TIMER: &str = "2000";
 /// How much of the memory that can be dirty, in percent, may wait for one device.
 const DIRTY_PERCENT_MAX: u32 = 40;
 const APPEARANCE_TIME_MAX: Duration = Duration::from_secs(10);
+const UDEV_TIME_MAX: Duration = Duration::from_secs(1);
 
 /// `/dev/nbdN`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -88,10 +89,19 @@ impl Connection {
     pub fn open(setup: Setup) -> Result<Self> {
         let (wanted, timeouts) = (setup.device, setup.timeouts);
         let opened = match Netlink::open()? {
-            Some(netlink) => netlink
-                .connect(setup)
-                .inspect(|device| device.hasten(timeouts.io))
-                .map(|device| Self { device, ioctl: None }),
+            Some(netlink) => {
+                let mut connected = netlink.connect(&setup);
+                // udev has a free device open for a moment after each change, and the kernel counts that as a use.
+                wait_until(UDEV_TIME_MAX, || {
+                    let is_busy = connected.as_ref().is_err_and(|error| error.kind() == Kind::Busy);
+                    let is_passing = is_busy && wanted.is_some_and(|device| device.pid().is_none());
+                    if is_passing {
+                        connected = netlink.connect(&setup);
+                    }
+                    !is_passing
+                });
+                connected.inspect(|device| device.hasten(timeouts.io)).map(|device| Self { device, ioctl: None })
+            }
             None => ioctl::Session::open(setup).map(|(device, session)| Self { device, ioctl: Some(session) }),
         };
         match (opened, wanted) {
@@ -243,7 +253,7 @@ impl Device {
         let remembers = || self.attribute("queue/write_zeroes_max_bytes").map(|bytes| bytes != "0");
         let Some(Ok(Some(netlink))) = (remembers() == Some(true)).then(Netlink::open) else { return };
         // udev opens a device for a moment after each change.
-        if wait_until(Duration::from_secs(1), || self.pid().is_some() || netlink.make_or_remove(self, true).is_ok()) {
+        if wait_until(UDEV_TIME_MAX, || self.pid().is_some() || netlink.make_or_remove(self, true).is_ok()) {
             wait_until(APPEARANCE_TIME_MAX, || match remembers() {
                 None => netlink.make_or_remove(self, false).is_ok() && remembers().is_some(),
                 Some(remembers) => !remembers || self.pid().is_some(),

@@ -99,7 +99,7 @@ impl Netlink {
         }
     }
 
-    pub fn connect(&self, setup: Setup) -> Result<Device> {
+    pub fn connect(&self, setup: &Setup) -> Result<Device> {
         let mut attributes = server(&setup.socket, Some(setup.timeouts.io), setup.timeouts.reattach)?;
         attributes.extend([
             attribute(SIZE_BYTES, setup.size)?,

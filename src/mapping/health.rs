@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 
 use super::folder::Folder;
 use super::host::{Mapping, Owner};
-use crate::error::Result;
 use crate::meter::Wait;
 use crate::stats::{self, Beacon, Sample};
 
@@ -45,7 +44,7 @@ impl Mapping {
     pub fn health(&self) -> Option<(Sample, Restarts)> {
         let image = self.subject.as_ref()?.spec.to_string();
         let (sample, restarts) = match &self.owner {
-            Owner::Ours(folder, _) => (sample(folder, stats::fetch(&folder.0, SOCKET_FILE)), folder.restarts()),
+            Owner::Ours(folder, record) => (sample(folder, record.is_connected()), folder.restarts()),
             Owner::Unknown => (waiting("no-server", NO_SERVER), Restarts::default()),
             Owner::Process(_) => return None,
         };
@@ -60,10 +59,14 @@ pub(super) fn waiting(cause: &'static str, text: impl std::fmt::Display) -> Samp
     Sample { waiting: Some(Wait::new(cause, text)), ..Sample::default() }
 }
 
-fn sample(folder: &Folder, fetched: Result<Option<Sample>>) -> Sample {
-    let mut sample = match (fetched, folder.obstacle()) {
+fn sample(folder: &Folder, is_connected: bool) -> Sample {
+    let mut sample = match (stats::fetch(&folder.0, SOCKET_FILE), folder.obstacle()) {
         (Ok(Some(sample)), _) if sample.server != 0 => return sample,
         (_, Some(obstacle)) => Sample { failed: Some(obstacle), ..Sample::default() },
+        (Ok(None), None) if !is_connected && !folder.has_process() => Sample {
+            failed: Some("it was disconnected with writes that are not stored; `unmap` reports them".into()),
+            ..Sample::default()
+        },
         (Ok(Some(starting)), None) => starting,
         (Err(error), None) => waiting("silent", error),
         (Ok(None), None) if folder.has_worker() => {

@@ -215,6 +215,7 @@ fn connect(
         let device = if let Place::New(device) = request.place { device } else { None };
         let (flags, timeouts) = (Export { size, read_only }.kernel_flags(request.trim), request.timeouts);
         let cookie = &request.cookie.clone().unwrap_or_else(|| Uuid::new_v4().to_string());
+        link::sweep_all().unwrap_or_else(|error| warn!("{error}"));
         Connection::open(Setup { device, socket: kernels.into(), size, flags, cookie, timeouts })
     };
     let connection = match set_up() {

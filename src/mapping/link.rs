@@ -4,15 +4,19 @@
 //! change here first removes those that are not.
 
 use std::fs::{self, File};
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::label::Label;
 use crate::error::{Context, Kind, Result, bail};
-use crate::kernel::Device;
+use crate::kernel::{Device, wait_until};
 
 /// The folder of all links.
 pub const LINKS: &str = "/dev/nbd-rbd";
+/// No pool has this name. The folder itself would not do, since any user could lock that.
+const LOCK_FILE: &str = ".@lock";
+const LOCK_TIME_MAX: Duration = Duration::from_secs(5);
 
 /// The link that a device should have.
 fn path_for(device: Device) -> Result<PathBuf> {
@@ -45,9 +49,12 @@ fn sweep(folder: &Path, leaving: Option<Device>) -> Result<()> {
 
 /// Locks the folder, and leaves only true links in it, and none to a device that is `leaving`.
 fn enter(leaving: Option<Device>) -> Result<File> {
-    let root = File::open(LINKS)?;
-    root.lock()?;
-    sweep(Path::new(LINKS), leaving).map(|()| root)
+    let path = Path::new(LINKS).join(LOCK_FILE);
+    let lock = File::options().append(true).create(true).mode(0o600).open(&path)?;
+    if !wait_until(LOCK_TIME_MAX, || lock.try_lock().is_ok()) {
+        bail!(Busy, "another process keeps {} locked", path.display());
+    }
+    sweep(Path::new(LINKS), leaving).map(|()| lock)
 }
 
 /// Gives a labelled device its link. Of two mappings with the same SPEC, the first keeps it.
@@ -75,6 +82,11 @@ pub(super) fn withdraw(device: Device) -> Result<()> {
     enter(Some(device)).unless(Kind::NotFound).map(drop).context(|| format!("cannot remove the link to {device}"))
 }
 
+/// For the moment before a device is connected: a link that was left behind must not lead to its new image.
+pub(super) fn sweep_all() -> Result<()> {
+    enter(None).unless(Kind::NotFound).map(drop).context(|| format!("cannot tidy {LINKS}"))
+}
+
 /// For a device whose mapping has ended, and that may be another's by now.
 pub(super) fn tidy(device: Device) {
     // A link that stays goes with the next change.
@@ -87,4 +99,13 @@ pub(super) fn tidy(device: Device) {
 pub fn link_of(device: Device) -> Result<Option<PathBuf>> {
     let _lock = enter(None).unless(Kind::NotFound)?;
     Ok(path_for(device).ok().filter(|path| target(path) == Some(device)))
+}
+
+/// What the user must know if the link of the device's SPEC leads to other data.
+pub fn misleading_link(device: Device) -> Option<String> {
+    let path = path_for(device).ok()?;
+    let other = target(&path)?;
+    let [ours, theirs] =
+        [device, other].map(|device| Label::read(device).map(|it| (it.subject.identity, it.subject.key_fingerprint)));
+    (ours != theirs).then(|| format!("{} stays with {other}, which shows other data under that name", path.display()))
 }

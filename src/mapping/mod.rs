@@ -30,7 +30,7 @@ pub use health::Restarts;
 pub use holder::{Place, Request, hold, hold_if_asked, map, map_on_behalf};
 pub use hook::Program;
 pub use host::{Host, Invocation, Mapping, Target};
-pub use link::{LINKS, link_of};
+pub use link::{LINKS, link_of, misleading_link};
 pub use restart::restart;
 pub use unmap::{Unmapped, detach, sync_device, unmap};
 pub use worker::work;

@@ -23,7 +23,7 @@ use crate::protocol::{Code, Command, Decoder, Export, Frame, Handshake, Outcome,
 
 /// The input buffer's usual size: a full queue of small writes arrives in one system call.
 const INPUT_BYTES: usize = 256 << 10;
-/// One that has grown past this is not used again.
+/// A connection that is idle keeps none that has grown past this, and none that has grown while others need the room.
 const KEPT_INPUT_BYTES_MAX: usize = 5 << 20;
 /// How long a client that has stopped reading can hold up our exit, once its requests are done.
 const LAST_REPLIES_TIME_MAX: Duration = Duration::from_secs(5);
@@ -95,6 +95,7 @@ pub async fn transmit(
         session,
         decoder: Decoder::new(session),
         input,
+        input_bytes: 0,
         running: FuturesUnordered::new(),
         running_bytes: 0,
         outbox: Outbox::default(),
@@ -129,6 +130,8 @@ struct Connection<'a, S, F> {
     session: Session,
     decoder: Decoder,
     input: BytesMut,
+    /// The size of its allocation.
+    input_bytes: usize,
     running: FuturesUnordered<F>,
     running_bytes: u64,
     outbox: Outbox,
@@ -169,8 +172,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
     }
 
     fn held_bytes(&self) -> u64 {
-        let arriving = self.decoder.bytes_needed();
-        self.running_bytes + self.outbox.bytes() + if arriving > KEPT_INPUT_BYTES_MAX { arriving as u64 } else { 0 }
+        // Writes that are running lie in the input buffer, or in an earlier one.
+        self.running_bytes.max(self.input_bytes as u64) + self.outbox.bytes()
     }
 
     fn has_room(&self) -> bool {
@@ -193,10 +196,6 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
                     return true;
                 }
                 Ok(Some(Frame::Request(request))) => {
-                    if matches!(&request.command, Ok(Command::Write(extent, _)) if extent.data.len() > KEPT_INPUT_BYTES_MAX)
-                    {
-                        self.input = self.input[..].into();
-                    }
                     self.running_bytes += weight(&request);
                     self.running.push(start(request));
                 }
@@ -211,11 +210,17 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
     }
 
     fn poll_input(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let kept_max = if self.share.others() > SERVER_BYTES_MAX / 3 { INPUT_BYTES } else { KEPT_INPUT_BYTES_MAX };
+        if self.input.is_empty() && self.input_bytes > kept_max && self.running.is_empty() {
+            (self.input, self.input_bytes) = (BytesMut::new(), 0);
+        }
         let missing = self.decoder.bytes_needed().saturating_sub(self.input.len());
         let spare = self.input.capacity() - self.input.len();
         // Starting over at the buffer's front keeps it in the processor's cache, and is free when nothing uses it.
         if !(self.input.is_empty() && self.input.try_reclaim(INPUT_BYTES)) && spare < missing {
             self.input.reserve(INPUT_BYTES.max(missing + 4096));
+            self.input_bytes = self.input.capacity();
+            self.share.set(self.held_bytes());
         }
         let wanted = if self.halting { self.decoder.bytes_to_boundary(self.input.len()) } else { usize::MAX };
         if wanted == 0 {

@@ -200,8 +200,14 @@ test_a_link_names_its_own_device_or_none() {
   # One that is left behind must not lead to the device's next image.
   mkdir /dev/nbd-rbd/pool
   ln -s "$first" "$link"
-  nbd map other --device "$first"
+  flock /dev/nbd-rbd nbd map other --device "$first"
   [[ ! -L $link && $(readlink /dev/nbd-rbd/rbd/other) == "$first" ]]
+  ln -s "$first" /dev/nbd-rbd/rbd/stale
+  refused "is not mapped" nbd unmap /dev/nbd-rbd/rbd/stale
+
+  nbd create other --size 4M --store elsewhere
+  nbd map other --store elsewhere 2>&1 | grep "stays with $first, which shows other data"
+  nbd unmap other --store elsewhere
   nbd unmap other
 }
 

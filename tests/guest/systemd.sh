@@ -57,6 +57,9 @@ ExecStart=bash -c 'source /run/environment; nbd mount systemd$$BOOT /run/volume 
 END
   cat >/run/write <<'END'
 source /run/environment
+set -e
+systemctl restart 'rados-nbd@*'
+nbd list-mapped >"$OUT/mapped"
 cat "/proc/$(<"/sys/block/$(basename "$(<"$OUT/device")")/pid")/cgroup" >"$OUT/cgroup"
 echo unsynced | tee /run/volume/file >/run/fstab/file
 END

@@ -75,6 +75,7 @@ pub fn stats(store: StoreArgs, args: StatsArgs) -> Result<()> {
 }
 
 fn reports(now: &[Sighting], before: &[Sighting]) -> Vec<Report> {
-    let earlier = |now: &Sighting| before.iter().map(|before| &before.sample).find(|it| it.server == now.sample.server);
+    let key = |it: &Sighting| (it.device, it.sample.address.clone(), it.sample.server);
+    let earlier = |now: &Sighting| before.iter().find(|it| key(it) == key(now)).map(|it| &it.sample);
     now.iter().map(|now| Report::of(now, earlier(now))).collect()
 }

@@ -102,6 +102,7 @@ impl Report {
             address: now.address.clone(),
             state: match (&now.failed, &now.waiting) {
                 (Some(_), _) => "failed",
+                (None, Some(wait)) if wait.cause == "silent" => "unknown",
                 (None, Some(_)) => "waiting",
                 (None, None) => "serving",
             },

@@ -95,7 +95,9 @@ impl Survey {
         let left_out = results.iter().filter_map(|result| Some(result.as_ref().err()?.to_string())).collect();
         let mut found: Vec<Sighting> = results.into_iter().flatten().flatten().collect();
         found.retain(|it| self.wants(it.device, &it.sample.image));
-        found.sort_by_key(|it| (it.device.is_none(), it.device, it.sample.image.clone(), it.sample.address.clone()));
+        found.sort_by_key(|it| {
+            (it.device.is_none(), it.device, it.sample.server == 0, it.sample.image.clone(), it.sample.address.clone())
+        });
         Ok((found, left_out))
     }
 }
