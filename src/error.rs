@@ -55,6 +55,12 @@ impl Error {
         Self { kind, message: message.to_string().into() }
     }
 
+    /// Adds the next step, unless a layer below has.
+    pub(crate) fn advise(self, step: impl Display) -> Self {
+        let step = format!("; {step}");
+        if self.message.ends_with(&step) { self } else { Self::new(self.kind, format_args!("{self}{step}")) }
+    }
+
     /// What went wrong.
     pub fn kind(&self) -> Kind {
         self.kind

@@ -31,6 +31,7 @@ mod spec;
 mod stack;
 mod stats;
 mod store;
+mod system;
 mod turns;
 mod volume;
 

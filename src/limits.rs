@@ -37,6 +37,13 @@ pub const MAPPED_OBJECTS_MAX: u64 = 256_000_000;
 /// A passphrase file.
 pub const PASSPHRASE_BYTES_MAX: usize = 64 << 10;
 
+/// A file that holds a Ceph key.
+pub const KEY_FILE_BYTES_MAX: u64 = 4 * KIB;
+/// A device's cookie.
+pub const COOKIE_BYTES_MAX: usize = 1024;
+
+/// How deep `--fs-group` goes into folders. Each level holds two descriptors.
+pub const FOLDER_DEPTH_MAX: usize = 400;
 /// One file of Kubernetes manifests.
 pub const MANIFEST_BYTES_MAX: u64 = 4 * MIB;
 

@@ -185,6 +185,22 @@ def test_mistakes_name_their_cause_and_never_the_key(login, tmp_path):
             assert cause in message and key[:20] not in message
 
 
+def test_a_lack_of_rights_names_the_right_that_is_missing(name):
+    rbd("create", name, "--size", "1M")
+    key = run("ceph", "auth", "get-or-create-key", f"client.{name}", "mon", "profile rbd",
+              "osd", "profile rbd-read-only").strip()
+    message = nbd("create", f"{name}-new", "--size", "1M", "--id", name, "--key", key, status=1)
+    assert f"client.{name} needs `profile rbd`" in message
+
+
+def test_a_bad_socket_names_the_next_step(directory, tmp_path):
+    nbd(*directory, "create", "disk", "--size", "1M")
+    serve = [*directory, "serve", "disk", "--read-only"]
+    assert "make its folder first" in nbd(*serve, "--socket", tmp_path / "absent/socket", status=1)
+    with Server("disk", *directory, "--read-only") as server:
+        assert "another server is using it; choose another" in nbd(*serve, "--socket", server.socket, status=1)
+
+
 def test_any_ceph_option_is_a_flag(name):
     def order(*flags):
         nbd(*flags[:1], "create", *flags[1:], name, "--size=1M")

@@ -49,7 +49,8 @@ def test_the_counts_are_what_the_client_has_done(name):
         done = {name: (it["total"], it["total_bytes"]) for name, it in report["requests"].items() if it["total"]}
         assert done == {"read": (4, 32 * KIB), "write": (10, 40 * KIB), "flush": (1, 0), "trim": (1, MIB)}
         assert [report["store"][name]["total"] for name in ("read", "write", "clear")] == [1, 1, 1]
-        assert (report["extents_per_write"], report["cache"]["hit_rate"], report["cache"]["dirty_bytes"]) == (10, .75, 0)
+        assert report["extents_per_write"] == 10
+        assert (report["cache"]["hit_rate"], report["cache"]["dirty_bytes"]) == (0.75, 0)
         assert (report["state"], report["lock"], report["address"]) == ("serving", "held", str(server.socket))
         assert report["requests"]["flush"]["latency_us"]["max"] >= report["store"]["write"]["latency_us"]["max"] > 0
         assert report["requests"]["write"]["iops"] == pytest.approx(10 / report["uptime_seconds"])

@@ -60,7 +60,7 @@ pub struct Plan {
     pub pattern: Pattern,
     /// How many bytes from the start of the image they fall in, if the user has said.
     pub area: Option<u64>,
-    /// None means all that apply.
+    /// If it is empty, all that apply.
     pub paths: Vec<Path>,
     /// Whether to use a scratch image like the user's, rather than that one.
     pub scratch: bool,

@@ -2,23 +2,24 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 
 use super::bench::BenchArgs;
-use super::device::{MapArgs, StateArgs, TargetArgs};
+use super::device::{MapArgs, TargetArgs};
 use super::encryption::EncryptionArgs;
+use super::state::StateArgs;
 use super::stats::StatsArgs;
 use super::store::StoreArgs;
+use super::values::cache_size;
 use super::volume::{MountArgs, ProvisionArgs};
 use crate::cache::Mode;
-use crate::error::{Result, bail};
+use crate::error::Result;
 use crate::image::Blueprint;
 use crate::kernel::Device;
-use crate::limits::{CACHE_BYTES_MAX, CACHE_BYTES_MIN, MIB};
+use crate::limits::MIB;
 use crate::log;
-use crate::spec::{Spec, human_size, parse_size};
+use crate::spec::{Spec, parse_size};
 use crate::stack::Config;
 use crate::store::Store;
 use crate::store::rbd::Features;
@@ -294,21 +295,4 @@ pub enum ListFormat {
 pub enum InfoFormat {
     Plain,
     Json,
-}
-
-fn cache_size(text: &str) -> Result<u64> {
-    match parse_size(text, 1)? {
-        bytes @ CACHE_BYTES_MIN..=CACHE_BYTES_MAX => Ok(bytes),
-        bytes => {
-            let [bytes, least, most] = [bytes, CACHE_BYTES_MIN, CACHE_BYTES_MAX].map(human_size);
-            bail!(Invalid, "{bytes} is not between {least} and {most}; `--cache none` turns the cache off")
-        }
-    }
-}
-
-pub fn seconds(text: &str) -> Result<Duration> {
-    match text.trim().parse::<u32>() {
-        Ok(seconds) => Ok(Duration::from_secs(seconds.into())),
-        Err(_) => bail!(Invalid, "expected a whole number of seconds"),
-    }
 }

@@ -13,13 +13,13 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::flag;
 
 use super::args::CacheArgs;
-use super::device::StateArgs;
+use super::state::StateArgs;
 use super::store::StoreArgs;
+use super::values::{block_size, duration};
 use super::{note, output, plot, print};
 use crate::bench::{self, Audience, Measurement, Path, Pattern, Plan, Report};
 use crate::error::{Context, Result, bail};
-use crate::kernel::BLOCK_BYTES;
-use crate::limits::{BENCH_BYTES_MAX, BENCH_DEPTH_MAX, MIB, PAYLOAD_BYTES_MAX};
+use crate::limits::{BENCH_BYTES_MAX, BENCH_DEPTH_MAX, MIB};
 use crate::log;
 use crate::spec::{Spec, human_size, parse_size};
 
@@ -90,20 +90,6 @@ enum Format {
     #[value(alias = "plain")]
     Table,
     Json,
-}
-
-fn block_size(text: &str) -> Result<u64> {
-    match parse_size(text, 1)? {
-        bytes @ 1.. if bytes.is_multiple_of(BLOCK_BYTES) && bytes <= PAYLOAD_BYTES_MAX.into() => Ok(bytes),
-        bytes => bail!(Invalid, "{bytes} bytes are not a multiple of 512 up to 32M, such as 4K"),
-    }
-}
-
-pub fn duration(text: &str) -> Result<Duration> {
-    match text.trim().trim_end_matches('s').parse() {
-        Ok(seconds @ 0.01..=86_400.0) => Ok(Duration::from_secs_f64(seconds)),
-        _ => bail!(Invalid, "expected a number of seconds, from 0.01 to a day"),
-    }
 }
 
 impl BenchArgs {

@@ -1,35 +1,32 @@
 //! The commands that rbd-nbd has too: `map`, `attach`, `unmap`, `detach` and `list-mapped`. And `restart`.
 
-use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
 
-use super::args::{ExportArgs, ListFormat, seconds};
+use super::args::{ExportArgs, ListFormat};
 use super::encryption::EncryptionArgs;
+use super::state::StateArgs;
 use super::store::StoreArgs;
-use super::words::Grammar;
+use super::values::{device_named, seconds};
 use super::{note, output, print};
 use crate::error::{Result, bail};
 use crate::kernel::{self, Device, Timeouts, process};
+use crate::limits::COOKIE_BYTES_MAX;
 use crate::log;
-use crate::mapping::{self, Host, Invocation, Place, Program, Request, StateDir, Target, Unmapped};
+use crate::mapping::{self, Host, Place, Program, Request, Target, Unmapped};
 use crate::spec::Spec;
-use crate::stats::Exports;
-use crate::store::Store;
 
-const STATE_DIR: &str = "/run/nbd";
 pub const DRAIN_TIME: Duration = Duration::from_secs(60);
 const FORCED_DRAIN_TIME: Duration = Duration::from_secs(10);
-const COOKIE_BYTES_MAX: usize = 1024;
 
 #[derive(Args)]
 pub struct MapArgs {
     #[command(flatten)]
     export: ExportArgs,
     /// Use this device, such as /dev/nbd3
-    #[arg(long)]
+    #[arg(long, value_parser = device_named)]
     device: Option<Device>,
     /// What `attach` must give to get the device [default: a random UUID]
     #[arg(long, value_name = "TEXT")]
@@ -75,20 +72,13 @@ pub struct MapArgs {
     state: StateArgs,
 }
 
-#[derive(Args, Clone)]
-pub struct StateArgs {
-    /// Where mappings keep their state and their dirty pages, and exports are found; best on a tmpfs [default: /run/nbd]
-    #[arg(long, env = "NBD_STATE_DIR", value_name = "DIR")]
-    state_dir: Option<PathBuf>,
-}
-
 #[derive(Args)]
 pub struct TargetArgs {
     /// The device, or the image that is mapped on it
     #[arg(value_name = "DEV|SPEC")]
     target: String,
     /// Which of an image's devices, if it has several
-    #[arg(long)]
+    #[arg(long, value_parser = device_named)]
     device: Option<Device>,
     /// The id that the snapshot was mapped by
     #[arg(long, value_name = "ID")]
@@ -100,36 +90,6 @@ pub struct TargetArgs {
     reattach_timeout: Option<Duration>,
     #[command(flatten)]
     state: StateArgs,
-}
-
-impl StateArgs {
-    /// Where the servers of `serve` are found. Users other than root cannot write to the usual folder.
-    pub fn exports(&self) -> Result<Exports> {
-        let user = nix::unistd::geteuid();
-        let default = if user.is_root() { STATE_DIR.into() } else { format!("/tmp/nbd-{user}") };
-        Ok(Exports(std::path::absolute(self.state_dir.clone().unwrap_or(default.into()))?))
-    }
-
-    /// The mappings of this host. One whose command line names no pool is taken to be in `store`'s default pool.
-    pub fn host(self, store: Store) -> Result<Host> {
-        let grammar = Grammar::new();
-        let reader = move |line: &[OsString]| {
-            let words = grammar.sort(line.get(1..)?);
-            let [command, spec] = &words.operands[..] else { return None };
-            let attaches = match command.to_str()? {
-                "map" => None,
-                "attach" => Some(words.value("device")?.parse().ok()?),
-                _ => return None,
-            };
-            let own = words.settings.iter().rfind(|(option, _)| option == "rbd_default_pool");
-            let spec =
-                Spec { snap_id: words.value("snap-id").and_then(|id| id.parse().ok()), ..spec.to_str()?.parse().ok()? };
-            let spec = spec.in_pool(|| own.map_or_else(|| store.default_pool(), |(_, pool)| Ok(pool.clone())));
-            Some(Invocation { spec: spec.ok()?, attaches })
-        };
-        let state = StateDir(std::path::absolute(self.state_dir.unwrap_or(STATE_DIR.into()))?);
-        Ok(Host { state, reader: Box::new(reader) })
-    }
 }
 
 /// `map`, or with `attach` set that command, forced or not.
@@ -148,7 +108,7 @@ pub fn map(store: StoreArgs, args: MapArgs, attach: Option<bool>) -> Result<()> 
     let io = args.io_timeout.or(args.timeout).unwrap_or(Timeouts::default().io);
     let timeouts = Timeouts { io, reattach: args.reattach_timeout.unwrap_or(Timeouts::default().reattach) };
     // ceph-csi gives this flag, and the default folder dies with its container.
-    let state_is_fleeting = args.reattach_timeout.is_some() && args.state.state_dir.is_none();
+    let state_is_fleeting = args.reattach_timeout.is_some() && args.state.is_default();
     let hook = args.quiesce.then(|| args.quiesce_hook.map_or(Ok(Program::Ours), Program::at)).transpose()?;
     kernel::require_privilege()?;
     let host = args.state.host(store.without_key()?)?;
@@ -188,20 +148,6 @@ pub fn usable(log: log::Target) -> log::Target {
         return log::Target::System;
     }
     log
-}
-
-/// A device by its node, or by a link to that.
-pub fn device_named(path: &str) -> Result<Device> {
-    let linked = || std::fs::canonicalize(path).ok()?.to_str()?.parse::<Device>().ok();
-    if !path.starts_with(mapping::LINKS) {
-        return path.parse().or_else(|malformed| linked().ok_or(malformed));
-    }
-    kernel::require_privilege()?;
-    match linked() {
-        // It may have been left behind, and the device be another's by now.
-        Some(device) if mapping::link_of(device)?.is_some_and(|link| link == Path::new(path)) => Ok(device),
-        _ => bail!(NotFound, "{path} is not mapped; see `nbd list-mapped`"),
-    }
 }
 
 impl TargetArgs {

@@ -8,8 +8,10 @@ mod manual;
 mod output;
 mod plot;
 mod serve;
+mod state;
 mod stats;
 mod store;
+mod values;
 mod volume;
 mod words;
 

@@ -2,19 +2,18 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
 
-use super::args::seconds;
+use super::values::seconds;
 use crate::error::{Context, Result, bail};
 use crate::kernel::process::blank_command_line;
+use crate::limits::KEY_FILE_BYTES_MAX;
 use crate::store::Store;
 use crate::store::rados::{Options, bare_key};
-
-const KEY_FILE_BYTES_MAX: u64 = 4096;
+use crate::system::read_input;
 
 #[derive(Args)]
 #[command(next_help_heading = "Store")]
@@ -97,9 +96,7 @@ impl StoreArgs {
 
 fn read_key(path: &Path) -> Result<String> {
     let read = || -> Result<String> {
-        let source: Box<dyn Read> =
-            if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
-        match bare_key(&io::read_to_string(source.take(KEY_FILE_BYTES_MAX))?) {
+        match bare_key(&read_input(path, KEY_FILE_BYTES_MAX)?) {
             Some(key) => Ok(key),
             None => bail!(Invalid, "it must hold one key and nothing else; give a keyring with --keyring"),
         }

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::args::CacheArgs;
-use super::device::{DRAIN_TIME, StateArgs, usable};
+use super::device::{DRAIN_TIME, usable};
+use super::state::StateArgs;
 use super::store::StoreArgs;
 use super::{note, print};
 use crate::error::{Result, bail};

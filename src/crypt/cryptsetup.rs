@@ -5,12 +5,13 @@ use std::fs::File;
 use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::process::{Command, Stdio};
-use std::{env, thread};
+use std::thread;
 
 use zeroize::Zeroizing;
 
 use super::Secret;
 use crate::error::{Context, Kind, Result, bail};
+use crate::system::tool::search_path;
 
 /// The largest LUKS2 metadata, once it is indented.
 const METADATA_BYTES_MAX: usize = 8 << 20;
@@ -28,11 +29,9 @@ pub struct Opened {
 
 /// `None` if `input` is the wrong passphrase. `header` must stay open across `exec`.
 fn dump(header: &File, flags: &[&str], input: &[u8], output_max: usize) -> Result<Option<Secret>> {
-    let (path, mut search) = (format!("/proc/self/fd/{}", header.as_raw_fd()), env::var_os("PATH").unwrap_or_default());
-    // Users other than root seldom have these.
-    search.push(if search.is_empty() { "/usr/sbin:/sbin" } else { ":/usr/sbin:/sbin" });
+    let path = format!("/proc/self/fd/{}", header.as_raw_fd());
     let mut command = Command::new("cryptsetup");
-    command.args(["luksDump", "--batch-mode"]).args(flags).arg(&path).env("PATH", search).env("LC_ALL", "C");
+    command.args(["luksDump", "--batch-mode"]).args(flags).arg(&path).env("PATH", search_path()).env("LC_ALL", "C");
     let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let Some(mut child) = spawned.unless(Kind::NotFound).context(|| "cannot run cryptsetup")? else {
         bail!(NotFound, "encryption needs the program cryptsetup, 2.4 or later; install cryptsetup-bin or cryptsetup")

@@ -17,7 +17,7 @@ use super::{Secret, cryptsetup};
 use crate::disk::{Disk, split};
 use crate::error::{Context, Result, bail};
 use crate::limits::MIB;
-use crate::store::off_loop;
+use crate::system::off_loop;
 
 const MAGIC: &[u8] = b"LUKS\xba\xbe";
 /// librbd 18 and later mark a clone that has a key of its own so.

@@ -1,21 +1,19 @@
 //! What must be there before any device can be set up.
 
-use std::fs;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
-use crate::error::{Context, Result, bail};
+use rustix::thread::{CapabilitySet, capabilities};
 
-const CAP_SYS_ADMIN: u32 = 21;
+use crate::error::{Result, bail};
+use crate::system::tool;
+
 /// As rbd-nbd loads it. The driver's own default of 16 would hide partitions that users have.
 const PARTITIONS: u8 = 255;
 
 /// Says so if this process may not manage devices.
 pub fn require_privilege() -> Result<()> {
-    let status = fs::read_to_string("/proc/self/status").context(|| "/proc/self/status")?;
-    let capabilities =
-        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
-    if capabilities.is_none_or(|set| set >> CAP_SYS_ADMIN & 1 == 0) {
+    if !capabilities(None).map_err(std::io::Error::from)?.effective.contains(CapabilitySet::SYS_ADMIN) {
         bail!(Denied, "managing nbd devices needs root (CAP_SYS_ADMIN); use sudo, or `nbd serve`, which needs none");
     }
     Ok(())
@@ -26,11 +24,7 @@ pub fn load_module(name: &str, parameters: &[String]) -> Result<bool> {
     if Path::new("/sys/module").join(name).exists() {
         return Ok(false);
     }
-    let modprobe = Command::new("modprobe").arg(name).args(parameters).stdin(Stdio::null()).output();
-    match modprobe.context(|| "cannot run modprobe")? {
-        output if output.status.success() => Ok(true),
-        output => bail!(Unsupported, "{}", String::from_utf8_lossy(&output.stderr).trim()),
-    }
+    tool::run(Command::new("modprobe").arg(name).args(parameters), "", &[0]).map(|_| true)
 }
 
 /// Loads the `nbd` driver unless it is there. True if this call loaded it, and so the numbers have taken effect.

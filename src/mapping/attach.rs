@@ -18,11 +18,13 @@ pub fn check_vacant(host: &Host, device: Device, cookie: Option<&str>) -> Result
     let mapping = host.find(&Target::Device(device))?;
     match (device.cookie().filter(|cookie| !cookie.is_empty()), cookie) {
         (Some(_), None) => bail!(Invalid, "must specify cookie to attach; `cat {}` shows it", device.cookie_path()),
-        (Some(stored), Some(given)) if stored != given => bail!(Invalid, "cookie mismatch"),
+        (Some(stored), Some(given)) if stored != given => {
+            bail!(Invalid, "cookie mismatch; `cat {}` shows the device's", device.cookie_path())
+        }
         (None, Some(_)) => bail!(Invalid, "kernel does not have cookie support, or {device} was mapped without one"),
         _ => {}
     }
-    mapping.server().map_or(Ok(()), |pid| bail!(Busy, "{device} has process {pid} connected"))
+    mapping.server().map_or(Ok(()), |pid| bail!(Busy, "{device} has process {pid} connected; `nbd detach` it first"))
 }
 
 /// A device that we may attach to, if the image turns out to be its own.

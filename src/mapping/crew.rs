@@ -15,8 +15,8 @@ use uuid::Uuid;
 
 use super::channel::Channel;
 use super::folder::{Folder, Record};
-use super::holder::Request;
 use super::orders::{Command, Order, Ready, Report, Role};
+use super::request::Request;
 use super::restart::{self, Wish};
 use crate::crypt::Encryption;
 use crate::error::{Context, Error, Kind, Result, bail};

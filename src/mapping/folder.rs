@@ -15,8 +15,10 @@ use uuid::Uuid;
 
 use crate::error::{Context, Error, Kind, Result, bail};
 use crate::image::Identity;
-use crate::kernel::{Device, Interface, process, wait_until};
+use crate::kernel::{Device, Interface, process};
 use crate::spec::Spec;
+use crate::system::versioned::{self, Versioned};
+use crate::system::wait_until;
 
 const FORMAT: u32 = 1;
 const FOLDER_PREFIX: &str = "mapping-";
@@ -69,13 +71,6 @@ impl Record {
     }
 }
 
-#[derive(Serialize, Deserialize)]
-struct Versioned<T> {
-    format: u32,
-    #[serde(flatten)]
-    content: T,
-}
-
 /// Where mappings keep their state.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct StateDir(pub PathBuf);
@@ -106,18 +101,6 @@ impl StateDir {
         Ok(mappings)
     }
 
-    /// Adds the way out to a failure of the folder itself.
-    fn advise(&self, error: Error) -> Error {
-        let advice = if error.kind() == Kind::NoSpace { "make room there, or name" } else { "name" };
-        Error::new(
-            error.kind(),
-            format_args!(
-                "cannot use the state folder {}: {error}; {advice} another in NBD_STATE_DIR",
-                self.0.display()
-            ),
-        )
-    }
-
     /// Makes a mapping's folder, and gives the holder's lock on it. Folders of mappings that are over are removed.
     pub(super) fn create(&self) -> Result<(Folder, File)> {
         let create = || -> Result<(Folder, File)> {
@@ -137,7 +120,16 @@ impl StateDir {
             folder.end_line()?;
             Ok((folder, lock))
         };
-        create().map_err(|error| self.advise(error))
+        create().context(|| format!("cannot use the state folder {} (NBD_STATE_DIR)", self.0.display())).map_err(advise)
+    }
+}
+
+/// Adds the way out to a failure to write in the state folder.
+pub fn advise(error: Error) -> Error {
+    match error.kind() {
+        Kind::NoSpace => error.advise("make room there, or name another folder in NBD_STATE_DIR"),
+        Kind::ReadOnly => error.advise("name a writable folder in NBD_STATE_DIR"),
+        _ => error,
     }
 }
 
@@ -184,7 +176,7 @@ impl Folder {
 
     /// Makes this process the folder's worker, once the last one is gone. The lock lasts until our very end.
     pub fn enlist_worker(&self) -> Result<()> {
-        let file = File::create(self.0.join(WORKER_FILE))?;
+        let file = File::create(self.0.join(WORKER_FILE)).context(|| self.0.display()).map_err(advise)?;
         file.lock()?;
         std::mem::forget(file);
         Ok(())
@@ -200,16 +192,8 @@ impl Folder {
     }
 
     pub fn read_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
-        #[derive(Deserialize)]
-        struct Anything {}
         let path = self.0.join(name);
-        let read = || -> Result<T> {
-            let text = fs::read(&path)?;
-            match serde_json::from_slice::<Versioned<Anything>>(&text)?.format {
-                FORMAT => Ok(serde_json::from_slice::<Versioned<T>>(&text)?.content),
-                format => bail!(Unsupported, "a newer nbd wrote it, in format {format}"),
-            }
-        };
+        let read = || versioned::parse(serde_json::from_slice(&fs::read(&path)?)?, FORMAT);
         read().unless(Kind::NotFound).context(|| format!("cannot read {}", path.display()))
     }
 
@@ -228,7 +212,7 @@ impl Folder {
             }
             Ok(())
         };
-        write().context(|| format!("cannot write {}", path.display()))
+        write().context(|| format!("cannot write {}", path.display())).map_err(advise)
     }
 
     /// Why no new worker may go on where the last one ended, if there is a reason.

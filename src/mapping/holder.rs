@@ -1,133 +1,26 @@
-//! `map` and `attach`, and the holder that they leave behind.
+//! The holder's start: it connects a device or takes one over, and gives it its first worker.
 
-use std::ffi::OsString;
 use std::net::Shutdown;
-use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::sync::{Mutex, MutexGuard};
-use std::{io, thread};
+use std::thread;
 
 use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::dup2_stdin;
-use serde::{Deserialize, Serialize};
 use tracing::warn;
 use uuid::Uuid;
 
 use super::attach::Vacancy;
-use super::channel::Channel;
 use super::crew::{Crew, Worker};
-use super::folder::{Folder, Record, StateDir, Subject};
-use super::hook::Program;
+use super::folder::{Folder, Record, Subject};
 use super::orders::{Command, Ready, Role};
+use super::request::{Place, Request};
 use super::supervisor::Supervisor;
-use super::{HOLDER_VARIABLE, THIS_BINARY, link, socket, systemd, untied};
-use crate::crypt::Encryption;
-use crate::error::{Context, Result, bail};
+use super::{HOLDER_VARIABLE, link, socket, systemd};
+use crate::error::{Result, bail};
 use crate::image::Lookup;
-use crate::kernel::{self, BLOCK_BYTES, Connection, Device, Interface, Setup, Timeouts, process};
+use crate::kernel::{BLOCK_BYTES, Connection, Device, Interface, Setup, process};
 use crate::log;
 use crate::protocol::Export;
 use crate::stack::Config;
-
-/// What a holder is asked for. It may hold a key, so it has no `Debug`.
-#[derive(Serialize, Deserialize)]
-pub struct Request {
-    /// The image and its cache.
-    pub config: Config,
-    /// If the image is to be decrypted. The key replaces the passphrase as soon as a worker has found it.
-    pub encryption: Mutex<Option<Encryption>>,
-    /// Which device.
-    pub place: Place,
-    /// The cookie for a new device, or else a random one.
-    pub cookie: Option<String>,
-    /// How long the kernel waits for us.
-    pub timeouts: Timeouts,
-    /// Whether a new device offers discard.
-    pub trim: bool,
-    /// What to run around snapshots.
-    pub hook: Option<Program>,
-    /// Where to keep the mapping's state.
-    pub state: StateDir,
-    /// Whether the state folder may be gone by the time of an `attach`.
-    pub state_is_fleeting: bool,
-    /// Where both processes log.
-    pub log: log::Target,
-}
-
-impl Request {
-    pub(super) fn encryption(&self) -> MutexGuard<'_, Option<Encryption>> {
-        self.encryption.lock().expect("a panic aborts")
-    }
-
-    /// For any free device, with the defaults of `map`.
-    pub fn plain(config: Config, state: StateDir, log: log::Target) -> Self {
-        let (place, timeouts) = (Place::New(None), Timeouts::default());
-        Self {
-            config,
-            encryption: None.into(),
-            place,
-            cookie: None,
-            timeouts,
-            trim: true,
-            hook: None,
-            state,
-            state_is_fleeting: false,
-            log,
-        }
-    }
-}
-
-/// The device that a holder is to serve.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum Place {
-    /// This free one, or else any.
-    New(Option<Device>),
-    /// One that has lost its server.
-    Attach {
-        /// Which.
-        device: Device,
-        /// Go on even if writes may have been lost.
-        force: bool,
-    },
-}
-
-/// Starts a holder, and returns once its device can be used. Callers of rbd-nbd find a mapping by its process, so
-/// that shows `command_line`, which must have no key in it.
-pub fn map(request: &Request, command_line: &[OsString]) -> Result<Device> {
-    let Some((name, arguments)) = command_line.split_first() else { bail!(Invalid, "the command line is empty") };
-    let (ours, holders) = UnixStream::pair()?;
-    let mut holder = untied(THIS_BINARY);
-    holder.arg0(name).args(arguments).env(HOLDER_VARIABLE, "1").stdin(OwnedFd::from(holders));
-    let mut child = holder.spawn().context(|| "cannot start the mapping's process")?;
-    drop(holder);
-    let mut channel = Channel::new(ours);
-    channel.send(request)?;
-    let Some(result) = channel.receive::<Result<Device>>()? else {
-        bail!(Io, "the mapping's process died while starting ({})", child.wait()?)
-    };
-    // A caller that tries again must find the lock and the watch gone.
-    result.inspect_err(|_| drop(child.wait())).inspect(|device| device.scan())
-}
-
-/// The same for a command other than `map`. The holder shows the command line that `map` would have had.
-pub fn map_on_behalf(request: &Request) -> Result<Device> {
-    kernel::require_driver(None, None)?;
-    map(request, &["nbd".into(), "map".into(), request.config.spec.to_string().into()])
-}
-
-/// If `map` has started this process as a holder, that is its whole life.
-pub fn hold_if_asked() -> Option<Result<()>> {
-    let run = || {
-        process::become_daemon()?;
-        let mut caller = Channel::new(io::stdin().as_fd().try_clone_to_owned()?.into());
-        dup2_stdin(std::fs::File::open("/dev/null")?)?;
-        let Some(request) = caller.receive()? else { bail!(Invalid, "{HOLDER_VARIABLE} is for `nbd map` to set") };
-        let announce = |device| caller.send(&Result::<Device>::Ok(device));
-        hold(&request, &announce).inspect_err(|error| drop(caller.send(&Err::<Device, _>(error))))
-    };
-    std::env::var_os(HOLDER_VARIABLE).map(|_| run())
-}
 
 /// Makes this process the holder, on its main thread, until the mapping ends. `announce` is told the device once that
 /// can be used.

@@ -17,7 +17,8 @@ use tracing::warn;
 use super::folder::Folder;
 use crate::error::{Context, Kind, Result, bail};
 use crate::image::Hook;
-use crate::kernel::{Device, wait_until};
+use crate::kernel::Device;
+use crate::system::{off_loop, wait_until};
 
 const OUTPUT_BYTES_LOGGED: u64 = 4096;
 /// After this the hook is killed, with all that it has started.
@@ -125,8 +126,7 @@ impl Runner {
     async fn run(&self, step: fn(&Program, &Folder, Device) -> Result<()>) -> Result<()> {
         let Some(&device) = self.device.get() else { return Ok(()) };
         let (program, folder, span) = (self.program.clone(), self.folder.clone(), tracing::Span::current());
-        let ran = tokio::task::spawn_blocking(move || span.in_scope(|| step(&program, &folder, device)));
-        ran.await.map_err(std::io::Error::from)?
+        off_loop(move || span.in_scope(|| step(&program, &folder, device))).await
     }
 }
 

@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use super::label::Label;
 use crate::error::{Context, Kind, Result, bail};
-use crate::kernel::{Device, wait_until};
+use crate::kernel::Device;
+use crate::system::wait_until;
 
 /// The folder of all links.
 pub const LINKS: &str = "/dev/nbd-rbd";

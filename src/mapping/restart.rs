@@ -14,6 +14,7 @@ use super::host::{Host, Owner, Target};
 use super::link;
 use crate::error::{Context, Kind, Result, bail};
 use crate::kernel;
+use crate::system::by_short_path;
 
 /// What the caller asks for. The holder may be an older release.
 #[derive(Serialize, Deserialize)]
@@ -23,7 +24,7 @@ pub struct Wish {
 }
 
 fn at_socket<T>(folder: &Folder, act: impl FnOnce(&str) -> std::io::Result<T>) -> Result<T> {
-    Ok(kernel::by_short_path(&folder.0, "control", act)?)
+    Ok(by_short_path(&folder.0, "control", act)?)
 }
 
 /// Passes on each wish, with the channel for its answer.

@@ -13,8 +13,8 @@ use tracing::{error, info, warn};
 
 use super::crew::{Crew, News, Worker};
 use super::folder::{Folder, Record};
-use super::holder::Request;
 use super::orders::{Command, Ending, Report, Role};
+use super::request::Request;
 use super::restart::Wish;
 use super::{link, socket};
 use crate::error::{Context, Kind, Result, bail};

@@ -1,13 +1,13 @@
 //! Under systemd, a holder leaves the service that started it for a scope of its own.
 
 use std::fs;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
 use super::folder::Folder;
-use crate::error::{Context, Result, bail};
-use crate::kernel::wait_until;
+use crate::error::{Result, bail};
 use crate::spec::Spec;
+use crate::system::{tool, wait_until};
 
 const MOVE_TIME_MAX: Duration = Duration::from_secs(10);
 
@@ -24,10 +24,7 @@ pub fn leave_service(folder: &Folder, spec: &Spec) -> Result<()> {
     busctl.args(["PIDs", "au", "1", &pid, "Description", "s", &format!("nbd mapping of {spec}").replace('%', "%%")]);
     // Without these dependencies nothing stops it at shutdown, so it is there until all has been unmounted.
     busctl.args(["DefaultDependencies", "b", "false", "CollectMode", "s", "inactive-or-failed", "0"]);
-    let called = busctl.stdin(Stdio::null()).output().context(|| "cannot run busctl")?;
-    if !called.status.success() {
-        bail!(Io, "{}", String::from_utf8_lossy(&called.stderr).trim());
-    }
+    tool::run(&mut busctl, "", &[0])?;
     if !wait_until(MOVE_TIME_MAX, || {
         fs::read_to_string("/proc/self/cgroup").is_ok_and(|groups| groups.contains(&scope))
     }) {

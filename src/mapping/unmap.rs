@@ -10,8 +10,9 @@ use super::host::{Host, Mapping, Owner, Target};
 use super::label::Label;
 use super::link;
 use crate::error::{Context, Result, bail};
-use crate::kernel::{self, Device, process, wait_until};
+use crate::kernel::{self, Device, process};
 use crate::spec::human_size;
+use crate::system::wait_until;
 
 /// How long a server gets to end after a drain that failed, and after being killed.
 const LAST_CHANCE: Duration = Duration::from_secs(2);
@@ -32,7 +33,10 @@ pub fn unmap(host: &Host, target: &Target, force: bool, patience: Duration) -> R
     let mut drain = Drain::Done;
     if !matches!(&mapping.owner, Owner::Ours(_, record) if !record.is_connected()) {
         if !force && device.is_claimed() {
-            bail!(Busy, "{device} is mounted or in use; unmount it first, or give --force");
+            bail!(
+                Busy,
+                "{device} is mounted or in use; unmount it first (`lsblk {device}` shows where), or give --force"
+            );
         }
         drain = Drain::run(&mapping, patience)?;
         if !force {

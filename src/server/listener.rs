@@ -60,6 +60,12 @@ impl Listener {
             Address::Tcp(address) => TcpListener::bind(address).await.map(Self::Tcp).map_err(Into::into),
         }
         .context(|| format!("cannot listen on {address}"))
+        .map_err(|error| match error.kind() {
+            Kind::NotFound => error.advise("make its folder first"),
+            Kind::Denied | Kind::ReadOnly => error.advise("choose a place that you may use"),
+            Kind::Busy | Kind::Exists => error.advise("choose another; `nbd stats` shows our exports"),
+            _ => error,
+        })
     }
 
     /// Where it listens, with the port that the system chose if 0 was asked for.
@@ -128,6 +134,7 @@ fn bind_unix(path: &Path) -> Result<UnixListener> {
         match std::os::unix::net::UnixStream::connect(path) {
             // Left behind by a server that was killed.
             Err(error) if error.kind() == std::io::ErrorKind::ConnectionRefused => fs::remove_file(path)?,
+            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => return Err(error.into()),
             _ => bail!(Busy, "another server is using it"),
         }
     }

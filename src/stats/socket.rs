@@ -16,8 +16,8 @@ use tokio::time::{sleep, timeout};
 
 use super::Sample;
 use crate::error::{Context, Result, bail};
-use crate::kernel::by_short_path;
 use crate::limits::MIB;
+use crate::system::by_short_path;
 
 /// How long each side waits for the other.
 const PATIENCE: Duration = Duration::from_secs(2);

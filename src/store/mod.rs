@@ -119,8 +119,3 @@ pub trait Objects {
     /// Makes every change that has returned stable.
     async fn sync(&self) -> Result<()>;
 }
-
-/// Runs blocking work off the event loop.
-pub async fn off_loop<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(std::io::Error::from)?
-}

@@ -15,6 +15,7 @@ use crate::log;
 use crate::mapping::{self, Request, Target};
 use crate::spec::Spec;
 use crate::stack::{Config, event_loop};
+use crate::system::wait_until;
 
 /// The in-tree plugin's backoff: ten looks, with pauses that start at a second and grow by this factor.
 const LOOKS: i32 = 10;
@@ -59,7 +60,7 @@ fn use_nbd_driver(driver: Driver, try_krbd: impl FnOnce() -> Result<()>, note: &
     match driver {
         Driver::Nbd => Ok(true),
         Driver::Krbd => try_krbd().map(|()| false).context(|| "krbd cannot map the image (--driver nbd may)"),
-        // The image and the key are known to be good, so the kernel lacks the module or one of the image's features.
+        // The image and the key are known to be good, so `rbd` is missing, or the kernel lacks the module or a feature.
         Driver::Auto => {
             Ok(try_krbd().inspect_err(|error| note(&format!("using nbd, since krbd cannot: {error}"))).is_err())
         }
@@ -129,7 +130,7 @@ impl Attachment {
         let server = if let Self::Nbd { pid, .. } = self { *pid } else { None };
         let is_free =
             || !kernel::is_claimed(&self.path()) && process::any_has_open(&self.path(), server).is_ok_and(|open| !open);
-        !kernel::wait_until(Duration::from_secs(1), is_free)
+        !wait_until(Duration::from_secs(1), is_free)
     }
 
     /// Gives what the user should know of writes that were lost.

@@ -6,9 +6,9 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::process::Command;
 
-use super::tool;
-use crate::error::{Context, Result, bail};
+use crate::error::{Context, Kind, Result, bail};
 use crate::limits::MIB;
+use crate::system::tool;
 
 /// A device is blank only if this much at each end is zeros: blkid does not know a database's raw data.
 const BLANK_BYTES: u64 = 4 * MIB;
@@ -80,5 +80,11 @@ pub fn make(device: &Path, kind: &str, is_ours: bool) -> Result<()> {
 pub fn check(device: &Path) -> Result<bool> {
     // 1 and 2 both say that errors were corrected.
     let checked = tool::run(Command::new("fsck").args(["-T", "-a"]).arg(device), "", &[0, 1, 2, 3]);
-    Ok(checked.context(|| "its file system needs repair by hand, on the device that `nbd map` gives")?.status != 0)
+    match checked {
+        Err(error) if error.kind() == Kind::NotFound => Err(error),
+        checked => {
+            Ok(checked.context(|| "its file system needs repair by hand, on the device that `nbd map` gives")?.status
+                != 0)
+        }
+    }
 }

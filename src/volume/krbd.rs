@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::tool;
 use crate::error::{Context, Kind, Result, bail};
 use crate::image::Identity;
-use crate::kernel::{self, wait_until};
+use crate::kernel::{self};
 use crate::spec::Spec;
 use crate::store::Store;
 use crate::store::rados::Options;
+use crate::system::tool;
+use crate::system::wait_until;
 
 const BUS: &str = "/sys/bus/rbd";
 /// How long to wait for whoever has the device open for a moment, such as udev.

@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::attach::Attachment;
-use crate::error::{Context, Kind, Result, bail};
-use crate::mapping::StateDir;
+use crate::error::{Context, Kind, Result};
+use crate::mapping::{StateDir, advise};
 use crate::spec::Spec;
+use crate::system::versioned;
 
 const FORMAT: u32 = 1;
 const LEDGERS: &str = "volumes";
@@ -40,12 +41,8 @@ pub struct Ledger {
 
 fn read(file: &File) -> Result<Option<Entry>> {
     // A shorter entry may be followed by the end of the last one.
-    match serde_json::Deserializer::from_reader(io::BufReader::new(file)).into_iter::<Entry>().next().transpose()? {
-        Some(Entry { format, .. }) if format != FORMAT => {
-            bail!(Unsupported, "a newer nbd wrote it, in format {format}")
-        }
-        entry => Ok(entry),
-    }
+    let first = serde_json::Deserializer::from_reader(io::BufReader::new(file)).into_iter().next().transpose()?;
+    first.map(|value| versioned::parse(value, FORMAT)).transpose()
 }
 
 impl Ledger {
@@ -86,13 +83,13 @@ impl Ledger {
                 }
             }
         };
-        open().context(|| format!("cannot use {}", path.display()))
+        open().context(|| format!("cannot use {}", path.display())).map_err(advise)
     }
 
     pub fn write(&self, entry: Option<&Entry>) -> Result<()> {
         let text = entry.map(serde_json::to_vec).transpose()?.unwrap_or_default();
         let written = self.file.write_all_at(&text, 0).and_then(|()| self.file.set_len(text.len() as u64));
-        written.context(|| format!("cannot write {}", self.path.display()))
+        written.context(|| format!("cannot write {}", self.path.display())).map_err(advise)
     }
 }
 

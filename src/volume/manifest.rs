@@ -1,15 +1,13 @@
 //! Kubernetes manifests, read field by field so that an error can name the file and the field.
 
 use std::fmt::Display;
-use std::fs::File;
-use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
 use crate::error::{Context, Error, Kind, Result, bail};
 use crate::limits::MANIFEST_BYTES_MAX;
-use crate::spec::human_size;
+use crate::system::read_input;
 
 /// The objects in some files. They may hold keys, so this has no `Debug`.
 pub struct Manifests {
@@ -93,12 +91,7 @@ impl Manifests {
 }
 
 fn documents(path: &Path) -> Result<Vec<Value>> {
-    let source: Box<dyn Read> =
-        if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
-    let text = io::read_to_string(source.take(MANIFEST_BYTES_MAX + 1))?;
-    if text.len() as u64 > MANIFEST_BYTES_MAX {
-        bail!(Invalid, "a file of manifests has at most {}", human_size(MANIFEST_BYTES_MAX));
-    }
+    let text = read_input(path, MANIFEST_BYTES_MAX)?;
     // A snippet of the text could show a key. kubectl does not insist on indentation inside brackets.
     let options = serde_saphyr::options! { with_snippet: false, strict_booleans: true, strict_indentation: false };
     serde_saphyr::from_str_multiple_with_options(&text, options).map_err(|error| Error::new(Kind::Invalid, error))

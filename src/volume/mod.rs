@@ -4,6 +4,7 @@
 //! *SetUp* binds that mount where it is wanted. Each can be repeated, and undoes its own work when it fails.
 
 mod attach;
+mod class;
 mod file_system;
 mod krbd;
 mod ledger;
@@ -14,7 +15,6 @@ mod provision;
 mod quantity;
 mod secret;
 mod source;
-mod tool;
 
 use std::time::Duration;
 

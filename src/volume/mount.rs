@@ -9,11 +9,13 @@ use serde::Deserialize;
 
 use super::attach::{Attach, Attachment, backoff, wait_until_unused};
 use super::ledger::{Entry, Ledger};
-use super::{Node, Volume, file_system, ownership, tool};
+use super::{Node, Volume, file_system, ownership};
 use crate::error::{Context, Error, Kind, Result, bail};
 use crate::image::Sighting;
 use crate::kernel;
+use crate::mapping::advise;
 use crate::stack::event_loop;
+use crate::system::tool;
 
 /// The topmost mount at a place.
 #[derive(Deserialize)]
@@ -180,7 +182,7 @@ impl Flow<'_> {
                 kind
             }
         };
-        DirBuilder::new().recursive(true).mode(0o700).create(global)?;
+        DirBuilder::new().recursive(true).mode(0o700).create(global).context(|| global.display()).map_err(advise)?;
         // A clone has its parent's UUID. And a bind starts with this mount's flags, but each user gives their own.
         let extra = if kind == "xfs" { "nouuid,exec,suid,dev" } else { "exec,suid,dev" };
         self.run_mount(Command::new("mount").args(["--types", &kind]), extra, &device, global)
@@ -257,7 +259,13 @@ pub fn umount(node: &Node, dir: &Path) -> Result<()> {
     }
     match Mount::at(&dir)? {
         Some(other) => {
-            bail!(Invalid, "{} was mounted at {} by another program, and stays", other.source.display(), dir.display())
+            bail!(
+                Invalid,
+                "{} was mounted at {} by another program, or with another NBD_STATE_DIR than {}, and stays",
+                other.source.display(),
+                dir.display(),
+                node.host.state.0.display()
+            )
         }
         None if names.is_empty() => (node.note)(&format!("nothing is mounted at {}", dir.display())),
         None => {}

@@ -12,12 +12,11 @@ use nix::sys::stat::Mode;
 use nix::unistd::{Gid, fchownat};
 
 use crate::error::{Context, Kind, Result, bail};
+use crate::limits::FOLDER_DEPTH_MAX;
 
 const FILE_BITS: u32 = 0o660;
 /// With set-group-id, so that new files belong to the group too.
 const FOLDER_BITS: u32 = 0o2770;
-/// Each level holds two descriptors.
-const DEPTH_MAX: usize = 400;
 
 /// Lets `group` read and write all that is in the file system at `root`. Links are never followed, not even one that a
 /// user of the volume puts in a file's place meanwhile.
@@ -47,8 +46,8 @@ fn visit(parent: impl AsFd, name: &CStr, root: &Metadata, group: u32, depth: usi
         fs::set_permissions(path, Permissions::from_mode(mode)).context(|| format!("{name:?}"))?;
     }
     if found.is_dir() {
-        if depth == DEPTH_MAX {
-            bail!(Unsupported, "folders are nested more than {DEPTH_MAX} deep");
+        if depth == FOLDER_DEPTH_MAX {
+            bail!(Unsupported, "folders are nested more than {FOLDER_DEPTH_MAX} deep");
         }
         for entry in Dir::openat(&file, ".", OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())?.iter() {
             let entry = entry?;

@@ -45,7 +45,7 @@ END
   systemctl enable network.service "rados-nbd@$instance"
   echo "CEPH_CONF=$CEPH_CONF" >/etc/default/rados-nbd
   echo "OPTIONS=--id user --exclusive --log-file $OUT/unit-log" >"/etc/rados-nbd/$instance.conf"
-  echo "/dev/nbd-rbd/rbd/fs-tab\\040$BOOT /run/fstab ext4 _netdev 0 0" >/etc/fstab
+  printf '%s\n' "/dev/nbd-rbd/rbd/fs-tab\\040$BOOT /run/fstab ext4 _netdev,nofail,x-systemd.device-timeout=150 0 0" >/etc/fstab
 
   cat >$units/starter.service <<'END'
 [Unit]

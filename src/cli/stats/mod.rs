@@ -13,8 +13,9 @@ use clap::{Args, ValueEnum};
 
 use self::report::Report;
 use self::survey::{Sighting, Survey};
-use super::device::StateArgs;
+use super::state::StateArgs;
 use super::store::StoreArgs;
+use super::values::interval;
 use super::{note, output, print};
 use crate::error::{Result, bail};
 
@@ -42,10 +43,6 @@ enum Format {
     Table,
     Json,
     Prometheus,
-}
-
-fn interval(text: &str) -> Result<Duration> {
-    if text.trim_end_matches('s').parse() == Ok(0.0) { Ok(Duration::ZERO) } else { super::bench::duration(text) }
 }
 
 pub fn stats(store: StoreArgs, args: StatsArgs) -> Result<()> {

@@ -2,7 +2,8 @@
 
 use std::thread;
 
-use crate::cli::device::{StateArgs, device_named};
+use crate::cli::state::StateArgs;
+use crate::cli::values::device_named;
 use crate::error::{Result, bail};
 use crate::kernel::Device;
 use crate::mapping::{Host, Restarts};
@@ -39,10 +40,11 @@ impl Survey {
         Ok(Self { exports: state.exports()?, host: state.host(store)?, wanted })
     }
 
-    /// Says what is left out, and fails if that is all that was named.
+    /// Says what is left out, and fails if that is all there is, or if what was named is not found.
     pub fn first(&self, note: &dyn Fn(&str)) -> Result<Vec<Sighting>> {
         let (found, left_out) = self.look()?;
         let name = match &self.wanted {
+            _ if found.is_empty() && !left_out.is_empty() => bail!(NotFound, "{}", left_out.join("; ")),
             Wanted::Device(device) if found.is_empty() => device.to_string(),
             Wanted::Image(image) if found.is_empty() => image.clone(),
             _ => {
@@ -50,10 +52,7 @@ impl Survey {
                 return Ok(found);
             }
         };
-        if left_out.is_empty() {
-            bail!(NotFound, "{name} is neither mapped nor served by nbd; `nbd stats` alone shows all that are");
-        }
-        bail!(NotFound, "{}", left_out.join("; "))
+        bail!(NotFound, "{name} is neither mapped nor served by nbd; `nbd stats` alone shows all that are")
     }
 
     pub fn again(&self) -> Result<Vec<Sighting>> {

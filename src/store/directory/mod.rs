@@ -16,6 +16,7 @@ pub use objects::Files;
 
 use crate::error::{Context, Kind, Result, bail};
 use crate::spec::Spec;
+use crate::system::versioned;
 
 const FORMAT: u32 = 1;
 const HEADER_FILE: &str = "header.json";
@@ -81,20 +82,15 @@ impl Folder {
 
     /// Reads the header.
     pub fn header(&self) -> Result<Header> {
-        #[derive(Deserialize)]
-        struct Version {
-            format: u32,
-        }
         let path = self.path.join(HEADER_FILE);
         let Some(text) = fs::read(&path).context(|| path.display()).unless(Kind::NotFound)? else {
             bail!(NotFound, "no such image in {}; `nbd create` makes one", self.pool.display());
         };
         let damaged = || format!("{} is damaged", path.display());
-        let Version { format } = serde_json::from_slice(&text).context(damaged)?;
-        if format != FORMAT {
-            bail!(Unsupported, "{} has format {format}, and this release knows only {FORMAT}", path.display());
-        }
-        let header: Header = serde_json::from_slice(&text).context(damaged)?;
+        let header: Header = match versioned::parse(serde_json::from_slice(&text).context(damaged)?, FORMAT) {
+            Err(error) if error.kind() == Kind::Unsupported => return Err(error).context(|| path.display()),
+            header => header.context(damaged)?,
+        };
         if !header.id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
             bail!(Invalid, "{}: the id has more than letters and digits", damaged());
         }

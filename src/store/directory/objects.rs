@@ -15,7 +15,8 @@ use nix::unistd::{UnlinkatFlags, unlinkat};
 
 use crate::disk::{relative, split};
 use crate::error::{Context, Error, Kind, Result, bail};
-use crate::store::{Change, IfAbsent, Objects, off_loop};
+use crate::store::{Change, IfAbsent, Objects};
+use crate::system::off_loop;
 
 /// Changed files stay open until they are synced, since only then is a failed write sure to be reported.
 /// Past this many they are synced early.

@@ -1,6 +1,6 @@
 //! The RBD format, spoken over plain librados: what each object is called, and what each method takes and gives.
 //!
-//! Nothing here decides when to do what. That is the `image` module's job.
+//! Nothing here decides when to change what. That is the `image` module's job.
 
 mod catalog;
 mod codec;

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
-use std::{env, fs, ptr};
+use std::{env, fs, io, ptr};
 
 use bytes::Bytes;
 use ceph::rados::*;
@@ -13,9 +13,9 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::completion::Output;
 use super::{c_string, rados_blocklist_add, rados_getaddrs, text};
-use crate::error::{Context, Kind, Result, bail};
-use crate::store::off_loop;
+use crate::error::{Context, Error, Kind, Result, bail};
 use crate::store::rados::{Lane, Options};
+use crate::system::off_loop;
 
 /// librados blocks the thread that submits its 1,025th operation or 101st MiB. Each lane stays within 256 operations
 /// and 32 MiB, which leaves room for locks, maps and acknowledgements.
@@ -82,6 +82,9 @@ impl Cluster {
                     file.display()
                 );
             }
+            (Err(error), None) if error.kind() == Kind::Denied => {
+                bail!(Denied, "you may not read the default ceph.conf; use sudo, or give -c FILE")
+            }
             (read, _) => read.context(|| "cannot read the default ceph.conf")?,
         }
         // SAFETY: the handle is live, and null stands for `CEPH_ARGS`.
@@ -133,11 +136,19 @@ impl Cluster {
                 NotFound,
                 "no Ceph cluster is configured; give -c FILE or -m MONITORS, or try nbd without one using --store DIR"
             ),
-            Err((Kind::Denied | Kind::NotFound | Kind::Unsupported, _)) if uses_keyring => bail!(
-                Denied,
-                "no key for {name} that the monitors accept is in {}; check --id, or give --keyring or --keyfile",
-                this.setting(c"keyring")?
-            ),
+            Err((Kind::Denied | Kind::NotFound | Kind::Unsupported, _)) if uses_keyring => {
+                let keyrings = this.setting(c"keyring")?;
+                let is_barred = |path: &&str| {
+                    fs::File::open(path).is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
+                };
+                if let Some(path) = keyrings.split(',').find(is_barred) {
+                    bail!(Denied, "you may not read the keyring {path}; use sudo, or give --keyring or --keyfile");
+                }
+                bail!(
+                    Denied,
+                    "no key for {name} that the monitors accept is in {keyrings}; check --id, or give --keyring or --keyfile"
+                )
+            }
             Err((Kind::Io, _)) if uses_keyring => bail!(
                 Invalid,
                 "Ceph cannot parse the keyring {}; its last line must end in a newline",
@@ -259,6 +270,14 @@ impl Cluster {
         if self.fenced.load(Ordering::Relaxed) {
             bail!(Fenced, "this client is blocklisted, so another may have taken the image; unmap it and map it again");
         }
-        if code < 0 { Err(Errno::from_raw(-code).into()) } else { Ok(()) }
+        if code >= 0 {
+            return Ok(());
+        }
+        match Error::from(Errno::from_raw(-code)) {
+            error if error.kind() == Kind::Denied => {
+                Err(error.advise(format_args!("{} needs `profile rbd` on the monitors and on this pool", self.name)))
+            }
+            error => Err(error),
+        }
     }
 }

@@ -7,8 +7,8 @@ use ceph::rados::{rados_break_lock, rados_list_lockers};
 use super::pool::Pool;
 use super::{c_string, text};
 use crate::error::Result;
-use crate::store::off_loop;
 use crate::store::rados::Locker;
+use crate::system::off_loop;
 
 impl Pool {
     /// The first holder of the lock `name` on `object`.

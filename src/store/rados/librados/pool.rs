@@ -12,8 +12,8 @@ use super::cluster::Cluster;
 use super::completion::{Output, submit};
 use super::{c_string, rados_write_op_writesame};
 use crate::error::{Context, Kind, Result};
-use crate::store::off_loop;
 use crate::store::rados::{Call, SnapContext, Step, View};
+use crate::system::off_loop;
 
 /// librados sends the operation although the pool is full, and the OSD refuses it if it needs space.
 const FULL_TRY: i32 = 64;

@@ -14,7 +14,7 @@ use super::completion::{Output, borrow, submit};
 use super::pool::Pool;
 use super::rados_aio_notify;
 use crate::error::{Context, Kind, Result};
-use crate::store::off_loop;
+use crate::system::off_loop;
 
 /// What a watch reports.
 pub enum WatchEvent {

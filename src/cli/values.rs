@@ -1,0 +1,59 @@
+//! The values of flags, as users type them.
+
+use std::path::Path;
+use std::time::Duration;
+
+use crate::error::{Result, bail};
+use crate::kernel::{self, BLOCK_BYTES, Device};
+use crate::limits::{CACHE_BYTES_MAX, CACHE_BYTES_MIN, PAYLOAD_BYTES_MAX};
+use crate::mapping;
+use crate::spec::{human_size, parse_size};
+
+pub fn cache_size(text: &str) -> Result<u64> {
+    match parse_size(text, 1)? {
+        bytes @ CACHE_BYTES_MIN..=CACHE_BYTES_MAX => Ok(bytes),
+        bytes => {
+            let [bytes, least, most] = [bytes, CACHE_BYTES_MIN, CACHE_BYTES_MAX].map(human_size);
+            bail!(Invalid, "{bytes} is not between {least} and {most}; `--cache none` turns the cache off")
+        }
+    }
+}
+
+pub fn seconds(text: &str) -> Result<Duration> {
+    match text.trim().trim_end_matches('s').parse::<u32>() {
+        Ok(seconds) => Ok(Duration::from_secs(seconds.into())),
+        Err(_) => bail!(Invalid, "expected a whole number of seconds"),
+    }
+}
+
+pub fn block_size(text: &str) -> Result<u64> {
+    match parse_size(text, 1)? {
+        bytes @ 1.. if bytes.is_multiple_of(BLOCK_BYTES) && bytes <= PAYLOAD_BYTES_MAX.into() => Ok(bytes),
+        bytes => bail!(Invalid, "{bytes} bytes are not a multiple of 512 up to 32M, such as 4K"),
+    }
+}
+
+pub fn duration(text: &str) -> Result<Duration> {
+    match text.trim().trim_end_matches('s').parse() {
+        Ok(seconds @ 0.01..=86_400.0) => Ok(Duration::from_secs_f64(seconds)),
+        _ => bail!(Invalid, "expected a number of seconds, from 0.01 to a day"),
+    }
+}
+
+pub fn interval(text: &str) -> Result<Duration> {
+    if text.trim_end_matches('s').parse() == Ok(0.0) { Ok(Duration::ZERO) } else { duration(text) }
+}
+
+/// A device by its node, or by a link to that.
+pub fn device_named(path: &str) -> Result<Device> {
+    let linked = || std::fs::canonicalize(path).ok()?.to_str()?.parse::<Device>().ok();
+    if !path.starts_with(mapping::LINKS) {
+        return path.parse().or_else(|malformed| linked().ok_or(malformed));
+    }
+    kernel::require_privilege()?;
+    match linked() {
+        // It may have been left behind, and the device be another's by now.
+        Some(device) if mapping::link_of(device)?.is_some_and(|link| link == Path::new(path)) => Ok(device),
+        _ => bail!(NotFound, "{path} is not mapped; see `nbd list-mapped`"),
+    }
+}

@@ -1,0 +1,51 @@
+//! Leaving a holder behind: both sides of its start as a process of its own.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+
+use nix::unistd::dup2_stdin;
+
+use super::channel::Channel;
+use super::{HOLDER_VARIABLE, Request, THIS_BINARY, hold, untied};
+use crate::error::{Context, Result, bail};
+use crate::kernel::{self, Device, process};
+
+/// Starts a holder, and returns once its device can be used. Callers of rbd-nbd find a mapping by its process, so
+/// that shows `command_line`, which must have no key in it.
+pub fn map(request: &Request, command_line: &[OsString]) -> Result<Device> {
+    let Some((name, arguments)) = command_line.split_first() else { bail!(Invalid, "the command line is empty") };
+    let (ours, holders) = UnixStream::pair()?;
+    let mut holder = untied(THIS_BINARY);
+    holder.arg0(name).args(arguments).env(HOLDER_VARIABLE, "1").stdin(OwnedFd::from(holders));
+    let mut child = holder.spawn().context(|| "cannot start the mapping's process")?;
+    drop(holder);
+    let mut channel = Channel::new(ours);
+    channel.send(request)?;
+    let Some(result) = channel.receive::<Result<Device>>()? else {
+        bail!(Io, "the mapping's process died while starting ({})", child.wait()?)
+    };
+    // A caller that tries again must find the lock and the watch gone.
+    result.inspect_err(|_| drop(child.wait())).inspect(|device| device.scan())
+}
+
+/// The same for a command other than `map`. The holder shows the command line that `map` would have had.
+pub fn map_on_behalf(request: &Request) -> Result<Device> {
+    kernel::require_driver(None, None)?;
+    map(request, &["nbd".into(), "map".into(), request.config.spec.to_string().into()])
+}
+
+/// If `map` has started this process as a holder, that is its whole life.
+pub fn hold_if_asked() -> Option<Result<()>> {
+    let run = || {
+        process::become_daemon()?;
+        let mut caller = Channel::new(io::stdin().as_fd().try_clone_to_owned()?.into());
+        dup2_stdin(std::fs::File::open("/dev/null")?)?;
+        let Some(request) = caller.receive()? else { bail!(Invalid, "{HOLDER_VARIABLE} is for `nbd map` to set") };
+        let announce = |device| caller.send(&Result::<Device>::Ok(device));
+        hold(&request, &announce).inspect_err(|error| drop(caller.send(&Err::<Device, _>(error))))
+    };
+    std::env::var_os(HOLDER_VARIABLE).map(|_| run())
+}

@@ -1,0 +1,74 @@
+//! What `map` and `attach` ask of a holder.
+
+use std::sync::{Mutex, MutexGuard};
+
+use serde::{Deserialize, Serialize};
+
+use super::folder::StateDir;
+use super::hook::Program;
+use crate::crypt::Encryption;
+use crate::kernel::{Device, Timeouts};
+use crate::log;
+use crate::stack::Config;
+
+/// What a holder is asked for. It may hold a key, so it has no `Debug`.
+#[derive(Serialize, Deserialize)]
+pub struct Request {
+    /// The image and its cache.
+    pub config: Config,
+    /// If the image is to be decrypted. The key replaces the passphrase as soon as a worker has found it.
+    pub encryption: Mutex<Option<Encryption>>,
+    /// Which device.
+    pub place: Place,
+    /// The cookie for a new device, or else a random one.
+    pub cookie: Option<String>,
+    /// How long the kernel waits for us.
+    pub timeouts: Timeouts,
+    /// Whether a new device offers discard.
+    pub trim: bool,
+    /// What to run around snapshots.
+    pub hook: Option<Program>,
+    /// Where to keep the mapping's state.
+    pub state: StateDir,
+    /// Whether the state folder may be gone by the time of an `attach`.
+    pub state_is_fleeting: bool,
+    /// Where both processes log.
+    pub log: log::Target,
+}
+
+impl Request {
+    pub(super) fn encryption(&self) -> MutexGuard<'_, Option<Encryption>> {
+        self.encryption.lock().expect("a panic aborts")
+    }
+
+    /// For any free device, with the defaults of `map`.
+    pub fn plain(config: Config, state: StateDir, log: log::Target) -> Self {
+        let (place, timeouts) = (Place::New(None), Timeouts::default());
+        Self {
+            config,
+            encryption: None.into(),
+            place,
+            cookie: None,
+            timeouts,
+            trim: true,
+            hook: None,
+            state,
+            state_is_fleeting: false,
+            log,
+        }
+    }
+}
+
+/// The device that a holder is to serve.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Place {
+    /// This free one, or else any.
+    New(Option<Device>),
+    /// One that has lost its server.
+    Attach {
+        /// Which.
+        device: Device,
+        /// Go on even if writes may have been lost.
+        force: bool,
+    },
+}
