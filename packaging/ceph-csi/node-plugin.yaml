@@ -1,9 +1,11 @@
-# A strategic merge patch for ceph-csi's node plugin. Dirty pages then outlive its container, which allows write-back.
+# A strategic merge patch for ceph-csi's node plugin, in which OURS stands for the image from the Containerfile.
+# Dirty pages then outlive the container, which allows write-back.
 spec:
   template:
     spec:
       containers:
         - name: csi-rbdplugin
+          image: OURS
           env:
             - {name: NBD_STATE_DIR, value: /run/nbd}
           volumeMounts:
