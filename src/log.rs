@@ -16,7 +16,7 @@ use tracing::Level;
 use tracing::span::EnteredSpan;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 
-use crate::error::{Context, Kind, Result};
+use crate::error::{Context, Result};
 use crate::spec::Spec;
 
 const QUEUED_LINES_MAX: usize = 1024;
@@ -60,17 +60,19 @@ pub fn start(target: &Target, spec: &Spec) -> Result<Log> {
     Ok(Log { _span: tracing::error_span!("nbd", image = %spec).entered(), _writer })
 }
 
-/// For a failure that may repeat with every request or attempt. Each kind of it gets one line a minute.
+/// For a failure that may repeat with every request or attempt. Each cause gets one line a minute.
 #[derive(Default)]
-pub struct Sparse(RefCell<HashMap<Kind, (Instant, u64)>>);
+pub struct Sparse(RefCell<HashMap<String, (Instant, u64)>>);
 
 impl Sparse {
-    /// Logs the text, or counts it for the next line of its kind.
-    pub fn warn(&self, kind: Kind, text: impl Display) {
-        let mut kinds = self.0.borrow_mut();
-        match kinds.get_mut(&kind) {
+    /// Logs the text, or counts it for the next line with its cause. That is its last clause, which names no object.
+    pub fn warn(&self, text: impl Display) {
+        let (mut causes, text) = (self.0.borrow_mut(), text.to_string());
+        let cause = text.rsplit(": ").next().unwrap_or_default();
+        causes.retain(|other, (logged, _)| other == cause || logged.elapsed() < REPEAT_AFTER);
+        match causes.get_mut(cause) {
             Some((logged, skipped)) if logged.elapsed() < REPEAT_AFTER => *skipped += 1,
-            _ => match kinds.insert(kind, (Instant::now(), 0)) {
+            _ => match causes.insert(cause.into(), (Instant::now(), 0)) {
                 Some((_, skipped @ 1..)) => tracing::warn!("{text} (after {skipped} more like the last)"),
                 _ => tracing::warn!("{text}"),
             },

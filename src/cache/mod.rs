@@ -271,7 +271,7 @@ impl Cache {
     fn vet<T>(&self, result: Result<T>) -> Result<T> {
         result.inspect_err(|error| match error.kind() {
             Kind::Fenced => self.fence(error),
-            _ => self.complaints.warn(error.kind(), error),
+            _ => self.complaints.warn(error),
         })
     }
 

@@ -176,7 +176,7 @@ async fn follow_limits(image: Rc<Image>, source: SettingsSource, throttle: Rc<Th
         match source.read().await {
             Err(error) if error.kind() == Kind::Fenced => return,
             Ok(settings) => throttle.set(Limits::of(&settings)),
-            Err(error) => complaints.warn(error.kind(), format_args!("cannot read the QoS limits: {error}")),
+            Err(error) => complaints.warn(format_args!("cannot read the QoS limits: {error}")),
         }
     }
 }

@@ -51,6 +51,7 @@ test_a_quiesced_snapshot_needs_no_journal_replay() {
     start_load
     rbd snap create --no-progress "$image@first"
     rbd snap create --no-progress "$image@second"
+    wait_for is_thawed
     rbd snap create --no-progress "$image@unfrozen" --skip-quiesce
     # This fails after we have frozen, and before anybody asks us to quiesce.
     if rbd snap create --no-progress "$image@first"; then false; fi

@@ -304,7 +304,7 @@ impl Steward {
             self.probing.set(false);
             Event::Fenced(error.clone())
         } else {
-            self.presence.complaints.warn(error.kind(), format_args!("writes are paused: {error}"));
+            self.presence.complaints.warn(format_args!("writes are paused: {error}"));
             Event::Pause
         };
         let _ = self.upstream.send(event).await;

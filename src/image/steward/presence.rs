@@ -156,7 +156,7 @@ impl Presence {
             let _ = timeout(pause, self.lease.doubted()).await;
             match self.renew().await {
                 Err(error) if error.kind() == Kind::Fenced => return drop(self.steward.send(News::Fenced)),
-                Err(error) => self.complaints.warn(error.kind(), error),
+                Err(error) => self.complaints.warn(error),
                 Ok(()) => {}
             }
         }
