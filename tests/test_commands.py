@@ -185,6 +185,14 @@ def test_mistakes_name_their_cause_and_never_the_key(login, tmp_path):
             assert cause in message and key[:20] not in message
 
 
+@pytest.mark.parametrize("flag", ["--conf", "--keyring", "--keyfile"])
+def test_a_file_that_may_not_be_read_is_named(cluster, tmp_path, flag):
+    (barred := tmp_path / "barred").touch(mode=0)
+    as_a_user = ["setpriv", "--bounding-set=-all"] if os.geteuid() == 0 else []
+    message = run(*as_a_user, NBD, "ls", flag, barred, status=1)
+    assert re.search(f"may not read {barred}; use sudo|{barred}: Permission denied", message)
+
+
 def test_a_lack_of_rights_names_the_right_that_is_missing(name):
     rbd("create", name, "--size", "1M")
     key = run("ceph", "auth", "get-or-create-key", f"client.{name}", "mon", "profile rbd",

@@ -181,7 +181,9 @@ impl Steward {
             return Ok(self.refuse_claims(format!("{client} has locked the image by hand; see `rbd lock ls`")));
         };
         Ok(match header.notify(Message::RequestLock(me)).await?.from(owner) {
-            Some(Some(Answer::No(Errno::EROFS))) => self.refuse_claims(format!("{client} has the image exclusively")),
+            Some(Some(Answer::No(Errno::EROFS))) => {
+                self.refuse_claims(format!("{client} has the image exclusively; `rbd lock ls` shows where to unmap it"))
+            }
             // It is alive, and between owning the lock and not.
             Some(Some(Answer::Seen)) => TURN,
             Some(_) => ASK_AGAIN_AFTER,

@@ -71,7 +71,7 @@ impl Folder {
             File::open(&draft)?.sync_all()?;
             // A rename never replaces a folder that has anything in it.
             match fs::rename(&draft, &self.path) {
-                Err(_) if self.path.exists() => bail!(Exists, "it exists already"),
+                Err(_) if self.path.exists() => bail!(Exists, "it exists already; choose another name"),
                 result => result?,
             }
             // The pool's folder and the store's may be new too.

@@ -155,7 +155,7 @@ impl Catalog {
         if self.is_format_1(name).await?
             || self.modify_directory(c"dir_add_image", name, id).await.unless(Kind::Exists)?.is_none()
         {
-            bail!(Exists, "it exists already");
+            bail!(Exists, "it exists already; choose another name");
         }
         let created = async {
             let arguments = Encoder::new().u64(image.size).u8(image.order).u64(image.features.0);

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_int};
 use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{env, fs, io, ptr};
@@ -21,6 +22,32 @@ use crate::system::off_loop;
 /// and 32 MiB, which leaves room for locks, maps and acknowledgements.
 const LANE_BYTES: u64 = 32 << 20;
 const OPERATION_BYTES_MIN: u64 = LANE_BYTES / 256;
+
+fn with_environment(options: &Options) -> Options {
+    options.with_ceph_args(&env::var("CEPH_ARGS").unwrap_or_default())
+}
+
+fn named_file(options: &Options) -> Option<PathBuf> {
+    options.conf.clone().or_else(|| env::var_os("CEPH_CONF").filter(|path| !path.is_empty()).map(Into::into))
+}
+
+fn is_barred(path: impl AsRef<Path>) -> bool {
+    fs::File::open(path).is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
+}
+
+/// Why no monitor is known. librados takes a file that it may not open for an empty one.
+fn unconfigured(options: &Options) -> Error {
+    let cluster = options.cluster.as_deref().unwrap_or("ceph");
+    match named_file(options).unwrap_or_else(|| format!("/etc/ceph/{cluster}.conf").into()) {
+        file if is_barred(&file) => {
+            Error::new(Kind::Denied, format_args!("you may not read {}; use sudo, or give -c FILE", file.display()))
+        }
+        _ => Error::new(
+            Kind::NotFound,
+            "no Ceph cluster is configured; give -c FILE or -m MONITORS, or try nbd without one using --store DIR",
+        ),
+    }
+}
 
 /// A cluster handle. It lives until the process ends, because shutting one down can wait for ever on a cluster that
 /// is gone, and must not happen on one of librados's own threads.
@@ -63,11 +90,11 @@ impl Cluster {
 
     /// Reads the configuration as Ceph's tools do: the file, then the environment, then the command line.
     pub fn configure(options: &Options) -> Result<&'static Self> {
-        let options = options.with_ceph_args(&env::var("CEPH_ARGS").unwrap_or_default());
+        let options = with_environment(options);
         let this = Self::create(&options)?;
         let handle = this.handle;
 
-        let file = options.conf.or_else(|| env::var_os("CEPH_CONF").filter(|path| !path.is_empty()).map(Into::into));
+        let file = named_file(&options);
         let path = file.as_ref().map(|file| c_string(file.as_os_str().as_bytes())).transpose()?;
         // SAFETY: the handle is live, and the path is null (for the default files) or outlives the call.
         let read =
@@ -132,16 +159,10 @@ impl Cluster {
         let uses_keyring = this.setting(c"key")?.is_empty() && this.setting(c"keyfile")?.is_empty();
         match connected.map_err(|error| (error.kind(), error)) {
             Ok(()) => Ok(this),
-            Err(_) if monitors.is_empty() => bail!(
-                NotFound,
-                "no Ceph cluster is configured; give -c FILE or -m MONITORS, or try nbd without one using --store DIR"
-            ),
+            Err(_) if monitors.is_empty() => Err(unconfigured(&with_environment(options))),
             Err((Kind::Denied | Kind::NotFound | Kind::Unsupported, _)) if uses_keyring => {
                 let keyrings = this.setting(c"keyring")?;
-                let is_barred = |path: &&str| {
-                    fs::File::open(path).is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
-                };
-                if let Some(path) = keyrings.split(',').find(is_barred) {
+                if let Some(path) = keyrings.split(',').find(|path| is_barred(path)) {
                     bail!(Denied, "you may not read the keyring {path}; use sudo, or give --keyring or --keyfile");
                 }
                 bail!(
