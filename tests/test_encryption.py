@@ -205,7 +205,8 @@ def test_what_cannot_be_opened_says_why_and_is_left_alone(name, header, passphra
     check(luks1[:108] + b"\xff" * 4 + luks1[112:], "damaged")
     check(luks2[:4200] + bytes(28 * KIB) + luks2[4200 + 28 * KIB:], "damaged")
     check(header(f"{LUKS1} --cipher aes-cbc-essiv:sha256 --key-size 256").read_bytes()[:MIB], "aes-cbc-essiv:sha256")
-    for text, why in [("wrong", "passphrase is wrong"), (PASSPHRASE + "\n", "only without its last newline"),
+    for text, why in [("wrong", "passphrase is wrong"), (PASSPHRASE + " ", "also spaces"),
+                      (PASSPHRASE + "\n", "only without its last newline"),
                       (PASSPHRASE + "\r\n", "only without its last newline"), ("", "it is empty"),
                       ("x" * 70_000, "longer than 64 KiB")]:
         passphrase.write_bytes(text.encode())

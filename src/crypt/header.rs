@@ -212,5 +212,5 @@ fn open(header: &File, passphrase: &[u8]) -> Result<cryptsetup::Opened> {
     if let Ok(Some(_)) = cryptsetup::open(header, &Zeroizing::new(other)) {
         bail!(Denied, "every byte of the passphrase file counts, and this one is right only {advice}");
     }
-    bail!(Denied, "the passphrase is wrong: it opens no key slot");
+    bail!(Denied, "the passphrase is wrong: it opens no key slot; every byte of its file counts, also spaces and CRLF");
 }
