@@ -12,14 +12,13 @@ import pytest
 from support import NBD, ROOT, rbd, rbd_json, run
 
 KERNELS = {"6.12": "linux-image-6.12-amd64", "6.1": "linux-image-amd64"}
-BOOTS = [("survival.sh", "6.12"), ("callers.sh", "6.12"), ("callers.sh", "6.1"), ("changes.sh", "6.12"),
-         ("volumes.sh", "6.12"), ("volumes.sh", "6.1"), ("linux-6.12.sh", "6.12"), ("linux-6.1.sh", "6.1"),
-         ("encryption.sh", "6.12")]
-# For time's sake, these run on one kernel.
-ONLY_NEWEST = re.compile("test_(twenty_maps|our_list|attach_does|rbd_device|auto_falls|only_a_blank|another_nodes)")
+BOOTS = [("survival.sh", "6.12"), ("callers.sh", "6.12"), ("changes.sh", "6.12"), ("volumes.sh", "6.12"),
+         ("linux-6.12.sh", "6.12"), ("linux-6.1.sh", "6.1"), ("encryption.sh", "6.12")]
+# These repeats do not fit in CI's time.
+if os.environ.get("BOTH_KERNELS"):
+    BOOTS += [("callers.sh", "6.1"), ("volumes.sh", "6.1")]
 CASES = [pytest.param(file, kernel, case, marks=pytest.mark.xdist_group(f"{file}-{kernel}")) for file, kernel in BOOTS
-         for case in re.findall(r"^(test_\w+)\(\)", (ROOT / "tests/guest" / file).read_text(), re.MULTILINE)
-         if kernel == "6.12" or not ONLY_NEWEST.match(case)]
+         for case in re.findall(r"^(test_\w+)\(\)", (ROOT / "tests/guest" / file).read_text(), re.MULTILINE)]
 
 
 def guest(command, prepare=lambda out: None, **settings):
