@@ -65,16 +65,25 @@ pub fn start(target: &Target, spec: &Spec) -> Result<Log> {
 pub struct Sparse(RefCell<HashMap<String, (Instant, u64)>>);
 
 impl Sparse {
-    /// Logs the text, or counts it for the next line with its cause. That is its last clause, which names no object.
+    /// Logs the text, or counts it for a later line about its cause. That is its last clause, which names no object.
     pub fn warn(&self, text: impl Display) {
-        let (mut causes, text) = (self.0.borrow_mut(), text.to_string());
-        let cause = text.rsplit(": ").next().unwrap_or_default();
-        causes.retain(|other, (logged, _)| other == cause || logged.elapsed() < REPEAT_AFTER);
+        self.admit(&text.to_string(), Instant::now(), |line| tracing::warn!("{line}"));
+    }
+
+    fn admit(&self, text: &str, now: Instant, mut log: impl FnMut(&str)) {
+        let (mut causes, cause) = (self.0.borrow_mut(), text.rsplit(": ").next().unwrap_or_default());
+        causes.retain(|other, (logged, skipped)| {
+            let keep = other == cause || now - *logged < REPEAT_AFTER;
+            if !keep && *skipped > 0 {
+                log(&format!("{other} ({skipped} more like the last)"));
+            }
+            keep
+        });
         match causes.get_mut(cause) {
-            Some((logged, skipped)) if logged.elapsed() < REPEAT_AFTER => *skipped += 1,
-            _ => match causes.insert(cause.into(), (Instant::now(), 0)) {
-                Some((_, skipped @ 1..)) => tracing::warn!("{text} (after {skipped} more like the last)"),
-                _ => tracing::warn!("{text}"),
+            Some((logged, skipped)) if now - *logged < REPEAT_AFTER => *skipped += 1,
+            _ => match causes.insert(cause.into(), (now, 0)) {
+                Some((_, skipped @ 1..)) => log(&format!("{text} (after {skipped} more like the last)")),
+                _ => log(text),
             },
         }
     }
@@ -116,5 +125,25 @@ impl Write for SystemLog {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn failures_that_take_turns_are_all_counted() {
+        let (sparse, start, mut lines) = (Sparse::default(), Instant::now(), Vec::new());
+        for second in [0, 1, 2, 60] {
+            for text in ["read: broken", "write: full"] {
+                sparse.admit(text, start + Duration::from_secs(second), |line| lines.push(line.to_owned()));
+            }
+        }
+        assert_eq!(lines[..2], ["read: broken", "write: full"]);
+        assert_eq!(
+            lines[2..],
+            ["full (2 more like the last)", "read: broken (after 2 more like the last)", "write: full"]
+        );
     }
 }
