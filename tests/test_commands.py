@@ -193,6 +193,11 @@ def test_a_file_that_may_not_be_read_is_named(cluster, tmp_path, flag):
     assert re.search(f"may not read {barred}; use sudo|{barred}: Permission denied", message)
 
 
+def test_a_pipe_in_place_of_ceph_conf_is_not_waited_for(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    assert "no Ceph cluster is configured" in run(NBD, "ls", "--conf", tmp_path / "pipe", status=1)
+
+
 def test_a_lack_of_rights_names_the_right_that_is_missing(name):
     rbd("create", name, "--size", "1M")
     key = run("ceph", "auth", "get-or-create-key", f"client.{name}", "mon", "profile rbd",

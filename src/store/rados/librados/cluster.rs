@@ -5,11 +5,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
-use std::{env, fs, io, ptr};
+use std::{env, fs, ptr};
 
 use bytes::Bytes;
 use ceph::rados::*;
 use nix::errno::Errno;
+use nix::fcntl::{OFlag, open};
+use nix::sys::stat::Mode;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::completion::Output;
@@ -32,7 +34,9 @@ fn named_file(options: &Options) -> Option<PathBuf> {
 }
 
 fn is_barred(path: impl AsRef<Path>) -> bool {
-    fs::File::open(path).is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
+    // Opening a pipe would otherwise wait for its writer.
+    let opened = open(path.as_ref(), OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC, Mode::empty());
+    matches!(opened, Err(Errno::EACCES | Errno::EPERM))
 }
 
 /// Why no monitor is known. librados takes a file that it may not open for an empty one.
