@@ -193,9 +193,9 @@ def test_a_file_that_may_not_be_read_is_named(cluster, tmp_path, flag):
     assert re.search(f"may not read {barred}; use sudo|{barred}: Permission denied", message)
 
 
-def test_a_pipe_in_place_of_ceph_conf_is_not_waited_for(tmp_path):
+def test_a_pipe_in_place_of_ceph_conf_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    assert "no Ceph cluster is configured" in run(NBD, "ls", "--conf", tmp_path / "pipe", status=1)
+    assert "from the pipe" in nbd("ls", "--conf", tmp_path / "pipe", status=1, timeout=8)
 
 
 def test_a_lack_of_rights_names_the_right_that_is_missing(name):

@@ -2,16 +2,15 @@
 
 use std::ffi::{CStr, c_int};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
-use std::{env, fs, ptr};
+use std::{env, fs, io, ptr};
 
 use bytes::Bytes;
 use ceph::rados::*;
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, open};
-use nix::sys::stat::Mode;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::completion::Output;
@@ -34,9 +33,7 @@ fn named_file(options: &Options) -> Option<PathBuf> {
 }
 
 fn is_barred(path: impl AsRef<Path>) -> bool {
-    // Opening a pipe would otherwise wait for its writer.
-    let opened = open(path.as_ref(), OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC, Mode::empty());
-    matches!(opened, Err(Errno::EACCES | Errno::EPERM))
+    fs::File::open(path).is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
 }
 
 /// Why no monitor is known. librados takes a file that it may not open for an empty one.
@@ -99,6 +96,10 @@ impl Cluster {
         let handle = this.handle;
 
         let file = named_file(&options);
+        // librados would wait for a pipe's writer, and then ignore what it wrote.
+        if let Some(pipe) = file.as_ref().filter(|file| fs::metadata(file).is_ok_and(|it| it.file_type().is_fifo())) {
+            bail!(Invalid, "Ceph cannot read its configuration from the pipe {}; save it to a file", pipe.display());
+        }
         let path = file.as_ref().map(|file| c_string(file.as_os_str().as_bytes())).transpose()?;
         // SAFETY: the handle is live, and the path is null (for the default files) or outlives the call.
         let read =
