@@ -127,7 +127,7 @@ impl<'a> Crew<'a> {
         let (sender, name) = (self.sender.clone(), Uuid::new_v4());
         let channel = Channel::new(ours).forward(move |report| drop(sender.send(Event::Report(name, report))))?;
 
-        let Request { config, log, hook, state_is_fleeting, .. } = self.request;
+        let Request { config, log, hook, state_is_fleeting, timeouts, .. } = self.request;
         let (mut config, log, hook) = (config.clone(), log.clone(), hook.clone());
         if let Store::Ceph(options) = &mut config.store {
             // The device's requests wait through an outage, so its new server must too.
@@ -138,6 +138,7 @@ impl<'a> Crew<'a> {
             log,
             hook,
             state_is_fleeting: *state_is_fleeting,
+            mends_socket: timeouts.io.is_zero(),
             role,
             lookup,
             device: self.device,

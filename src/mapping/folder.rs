@@ -236,6 +236,11 @@ impl Folder {
         self.0.join(ENDING_FILE).exists()
     }
 
+    /// Whether the device would take a new socket, and is not being unmapped.
+    pub fn may_have_server(&self, record: &Record) -> bool {
+        record.interface == Interface::Netlink && record.is_connected() && !self.is_ending()
+    }
+
     /// Leaves word for `unmap` that the worker could not store everything.
     pub fn mark_failed(&self, error: &Error) -> Result<()> {
         Ok(fs::write(self.0.join(FAILED_FILE), format!("{error}\n"))?)

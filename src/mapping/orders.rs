@@ -22,6 +22,9 @@ pub struct Order {
     pub log: log::Target,
     pub hook: Option<Program>,
     pub state_is_fleeting: bool,
+    /// With a request timeout the kernel drops the socket because the user has asked for that, so it is not replaced.
+    #[serde(default)]
+    pub mends_socket: bool,
     pub role: Role,
     pub lookup: Lookup,
     /// For an heir.

@@ -15,7 +15,8 @@ const NOTICE_TIME: Duration = Duration::from_millis(100);
 /// The kernel's end, and the worker's.
 pub fn pair() -> Result<(UnixStream, UnixStream)> {
     let (kernels, workers) = UnixStream::pair()?;
-    [&kernels, &workers].into_iter().for_each(widen_socket);
+    // The kernel's end stays narrow. The driver fills it from the memory reserve, and drops the socket if that runs out.
+    widen_socket(&workers);
     Ok((kernels, workers))
 }
 

@@ -19,7 +19,7 @@ use super::restart::Wish;
 use super::{link, socket};
 use crate::error::{Context, Kind, Result, bail};
 use crate::image::Lookup;
-use crate::kernel::{Interface, Timeouts};
+use crate::kernel::Timeouts;
 use crate::limits::{WORKER_DEATHS_MAX, WORKER_PROVEN_AFTER};
 use crate::spec::human_size;
 
@@ -44,7 +44,7 @@ impl Supervisor<'_> {
         let ended = self.supervise(worker);
         let (folder, Record { device, .. }) = (self.folder, &self.record);
         let _ = self.socket.shutdown(Shutdown::Both);
-        if !matches!(ended, Ok(Ending::Disconnected)) && self.may_have_server() {
+        if !matches!(ended, Ok(Ending::Disconnected)) && folder.may_have_server(&self.record) {
             // Nobody can bring a fenced device back without losing data, so its requests need not wait.
             let reattach = if folder.obstacle().is_some() { Duration::ZERO } else { self.request.timeouts.reattach };
             socket::abandon(*device, Timeouts { reattach, ..self.request.timeouts });
@@ -66,10 +66,6 @@ impl Supervisor<'_> {
         }
         link::tidy(*device);
         ended.map(drop)
-    }
-
-    fn may_have_server(&self) -> bool {
-        self.record.interface == Interface::Netlink && self.record.is_connected() && !self.folder.is_ending()
     }
 
     fn supervise(&mut self, mut worker: Worker) -> Result<Ending> {
@@ -110,7 +106,7 @@ impl Supervisor<'_> {
         match self.folder.obstacle() {
             Some(obstacle) => bail!(Fenced, "{obstacle}"),
             None if self.crew.stopping || self.folder.is_ending() => bail!(Io, "the mapping was stopping"),
-            None if !self.may_have_server() => {
+            None if !self.folder.may_have_server(&self.record) => {
                 bail!(Io, "the device takes no other, being disconnected or set up by ioctl")
             }
             None if self.deaths >= WORKER_DEATHS_MAX => bail!(Io, "{WORKER_DEATHS_MAX} have died in a row"),

@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::parent_id;
 use std::path::PathBuf;
 use std::pin::pin;
 use std::rc::{Rc, Weak};
@@ -14,7 +15,7 @@ use std::time::Duration;
 use bytes::BytesMut;
 use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::{SigSet, Signal, raise};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::task::{spawn_blocking, spawn_local};
 use tracing::{error, info, warn};
@@ -33,7 +34,7 @@ use crate::image::{Access, Hook, Lookup};
 use crate::kernel::{BLOCK_BYTES, process};
 use crate::log;
 use crate::protocol::Session;
-use crate::server::{Halt, Socket, Stop, transmit};
+use crate::server::{Halt, Parting, Socket, Stop, transmit};
 use crate::spec::human_size;
 use crate::stack::{Stack, budget, event_loop};
 
@@ -51,7 +52,7 @@ pub fn work(folder: PathBuf, encrypted: bool) -> Result<i32> {
         bail!(Invalid, "only `nbd map` runs this command")
     };
     let pinned = process::pin_code();
-    let _log = log::start(&order.log, &order.config.spec)?;
+    let log = Some(log::start(&order.log, &order.config.spec)?).into();
     pinned.unwrap_or_else(|error| warn!("{error}; the device may stall when memory is short"));
     let (sender, commands) = unbounded_channel();
     let holder = holder.forward(move |command| drop(command.map(|command| sender.send(command))))?;
@@ -65,6 +66,7 @@ pub fn work(folder: PathBuf, encrypted: bool) -> Result<i32> {
         holder,
         hook,
         dirty_file: OnceCell::new(),
+        log,
     };
     event_loop(worker.live(socket, commands)).map(|ending| ending as i32).inspect_err(|error| error!("{error}"))
 }
@@ -80,6 +82,8 @@ struct Worker {
     hook: Option<Rc<Runner>>,
     /// Set if we write back.
     dirty_file: OnceCell<PathBuf>,
+    /// Dropping it writes the last lines.
+    log: Cell<Option<log::Log>>,
 }
 
 impl Worker {
@@ -214,13 +218,14 @@ impl Worker {
         stop: Stop,
         mut commands: UnboundedReceiver<Command>,
     ) -> Result<Ending> {
-        let (cache, ending, is_whole) = (stack.cache.clone(), Cell::new(Ending::Disconnected), Cell::new(false));
+        let (cache, ending, parting) =
+            (stack.cache.clone(), Cell::new(Ending::Disconnected), Cell::new(Parting::Broken));
         // Thawing a file system writes to it, so that comes before we stop serving.
         let thaw = async || OptionFuture::from(self.hook.as_ref().map(|hook| hook.retire())).await;
         let lift_limits = stack.limit_lifter();
         let halt = async {
             let reason = tokio::select! {
-                () = stop.wait() => Ending::Stopped,
+                () = stop.clone().wait() => Ending::Stopped,
                 () = self.make_way(&cache, &mut commands) => Ending::MadeWay,
             };
             lift_limits();
@@ -230,7 +235,10 @@ impl Worker {
         };
         let served = async {
             let (input, budget) = (BytesMut::new(), budget(&cache));
-            is_whole.set(transmit(socket, input, Session::default(), &*stack.top, &budget, halt, &|| false).await);
+            parting.set(transmit(socket, input, Session::default(), &*stack.top, &budget, halt, &|| false).await);
+            if parting.get() == Parting::Broken {
+                self.leave_to_heir(record, &cache, &stop).await;
+            }
             thaw().await;
             stack.close().await
         };
@@ -252,7 +260,10 @@ impl Worker {
             None => {}
         }
         match (closed, ending.get()) {
-            (Ok(()), Ending::MadeWay) if !is_whole.get() => bail!(Io, "the socket cannot be handed over"),
+            (Ok(()), Ending::MadeWay) if parting.get() == Parting::Goodbye => Ok(Ending::Disconnected),
+            (Ok(()), Ending::MadeWay) if parting.get() == Parting::Broken => {
+                bail!(Io, "the socket cannot be handed over")
+            }
             (Ok(()), ending) => Ok(ending),
             (Err(failure), _) => {
                 // Pages that are still dirty can be recovered. Any other failure has lost something.
@@ -277,6 +288,24 @@ impl Worker {
             cache.hurry(false);
         }
         std::future::pending().await
+    }
+
+    /// Has the holder replace a broken socket, by dying once all is stored: the heir then inherits the lock, which
+    /// closing the image would offer to others. It returns if there is to be no heir.
+    async fn leave_to_heir(&self, record: &Record, cache: &Cache, stop: &Stop) {
+        let is_wanted = || {
+            self.order.mends_socket
+                && parent_id() == record.holder_pid
+                && self.folder.may_have_server(record)
+                && stop.clone().wait().now_or_never().is_none()
+        };
+        if is_wanted() {
+            warn!("the socket to the kernel has broken; `dmesg` may say why");
+            if cache.flush().await.is_ok() && is_wanted() {
+                drop(self.log.take());
+                let _ = raise(Signal::SIGKILL);
+            }
+        }
     }
 
     fn mark_fenced(&self, record: &Record, fence: &Error) {

@@ -1,6 +1,7 @@
 //! One client: its handshake, then its requests, served out of order.
 
 use std::future::poll_fn;
+use std::io::ErrorKind;
 use std::os::fd::AsFd;
 use std::pin::pin;
 use std::task::{Context, Poll};
@@ -75,8 +76,18 @@ pub enum Halt {
     BetweenRequests,
 }
 
+/// How a connection has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Parting {
+    /// It has halted between requests and answered all, so that another server can go on with the socket.
+    Halted,
+    /// The client has sent DISC.
+    Goodbye,
+    /// In any other way.
+    Broken,
+}
+
 /// Serves requests until the client leaves or `stop` ends. Requests that have been started always run to their end.
-/// True if it has halted between requests and answered all, so that another server can go on with the socket.
 ///
 /// Input that had to wait for room is dropped if the connection `is_superseded` by then: its old writes must not land
 /// on top of those that the client has sent since, on another.
@@ -88,7 +99,7 @@ pub async fn transmit(
     budget: &Budget,
     stop: impl Future<Output = Halt>,
     is_superseded: &dyn Fn() -> bool,
-) -> bool {
+) -> Parting {
     let mut connection = Connection {
         socket,
         disk,
@@ -102,7 +113,8 @@ pub async fn transmit(
         share: budget.share(),
         reading: true,
         halting: false,
-        halted: false,
+        parting: Parting::Broken,
+        unheard: false,
         backed_up: false,
         is_superseded,
     };
@@ -116,9 +128,12 @@ pub async fn transmit(
         connection.poll(cx, |request| execute(disk, request))
     })
     .await;
-    let Connection { mut socket, mut outbox, halted, .. } = connection;
+    let Connection { mut socket, mut outbox, parting, unheard, .. } = connection;
     let sent = tokio::time::timeout(LAST_REPLIES_TIME_MAX, poll_fn(|cx| outbox.poll_send(&mut socket, cx))).await;
-    halted && matches!(sent, Ok(Ok(())))
+    match parting {
+        Parting::Halted if unheard || !matches!(sent, Ok(Ok(()))) => Parting::Broken,
+        parting => parting,
+    }
 }
 
 /// A finished request: its cookie, the bytes that were set aside for it, and its reply.
@@ -139,8 +154,9 @@ struct Connection<'a, S, F> {
     reading: bool,
     /// Only the request that has begun is still read.
     halting: bool,
-    /// That has been done, and nothing has gone wrong with the socket.
-    halted: bool,
+    parting: Parting,
+    /// A reply could not be sent. No more requests are started, and input is read only to find DISC in it.
+    unheard: bool,
     /// Input has been left waiting for lack of room.
     backed_up: bool,
     is_superseded: &'a dyn Fn() -> bool,
@@ -159,7 +175,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
             if let Poll::Ready(Err(error)) = self.outbox.poll_send(&mut self.socket, cx) {
                 debug!("cannot answer a client: {error}");
                 self.outbox = Outbox::default();
-                (self.reading, self.halted) = (false, false);
+                self.unheard = true;
+                // The kernel closes its end right after DISC, whatever is unanswered.
+                self.reading &= error.kind() == ErrorKind::BrokenPipe;
             }
             self.share.set(self.held_bytes());
             if !self.reading {
@@ -195,11 +213,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
                     self.backed_up = false;
                     return true;
                 }
+                Ok(Some(Frame::Request(_))) if self.unheard => {}
                 Ok(Some(Frame::Request(request))) => {
                     self.running_bytes += weight(&request);
                     self.running.push(start(request));
                 }
-                Ok(Some(Frame::Disconnect)) => self.reading = false,
+                Ok(Some(Frame::Disconnect)) => (self.reading, self.parting) = (false, Parting::Goodbye),
                 Err(violation) => {
                     warn!("dropping a client: {violation}");
                     self.reading = false;
@@ -224,7 +243,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
         }
         let wanted = if self.halting { self.decoder.bytes_to_boundary(self.input.len()) } else { usize::MAX };
         if wanted == 0 {
-            (self.reading, self.halted) = (false, true);
+            (self.reading, self.parting) = (false, Parting::Halted);
             return Poll::Ready(());
         }
         pin!(self.socket.read_buf(&mut (&mut self.input).limit(wanted)))

@@ -5,6 +5,8 @@ mod connection;
 mod listener;
 mod outbox;
 mod socket;
+#[cfg(test)]
+mod tests;
 
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
@@ -12,7 +14,7 @@ use tokio::sync::watch;
 pub use budget::Budget;
 #[cfg(feature = "internals")]
 pub use connection::negotiate;
-pub use connection::{Halt, has_hung_up, transmit, widen_socket};
+pub use connection::{Halt, Parting, has_hung_up, transmit, widen_socket};
 pub use listener::{Address, Listener};
 pub use socket::Socket;
 

@@ -189,3 +189,55 @@ test_buffered_writes_of_three_times_the_memory() {
   has_logged 1 "mapped on"
   if grep "has died" log || dmesg | grep -i "out of memory"; then false; fi
 }
+
+test_the_socket_does_not_use_up_the_kernels_reserve() {
+  local device writer boost=/proc/sys/vm/watermark_boost_factor usual
+  export NBD_STORE=$PWD/store
+  nbd create disk --size 300M
+  device=$(nbd map disk --cache-size 1M)
+  # What is read from an open device leaves little free but the reserve, and a real-time writer keeps kswapd from helping.
+  usual=$(<$boost)
+  echo 0 >$boost
+  {
+    cat >/dev/null
+    kill -STOP "$(worker_pid)"
+    chrt --fifo 1 dd if=/dev/zero of="$device" bs=16M count=1 oflag=direct &
+    writer=$!
+    sleep 3
+    kill -CONT "$(worker_pid)"
+    if dmesg | grep "failed (result -105)"; then false; fi
+    wait "$writer"
+  } <"$device"
+  echo "$usual" >$boost
+  nbd unmap disk
+}
+
+test_a_broken_socket_is_replaced() {
+  local device count
+  nbd create cut-off --size 16M --object-size 1M
+  device=$(nbd map cut-off --exclusive)
+  start_writer "$device"
+  for count in 2 3; do
+    "$GUEST_TESTS/cut" "$(holder_pid)" "$(worker_pid)"
+    wait_for has_logged "$count" "mapped on"
+    writer_moves
+  done
+  has_logged 2 "socket to the kernel has broken"
+  refused "has the image exclusively" nbd map cut-off --exclusive
+  nbd stats cut-off --format prometheus | grep 'restarts.*unplanned.* 2$'
+  check_writer cut-off
+
+  # Another program's disconnect stands, though the device is open.
+  device=$(nbd map cut-off)
+  {
+    /usr/bin/python3 -c 'import fcntl; NBD_DISCONNECT = 0xab08; fcntl.ioctl(0, NBD_DISCONNECT)'
+    wait_for has_logged 1 "stopped with everything stored"
+  } <"$device"
+  nbd unmap "$device"
+
+  device=$(nbd map cut-off --io-timeout 60)
+  "$GUEST_TESTS/cut" "$(holder_pid)" "$(worker_pid)"
+  wait_for has_logged 2 "stopped with everything stored"
+  nbd unmap "$device"
+  if has_logged 3 "starting another"; then false; fi
+}
