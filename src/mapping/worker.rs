@@ -236,8 +236,12 @@ impl Worker {
         let served = async {
             let (input, budget) = (BytesMut::new(), budget(&cache));
             parting.set(transmit(socket, input, Session::default(), &*stack.top, &budget, halt, &|| false).await);
-            if parting.get() == Parting::Broken {
-                self.leave_to_heir(record, &cache, &stop).await;
+            if parting.get() == Parting::Broken
+                && let Err(error) = self.leave_to_heir(record, &cache, &stop).await
+            {
+                warn!("no new worker is started while writes cannot be stored: {error}");
+                // After a disconnect the holder would leave the device's requests hanging.
+                ending.set(Ending::Stopped);
             }
             thaw().await;
             stack.close().await
@@ -292,7 +296,7 @@ impl Worker {
 
     /// Has the holder replace a broken socket, by dying once all is stored: the heir then inherits the lock, which
     /// closing the image would offer to others. It returns if there is to be no heir.
-    async fn leave_to_heir(&self, record: &Record, cache: &Cache, stop: &Stop) {
+    async fn leave_to_heir(&self, record: &Record, cache: &Cache, stop: &Stop) -> Result<()> {
         let is_wanted = || {
             self.order.mends_socket
                 && parent_id() == record.holder_pid
@@ -301,11 +305,13 @@ impl Worker {
         };
         if is_wanted() {
             warn!("the socket to the kernel has broken; `dmesg` may say why");
-            if cache.flush().await.is_ok() && is_wanted() {
+            cache.flush().await?;
+            if is_wanted() {
                 drop(self.log.take());
-                let _ = raise(Signal::SIGKILL);
+                raise(Signal::SIGKILL)?;
             }
         }
+        Ok(())
     }
 
     fn mark_fenced(&self, record: &Record, fence: &Error) {
