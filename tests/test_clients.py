@@ -120,14 +120,19 @@ def test_a_socket_path_is_taken_over_only_from_a_dead_server(directory, tmp_path
         run("timeout", "--preserve-status", "1", *server.process.args)
 
 
-@pytest.mark.parametrize("load", ["--bs=32m --iodepth=4", "--bs=1m --iodepth=64 --numjobs=8"])
+@pytest.mark.parametrize("load", [
+    "--rw=randrw --io_size=192m --bs=32m --iodepth=4",
+    "--rw=randrw --io_size=32m --bs=1m --iodepth=8 --numjobs=32",
+    "--rw=write --size=32m --offset_increment=32m --bs=32m --numjobs=8 --verify=crc32c --verify_state_save=0",
+])
 def test_the_cache_gives_way_to_large_requests_and_many_clients(directory, load):
     nbd(*directory, "create", "disk", "--size", "256M")
     with Server("disk", *directory) as server:
         fio = ["fio", "--name=job", "--ioengine=nbd", f"--uri={server.uri}"]
         run(*fio, "--rw=read", "--bs=1m")
         assert server.peak_memory() > 100 * MIB
-        run(*fio, "--rw=randrw", "--io_size=192m", *load.split())
+        run(*fio, "--rw=write", "--bs=1m")
+        run(*fio, *load.split())
         assert server.peak_memory() < (128 + 48) * MIB
 
 

@@ -17,6 +17,7 @@ mod page;
 mod policy;
 pub mod probe;
 mod read;
+mod room;
 mod slots;
 mod status;
 #[cfg(test)]
@@ -47,7 +48,7 @@ use self::pace::Pace;
 use self::page::PAGE_BYTES;
 use self::policy::Policy;
 use self::warmth::Warmth;
-use self::writeback::{PAGES_IN_FLIGHT_MAX, Traffic};
+use self::writeback::Traffic;
 use crate::disk::{Clear, Disk, Durability, Events, Extent, Geometry, Run, Sharing, overlap};
 use crate::error::{Context, Error, Kind, Result};
 use crate::limits::MIB;
@@ -117,19 +118,6 @@ struct State {
 }
 
 impl State {
-    /// How many slots may be in use.
-    fn dirty_limit(&self) -> u64 {
-        let room = self.pages.saturating_sub(self.ceded).max(self.pages / 4);
-        self.pace.limit().min(self.dirty.slots.ceiling()).min((room * 2).div_ceil(3))
-    }
-
-    /// Gives clean data the memory that dirty data, its copies in flight and large payloads have not taken.
-    fn rebalance(&mut self) {
-        let dirty = self.dirty.slots.reserved();
-        self.clean
-            .set_capacity(self.pages.saturating_sub(self.ceded + dirty + (dirty / 2).min(2 * PAGES_IN_FLIGHT_MAX)));
-    }
-
     /// Drops all copies of what the store held in `range`, also those that are still on their way here.
     fn forget(&mut self, range: &Range<u64>) {
         self.clean.forget(range);
@@ -207,17 +195,6 @@ impl Cache {
     /// While this is on no write is answered before it is stored, so one flush leaves nothing to hand over.
     pub fn hurry(&self, on: bool) {
         self.state().hurried = on;
-    }
-
-    /// Makes do with so many bytes less, for the next few seconds.
-    pub fn give_way(&self, bytes: u64) {
-        let mut state = self.state();
-        state.ceded_lately = state.ceded_lately.max(bytes / PAGE_BYTES);
-        if state.ceded_lately > state.ceded {
-            state.ceded = state.ceded_lately;
-            state.rebalance();
-            self.work.notify_one();
-        }
     }
 
     /// Why all I/O fails for good, once it does.

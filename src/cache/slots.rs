@@ -98,7 +98,8 @@ impl Slots {
         self.free.pop_first().inspect(|slot| self.reach = self.reach.max(slot + 1)).map(Slot)
     }
 
-    fn step(&self) -> u64 {
+    /// How many slots are reserved at a time.
+    pub(super) fn step(&self) -> u64 {
         STEP_MAX.min(self.count / 8)
     }
 
@@ -123,8 +124,14 @@ impl Slots {
 
     /// Gives back the memory of the highest slots, as far as they have been free since the last call.
     pub(super) fn shrink(&mut self) {
+        let reach = std::mem::take(&mut self.reach);
+        self.shrink_to(reach);
+    }
+
+    /// Gives back the memory of the highest slots, as far as they are free, and keeps at least `count`.
+    pub(super) fn shrink_to(&mut self, count: u64) {
         let top = (0..self.reserved).rev().zip(self.free.iter().rev()).take_while(|(slot, free)| slot == *free);
-        let kept = (self.reserved - top.count() as u64).max(std::mem::take(&mut self.reach)).max(self.step());
+        let kept = (self.reserved - top.count() as u64).max(count).max(self.step()).min(self.reserved);
         let (start, length) = (data_start(self.count) + kept * PAGE_BYTES, self.count * PAGE_BYTES);
         let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
         // A file system that cannot punch holes merely keeps the space.

@@ -397,6 +397,22 @@ fn a_batch_gives_the_same_bytes_however_its_slots_lie() {
 }
 
 #[test]
+fn giving_way_frees_slots_once_their_pages_are_stored_and_does_not_wait_for_ever() {
+    run_alone(async |rig| {
+        let allocated = || rig.file.metadata().unwrap().blocks() * 512;
+        rig.disk.full.set(true);
+        rig.write(0, 1, MIB as usize / 2).await.unwrap();
+        rig.cache.give_way(MIB).unwrap().await;
+        assert_eq!((rig.dirty_bytes(), rig.stable(0)), (MIB / 2, 0));
+        rig.disk.full.set(false);
+        rig.cache.give_way(MIB).unwrap().await;
+        assert!(allocated() <= MIB / 6 && rig.cache.give_way(MIB).is_none());
+        rig.cache.flush().await.unwrap();
+        assert!(rig.disk.stable.borrow()[..MIB as usize / 2].iter().all(|byte| *byte == 1));
+    });
+}
+
+#[test]
 fn the_memory_of_a_burst_goes_back_while_a_trickle_goes_on() {
     run_alone(async |rig| {
         let allocated = || rig.file.metadata().unwrap().blocks() * 512;

@@ -133,11 +133,16 @@ impl Cache {
 
     /// Makes stable what has been answered so far. Later writes are not waited for, unless they share a batch.
     pub(super) async fn flush_answered(&self) -> Result<()> {
+        self.land_answered().await?;
+        self.vet(self.disk.flush().await)
+    }
+
+    /// The same, but the disk below is not asked to flush.
+    pub(super) async fn land_answered(&self) -> Result<()> {
         let barrier = self.state().dirty.barrier();
         self.state().flushed_before = barrier;
         self.work.notify_one();
-        self.wait(|state| state.dirty.has_landed(barrier)).await?;
-        self.vet(self.disk.flush().await)
+        self.wait(|state| state.dirty.has_landed(barrier)).await
     }
 
     /// Stops admitting changes, and makes stable all that were admitted.

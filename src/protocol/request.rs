@@ -74,6 +74,26 @@ struct Header {
     length: u32,
 }
 
+impl Header {
+    fn parse(bytes: &[u8; HEADER_BYTES]) -> Result<Self, Violation> {
+        let mut bytes = &bytes[..];
+        if bytes.get_u32() != MAGIC {
+            return Err(Violation("bad request magic"));
+        }
+        Ok(Self {
+            flags: bytes.get_u16(),
+            kind: bytes.get_u16(),
+            cookie: bytes.get_u64(),
+            offset: bytes.get_u64(),
+            length: bytes.get_u32(),
+        })
+    }
+
+    fn payload_bytes(&self) -> usize {
+        if self.kind == WRITE { self.length as usize } else { 0 }
+    }
+}
+
 /// Frames one connection's input.
 pub struct Decoder {
     session: Session,
@@ -87,12 +107,20 @@ impl Decoder {
         Self { session, partial: None }
     }
 
+    /// The length of the payload that is being gathered in the input, if one is.
+    pub fn gathering(&self) -> Option<usize> {
+        self.partial.as_ref().filter(|(request, _)| request.command.is_ok()).map(|(_, length)| *length)
+    }
+
     /// How long the input must grow for the next frame to be complete, as far as is known.
     pub fn bytes_needed(&self) -> usize {
-        match &self.partial {
-            Some((Request { command: Ok(_), .. }, length)) => *length,
-            _ => HEADER_BYTES,
-        }
+        self.gathering().unwrap_or(HEADER_BYTES)
+    }
+
+    /// If `input` starts with the header of a valid request: its command, without the payload, and the payload's length.
+    pub fn peek(&self, input: &[u8], export: Export) -> Option<(Command, usize)> {
+        let header = Header::parse(input.first_chunk().filter(|_| self.partial.is_none())?).ok()?;
+        Some((self.vet(&header, export).ok()?, header.payload_bytes()))
     }
 
     /// How many more bytes end the part of a frame that has begun, when `decode` has left `buffered` in the input.
@@ -108,23 +136,13 @@ impl Decoder {
     pub fn decode(&mut self, input: &mut BytesMut, export: Export) -> Result<Option<Frame>, Violation> {
         let (mut request, mut payload) = match self.partial.take() {
             Some(partial) => partial,
-            None if input.len() < HEADER_BYTES => return Ok(None),
             None => {
-                if input.get_u32() != MAGIC {
-                    return Err(Violation("bad request magic"));
-                }
-                let header = Header {
-                    flags: input.get_u16(),
-                    kind: input.get_u16(),
-                    cookie: input.get_u64(),
-                    offset: input.get_u64(),
-                    length: input.get_u32(),
-                };
+                let Some(header) = input.first_chunk().map(Header::parse).transpose()? else { return Ok(None) };
+                input.advance(HEADER_BYTES);
                 if header.kind == DISC {
                     return Ok(Some(Frame::Disconnect));
                 }
-                let payload = if header.kind == WRITE { header.length as usize } else { 0 };
-                (Request { cookie: header.cookie, command: self.vet(&header, export) }, payload)
+                (Request { cookie: header.cookie, command: self.vet(&header, export) }, header.payload_bytes())
             }
         };
         match &mut request.command {

@@ -2,20 +2,32 @@
 
 use std::cell::Cell;
 
-use crate::limits::{CONNECTION_BYTES_MIN, SERVER_BYTES_MAX};
+use futures_util::future::LocalBoxFuture;
+
+use super::pool::Pool;
+use crate::limits::{PRIVATE_BYTES, SERVER_BYTES_MAX};
+
+/// Memory that is being freed. It need not be waited for.
+pub(super) type Freeing = LocalBoxFuture<'static, ()>;
 
 /// What the connections hold together.
 pub struct Budget {
     held: Cell<u64>,
     shares: Cell<u64>,
-    make_room: Box<dyn Fn(u64)>,
+    make_room: Box<dyn Fn(u64) -> Option<Freeing>>,
+    pub(super) pool: Pool,
 }
 
 impl Budget {
-    /// A request is taken whatever its size, and a connection never waits for another. So the budget can be overdrawn,
-    /// and `make_room` is told by how many bytes before they are allocated.
-    pub fn new(make_room: impl Fn(u64) + 'static) -> Self {
-        Self { held: 0.into(), shares: 0.into(), make_room: Box::new(make_room) }
+    /// Large requests and many connections overdraw the budget, as far as the pool lets them. `make_room` is told by
+    /// how many bytes before they are allocated.
+    pub fn new(make_room: impl Fn(u64) -> Option<Freeing> + 'static) -> Self {
+        Self { held: 0.into(), shares: 0.into(), make_room: Box::new(make_room), pool: Pool::default() }
+    }
+
+    /// Asks for the room to hold `bytes` in all.
+    pub(super) fn make_room(&self, bytes: u64) -> Option<Freeing> {
+        if bytes > SERVER_BYTES_MAX { (self.make_room)(bytes - SERVER_BYTES_MAX) } else { None }
     }
 
     pub(super) fn share(&self) -> Share<'_> {
@@ -26,7 +38,7 @@ impl Budget {
 
 impl Default for Budget {
     fn default() -> Self {
-        Self::new(drop)
+        Self::new(|_| None)
     }
 }
 
@@ -40,7 +52,7 @@ impl Share<'_> {
     /// Whether a connection that holds `bytes` may take another request.
     pub fn has_room(&self, bytes: u64) -> bool {
         self.others() + bytes < SERVER_BYTES_MAX
-            || bytes < CONNECTION_BYTES_MIN.max(SERVER_BYTES_MAX / self.budget.shares.get())
+            || bytes < PRIVATE_BYTES.max(SERVER_BYTES_MAX / self.budget.shares.get())
     }
 
     /// What the other connections hold.
@@ -49,10 +61,10 @@ impl Share<'_> {
     }
 
     pub fn set(&mut self, bytes: u64) {
-        let (before, Budget { held, make_room, .. }) = (std::mem::replace(&mut self.bytes, bytes), self.budget);
+        let (before, held) = (std::mem::replace(&mut self.bytes, bytes), &self.budget.held);
         held.update(|held| held - before + bytes);
-        if bytes > before && held.get() > SERVER_BYTES_MAX {
-            make_room(held.get() - SERVER_BYTES_MAX);
+        if bytes > before {
+            self.budget.make_room(held.get());
         }
     }
 }
@@ -75,13 +87,16 @@ mod tests {
     fn a_greedy_connection_leaves_the_others_their_part_and_asks_for_room() {
         let asked = Rc::new(Cell::new(0));
         let told = asked.clone();
-        let budget = Budget::new(move |bytes| told.set(bytes));
+        let budget = Budget::new(move |bytes| {
+            told.set(bytes);
+            None
+        });
         let (mut greedy, other) = (budget.share(), budget.share());
         greedy.set(32 * MIB);
         assert_eq!(asked.get(), 20 * MIB);
         assert!(!greedy.has_room(32 * MIB) && other.has_room(6 * MIB - 1) && !other.has_room(6 * MIB));
         let crowd = [(); 62].map(|()| budget.share());
-        assert!(other.has_room(MIB - 1) && !other.has_room(MIB));
+        assert!(other.has_room(PRIVATE_BYTES - 1) && !other.has_room(PRIVATE_BYTES));
         drop(crowd);
         drop(greedy);
         assert!(other.has_room(11 * MIB) && !other.has_room(12 * MIB));

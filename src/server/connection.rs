@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::io::ErrorKind;
 use std::os::fd::AsFd;
 use std::pin::pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{BufMut, BytesMut};
@@ -17,14 +17,15 @@ use tracing::{debug, warn};
 
 use super::budget::{Budget, Share};
 use super::outbox::Outbox;
+use super::pool::Claim;
 use crate::disk::{Clear, Disk};
 use crate::error::{Error, Kind, Result};
-use crate::limits::{CONNECTION_REQUESTS_MAX, SERVER_BYTES_MAX};
+use crate::limits::{CONNECTION_REQUESTS_MAX, MIB, SERVER_BYTES_MAX};
 use crate::protocol::{Code, Command, Decoder, Export, Frame, Handshake, Outcome, Refusal, Reply, Request, Session};
 
 /// The input buffer's usual size: a full queue of small writes arrives in one system call.
 const INPUT_BYTES: usize = 256 << 10;
-/// A connection that is idle keeps none that has grown past this, and none that has grown while others need the room.
+/// A buffer that has grown is kept for later requests up to this size, unless other connections need the room.
 const KEPT_INPUT_BYTES_MAX: usize = 5 << 20;
 /// How long a client that has stopped reading can hold up our exit, once its requests are done.
 const LAST_REPLIES_TIME_MAX: Duration = Duration::from_secs(5);
@@ -111,6 +112,7 @@ pub async fn transmit(
         running_bytes: 0,
         outbox: Outbox::default(),
         share: budget.share(),
+        claim: Claim::new(budget),
         reading: true,
         halting: false,
         parting: Parting::Broken,
@@ -139,6 +141,16 @@ pub async fn transmit(
 /// A finished request: its cookie, the bytes that were set aside for it, and its reply.
 type Finished = (u64, u64, Reply);
 
+/// Why no more requests could be started.
+enum Intake {
+    /// No other has arrived whole.
+    Empty,
+    /// The connection has as many as it may.
+    Full,
+    /// The next one waits for memory that other connections hold.
+    Queued,
+}
+
 struct Connection<'a, S, F> {
     socket: S,
     disk: &'a dyn Disk,
@@ -151,6 +163,7 @@ struct Connection<'a, S, F> {
     running_bytes: u64,
     outbox: Outbox,
     share: Share<'a>,
+    claim: Claim<'a>,
     reading: bool,
     /// Only the request that has begun is still read.
     halting: bool,
@@ -166,56 +179,82 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
     /// Moves requests along as far as they go. It is ready when none is left and no more will come.
     fn poll(&mut self, cx: &mut Context<'_>, start: impl Fn(Request) -> F) -> Poll<()> {
         loop {
-            let wants_input = self.admit(&start);
+            let intake = self.admit(cx, &start);
             self.share.set(self.held_bytes());
             while let Poll::Ready(Some((cookie, bytes, reply))) = self.running.poll_next_unpin(cx) {
                 self.running_bytes -= bytes;
                 self.outbox.push(cookie, reply, self.session);
             }
-            if let Poll::Ready(Err(error)) = self.outbox.poll_send(&mut self.socket, cx) {
-                debug!("cannot answer a client: {error}");
-                self.outbox = Outbox::default();
-                self.unheard = true;
-                // The kernel closes its end right after DISC, whatever is unanswered.
-                self.reading &= error.kind() == ErrorKind::BrokenPipe;
-            }
+            self.send(cx);
+            self.trim_input();
             self.share.set(self.held_bytes());
+            self.claim.shrink_to(self.owed_bytes());
+            let is_clients_turn = self.outbox.bytes() > 0 || self.decoder.gathering().is_some();
+            if self.reading && is_clients_turn && self.claim.poll_stalled(cx).is_ready() {
+                warn!("dropping a client that has stalled, and holds memory which another waits for");
+                self.reading = false;
+            }
             if !self.reading {
+                self.claim.withdraw();
                 return if self.running.is_empty() { Poll::Ready(()) } else { Poll::Pending };
             }
-            if !self.has_room() || (wants_input && self.poll_input(cx).is_pending()) {
-                return Poll::Pending;
+            match intake {
+                Intake::Queued => return Poll::Pending,
+                _ if !self.has_room() => return Poll::Pending,
+                Intake::Full => {}
+                Intake::Empty => ready!(self.poll_input(cx)),
             }
         }
+    }
+
+    fn send(&mut self, cx: &mut Context<'_>) {
+        let unsent = self.outbox.bytes();
+        if let Poll::Ready(Err(error)) = self.outbox.poll_send(&mut self.socket, cx) {
+            debug!("cannot answer a client: {error}");
+            self.outbox = Outbox::default();
+            self.unheard = true;
+            // The kernel closes its end right after DISC, whatever is unanswered.
+            self.reading &= error.kind() == ErrorKind::BrokenPipe;
+        }
+        self.claim.has_moved |= self.outbox.bytes() < unsent;
+    }
+
+    /// What the requests that have been let in still need.
+    fn owed_bytes(&self) -> u64 {
+        self.running_bytes + self.outbox.bytes() + self.decoder.gathering().unwrap_or(0) as u64
     }
 
     fn held_bytes(&self) -> u64 {
         // Writes that are running lie in the input buffer, or in an earlier one.
-        self.running_bytes.max(self.input_bytes as u64) + self.outbox.bytes()
+        self.owed_bytes().max(self.input_bytes as u64 + self.outbox.bytes())
     }
 
     fn has_room(&self) -> bool {
-        self.running.len() + self.outbox.payloads() < CONNECTION_REQUESTS_MAX
-            && self.share.has_room(self.running_bytes + self.outbox.bytes())
+        self.decoder.gathering().is_some()
+            || (self.running.len() + self.outbox.payloads() < CONNECTION_REQUESTS_MAX
+                && self.share.has_room(self.owed_bytes()))
     }
 
-    /// Starts the requests that have arrived, while there is room. True if it ran out of input.
-    fn admit(&mut self, start: impl Fn(Request) -> F) -> bool {
+    /// Starts the requests that have arrived, while there is room.
+    fn admit(&mut self, cx: &mut Context<'_>, start: impl Fn(Request) -> F) -> Intake {
         let export = export(self.disk);
-        if self.backed_up && self.has_room() && (self.is_superseded)() {
-            warn!("dropping the unread requests of a client that has gone");
-            self.reading = false;
-        }
-        self.backed_up = true;
         while self.reading && self.has_room() {
+            let next = self.decoder.peek(&self.input, export);
+            let bytes = next.map_or(0, |(command, payload)| weight(&command) + payload as u64);
+            if self.claim.poll_take(cx, self.owed_bytes(), bytes).is_pending() {
+                self.backed_up = true;
+                return Intake::Queued;
+            }
+            if std::mem::take(&mut self.backed_up) && (self.is_superseded)() {
+                warn!("dropping the unread requests of a client that has gone");
+                self.reading = false;
+                break;
+            }
             match self.decoder.decode(&mut self.input, export) {
-                Ok(None) => {
-                    self.backed_up = false;
-                    return true;
-                }
+                Ok(None) => return Intake::Empty,
                 Ok(Some(Frame::Request(_))) if self.unheard => {}
                 Ok(Some(Frame::Request(request))) => {
-                    self.running_bytes += weight(&request);
+                    self.running_bytes += request.command.as_ref().map_or(0, weight);
                     self.running.push(start(request));
                 }
                 Ok(Some(Frame::Disconnect)) => (self.reading, self.parting) = (false, Parting::Goodbye),
@@ -225,14 +264,22 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
                 }
             }
         }
-        false
+        self.backed_up = true;
+        self.claim.withdraw();
+        Intake::Full
+    }
+
+    /// Lets go of an input buffer that is larger than it needs to be.
+    fn trim_input(&mut self) {
+        let kept_max = if self.share.others() > SERVER_BYTES_MAX / 3 { INPUT_BYTES } else { KEPT_INPUT_BYTES_MAX };
+        let needed = self.decoder.bytes_needed().max(self.input.len());
+        if self.input_bytes > kept_max.max(2 * needed) {
+            self.input = BytesMut::from(&self.input[..]);
+            self.input_bytes = self.input.capacity();
+        }
     }
 
     fn poll_input(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let kept_max = if self.share.others() > SERVER_BYTES_MAX / 3 { INPUT_BYTES } else { KEPT_INPUT_BYTES_MAX };
-        if self.input.is_empty() && self.input_bytes > kept_max && self.running.is_empty() {
-            (self.input, self.input_bytes) = (BytesMut::new(), 0);
-        }
         let missing = self.decoder.bytes_needed().saturating_sub(self.input.len());
         let spare = self.input.capacity() - self.input.len();
         // Starting over at the buffer's front keeps it in the processor's cache, and is free when nothing uses it.
@@ -246,25 +293,28 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
             (self.reading, self.parting) = (false, Parting::Halted);
             return Poll::Ready(());
         }
-        pin!(self.socket.read_buf(&mut (&mut self.input).limit(wanted)))
-            .poll(cx)
-            .map(|read| self.reading = matches!(read, Ok(1..)))
+        let read = ready!(pin!(self.socket.read_buf(&mut (&mut self.input).limit(wanted))).poll(cx));
+        self.reading = matches!(read, Ok(1..));
+        self.claim.has_moved = true;
+        Poll::Ready(())
     }
 }
 
 /// The memory that a request needs while it runs.
-fn weight(request: &Request) -> u64 {
-    match &request.command {
-        Ok(Command::Read(range)) => range.end - range.start,
-        Ok(Command::Write(extent, _)) => extent.data.len() as u64,
+fn weight(command: &Command) -> u64 {
+    match command {
+        Command::Read(range) => range.end - range.start,
+        Command::Write(extent, _) => extent.data.len() as u64,
+        // It reads a mebibyte at a time.
+        Command::Prefetch(range) => (range.end - range.start).clamp(SERVER_BYTES_MAX / 64, MIB),
         // These have no payload, but may keep many operations in flight below.
-        Ok(Command::Clear(..) | Command::Prefetch(_) | Command::Status { .. }) => SERVER_BYTES_MAX / 64,
-        Ok(Command::Flush) | Err(_) => 0,
+        Command::Clear(..) | Command::Status { .. } => SERVER_BYTES_MAX / 64,
+        Command::Flush => 0,
     }
 }
 
 async fn execute(disk: &dyn Disk, request: Request) -> Finished {
-    let (cookie, bytes) = (request.cookie, weight(&request));
+    let (cookie, bytes) = (request.cookie, request.command.as_ref().map_or(0, weight));
     let result = match request.command {
         Err(refusal) => Ok(Reply::Refused(refusal)),
         Ok(Command::Read(range)) => disk.read(range.clone()).await.map(|data| Reply::Data(range.start, data)),

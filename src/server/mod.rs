@@ -4,6 +4,7 @@ mod budget;
 mod connection;
 mod listener;
 mod outbox;
+mod pool;
 mod socket;
 #[cfg(test)]
 mod tests;

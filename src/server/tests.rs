@@ -1,17 +1,32 @@
-//! How a connection ends when its client has closed the socket with requests unanswered.
+//! How connections end, and how they share memory.
 
 use std::cell::Cell;
 use std::future::pending;
 use std::io::Write;
 use std::ops::Range;
 use std::os::unix::net::UnixStream;
+use std::rc::Rc;
+use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
+use futures_util::future::join_all;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
+use tokio::task::{LocalSet, spawn_local};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::*;
-use crate::disk::{Disk, Durability, Extent, Geometry};
-use crate::limits::CONNECTION_REQUESTS_MAX;
+use crate::disk::{Disk, Durability, Extent, Geometry, total_bytes};
+use crate::limits::{
+    CONNECTION_REQUESTS_MAX, MIB, PAYLOAD_BYTES_MAX as LARGEST, PRIVATE_BYTES, SERVER_BYTES_MAX, STALL_TIME_MAX,
+};
 use crate::protocol::Session;
+
+const READ: u8 = 0;
+const WRITE: u8 = 1;
+
+fn request(kind: u8, length: u32) -> Vec<u8> {
+    [&[0x25, 0x60, 0x95, 0x13, 0, 0, 0, kind][..], &[0; 16], &length.to_be_bytes()].concat()
+}
 
 #[derive(Default)]
 struct Flushes(Cell<usize>);
@@ -38,8 +53,7 @@ impl Disk for Flushes {
 
 #[tokio::test]
 async fn disc_is_found_behind_requests_that_can_no_longer_be_answered() {
-    let request = |kind: u8| [&[0x25, 0x60, 0x95, 0x13, 0, 0, 0, kind][..], &[0; 20]].concat();
-    let (flush, disc) = (request(3), request(2));
+    let (flush, disc) = (request(3, 0), request(2, 0));
     for (last, expected) in [(&disc[..], Parting::Goodbye), (&flush, Parting::Broken), (&disc[..9], Parting::Broken)] {
         let (mut client, server) = UnixStream::pair().unwrap();
         client.write_all(&[&flush.repeat(3 * CONNECTION_REQUESTS_MAX), last].concat()).unwrap();
@@ -49,4 +63,121 @@ async fn disc_is_found_behind_requests_that_can_no_longer_be_answered() {
         let parting = transmit(socket, BytesMut::new(), Session::default(), &disk, &budget, pending(), &|| false).await;
         assert_eq!((parting, disk.0.get()), (expected, CONNECTION_REQUESTS_MAX));
     }
+}
+
+/// Reads as zeros, and takes a second over each request. It notes the most bytes that it has had in hand.
+#[derive(Default)]
+struct Slow {
+    in_hand: Cell<u64>,
+    peak: Cell<u64>,
+}
+
+impl Slow {
+    async fn work(&self, bytes: u64) {
+        self.in_hand.update(|sum| sum + bytes);
+        self.peak.update(|peak| peak.max(self.in_hand.get()));
+        sleep(Duration::from_secs(1)).await;
+        self.in_hand.update(|sum| sum - bytes);
+    }
+}
+
+#[async_trait::async_trait(?Send)]
+impl Disk for Slow {
+    fn geometry(&self) -> Geometry {
+        Geometry::new(LARGEST.into())
+    }
+
+    async fn read(&self, range: Range<u64>) -> Result<Bytes> {
+        self.work(range.end - range.start).await;
+        Ok(vec![0; (range.end - range.start) as usize].into())
+    }
+
+    async fn write(&self, extents: Vec<Extent>, _: Durability) -> Result<()> {
+        self.work(total_bytes(&extents)).await;
+        Ok(())
+    }
+
+    async fn flush(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Connections that share a budget.
+#[derive(Default)]
+struct Service {
+    disk: Slow,
+    budget: Budget,
+}
+
+impl Service {
+    fn connect(self: &Rc<Self>) -> DuplexStream {
+        let ((client, socket), service) = (duplex(MIB as usize), self.clone());
+        spawn_local(async move {
+            let Service { disk, budget } = &*service;
+            transmit(socket, BytesMut::new(), Session::default(), disk, budget, pending(), &|| false).await
+        });
+        client
+    }
+
+    fn test(body: impl AsyncFnOnce(&Rc<Self>)) {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+        LocalSet::new()
+            .block_on(&runtime, async { timeout(Duration::from_secs(900), body(&Rc::default())).await.unwrap() });
+    }
+}
+
+/// Makes one request, and gives the time that it took.
+async fn ask(client: &mut DuplexStream, kind: u8, length: u32) -> Duration {
+    let (began, (sent, received)) = (Instant::now(), if kind == WRITE { (length, 0) } else { (0, length) });
+    client.write_all(&request(kind, length)).await.unwrap();
+    client.write_all(&vec![0; sent as usize]).await.unwrap();
+    assert_eq!(client.read_u64().await.unwrap(), 0x6744_6698 << 32);
+    client.read_exact(&mut vec![0; 8 + received as usize]).await.unwrap();
+    began.elapsed()
+}
+
+#[test]
+fn large_requests_take_turns_and_small_ones_pass_them() {
+    Service::test(async |service| {
+        let large = (0..24).map(async |number| ask(&mut service.connect(), [READ, WRITE][number % 2], LARGEST).await);
+        let small = async {
+            sleep(Duration::from_millis(1500)).await;
+            ask(&mut service.connect(), READ, PRIVATE_BYTES as u32).await
+        };
+        let (large, small) = tokio::join!(join_all(large), small);
+        assert!(large.iter().map(Duration::as_secs).eq(1..=24));
+        assert_eq!((small.as_secs(), service.disk.peak.get()), (1, u64::from(LARGEST) + PRIVATE_BYTES));
+    });
+}
+
+#[test]
+fn a_stalled_client_is_dropped_only_if_it_holds_up_another() {
+    for kind in [READ, WRITE] {
+        Service::test(async |service| {
+            let (mut stalled, mut other) = (service.connect(), service.connect());
+            stalled.write_all(&request(kind, LARGEST)).await.unwrap();
+            sleep(10 * STALL_TIME_MAX).await;
+            assert_eq!(ask(&mut other, WRITE, SERVER_BYTES_MAX as u32).await.as_secs(), 1);
+            let waited = ask(&mut other, WRITE, LARGEST).await;
+            assert!((STALL_TIME_MAX..3 * STALL_TIME_MAX).contains(&waited), "{waited:?}");
+            assert!(stalled.read_to_end(&mut Vec::new()).await.unwrap() < LARGEST as usize);
+        });
+    }
+}
+
+#[test]
+fn a_slow_client_is_waited_for() {
+    Service::test(async |service| {
+        let (mut slow, mut other) = (service.connect(), service.connect());
+        slow.write_all(&request(WRITE, LARGEST)).await.unwrap();
+        let drip = async {
+            for _ in 0..8 {
+                sleep(STALL_TIME_MAX - Duration::from_secs(1)).await;
+                slow.write_all(&vec![0; LARGEST as usize / 8]).await.unwrap();
+            }
+            slow.read_u64().await.unwrap()
+        };
+        let (reply, waited) = tokio::join!(drip, ask(&mut other, READ, LARGEST));
+        assert!(reply == 0x6744_6698 << 32 && waited > 7 * STALL_TIME_MAX);
+    });
 }

@@ -1,0 +1,107 @@
+//! The bound on payloads over all connections: each has a little memory of its own, and waits its turn for more.
+
+use std::pin::{Pin, pin};
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+
+use futures_util::FutureExt;
+use futures_util::future::{LocalBoxFuture, OptionFuture};
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::{Sleep, sleep, timeout};
+
+use super::Budget;
+use crate::limits::{POOL_BYTES, PRIVATE_BYTES, SERVER_BYTES_MAX, STALL_TIME_MAX};
+
+pub(super) struct Pool {
+    bytes: Semaphore,
+    /// Whoever has waited for `STALL_TIME_MAX` holds a clone.
+    overdue: Rc<()>,
+}
+
+impl Default for Pool {
+    fn default() -> Self {
+        Self { bytes: Semaphore::new(POOL_BYTES as usize), overdue: Rc::default() }
+    }
+}
+
+impl Pool {
+    fn lent_bytes(&self) -> u64 {
+        POOL_BYTES - self.bytes.available_permits() as u64
+    }
+
+    async fn wait_for(&self, bytes: u32) -> SemaphorePermit<'_> {
+        let mut turn = pin!(self.bytes.acquire_many(bytes).map(|taken| taken.expect("it is never closed")));
+        if let Ok(taken) = timeout(STALL_TIME_MAX, &mut turn).await {
+            return taken;
+        }
+        let _overdue = self.overdue.clone();
+        turn.await
+    }
+}
+
+/// Takes `bytes` from the pool, and waits until there is room for all that it has lent.
+async fn borrow(budget: &Budget, bytes: u32) -> SemaphorePermit<'_> {
+    let taken = budget.pool.wait_for(bytes).await;
+    OptionFuture::from(budget.make_room(budget.pool.lent_bytes())).await;
+    taken
+}
+
+/// What one connection has taken. All of it comes back without its taking more, so waiting cannot go in a circle.
+pub(super) struct Claim<'a> {
+    budget: &'a Budget,
+    taken: SemaphorePermit<'a>,
+    /// Its place in the queue.
+    turn: Option<LocalBoxFuture<'a, SemaphorePermit<'a>>>,
+    /// The time in which its client must move.
+    trial: Option<Pin<Box<Sleep>>>,
+    /// The connection sets this when its client has sent or taken a byte.
+    pub has_moved: bool,
+}
+
+impl<'a> Claim<'a> {
+    pub fn new(budget: &'a Budget) -> Self {
+        let taken = budget.pool.bytes.try_acquire_many(0).expect("it is never closed");
+        Self { budget, taken, turn: None, trial: None, has_moved: false }
+    }
+
+    /// Ready once a connection that holds `bytes` may hold `more`, which is no more than the largest payload.
+    pub fn poll_take(&mut self, cx: &mut Context<'_>, bytes: u64, more: u64) -> Poll<()> {
+        if more > 0 && bytes + more > PRIVATE_BYTES {
+            let (budget, pool) = (self.budget, &self.budget.pool);
+            let is_easy = self.turn.is_none() && pool.lent_bytes() + more <= SERVER_BYTES_MAX;
+            let taken = match is_easy.then(|| pool.bytes.try_acquire_many(more as u32)) {
+                Some(Ok(taken)) => taken,
+                _ => ready!(self.turn.get_or_insert_with(|| borrow(budget, more as u32).boxed_local()).poll_unpin(cx)),
+            };
+            self.taken.merge(taken);
+        }
+        // A client that we have kept waiting has not stalled.
+        self.has_moved |= more > 0;
+        self.withdraw();
+        Poll::Ready(())
+    }
+
+    /// Leaves the queue.
+    pub fn withdraw(&mut self) {
+        self.turn = None;
+    }
+
+    /// Gives back what a connection that holds `bytes` does not need.
+    pub fn shrink_to(&mut self, bytes: u64) {
+        if let excess @ 1.. = self.taken.num_permits().saturating_sub(bytes.saturating_sub(PRIVATE_BYTES) as usize) {
+            drop(self.taken.split(excess));
+        }
+    }
+
+    /// For a connection that waits for its client. Ready if that holds up another for too long.
+    pub fn poll_stalled(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        while self.taken.num_permits() > 0 {
+            ready!(self.trial.get_or_insert_with(|| Box::pin(sleep(STALL_TIME_MAX))).poll_unpin(cx));
+            self.trial = None;
+            if !std::mem::take(&mut self.has_moved) && Rc::strong_count(&self.budget.pool.overdue) > 1 {
+                return Poll::Ready(());
+            }
+        }
+        Poll::Pending
+    }
+}
