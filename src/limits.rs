@@ -25,7 +25,7 @@ pub const SERVER_BYTES_MAX: u64 = 12 * MIB;
 pub const PRIVATE_BYTES: u64 = 256 * KIB;
 /// For more it waits its turn at a pool of this size. One connection alone never exhausts it.
 pub const POOL_BYTES: u64 = SERVER_BYTES_MAX + PAYLOAD_BYTES_MAX as u64;
-/// A client is dropped if it keeps part of the pool and moves no byte for this long, while another has waited as long.
+/// A client that keeps part of the pool is dropped if it moves no byte in such a period, while another has waited as long.
 pub const STALL_TIME_MAX: Duration = Duration::from_secs(10);
 
 /// The smallest `--cache-size`.

@@ -95,6 +95,8 @@ struct State {
     /// How many of them are left to large payloads, and the most that those have needed lately.
     ceded: u64,
     ceded_lately: u64,
+    /// Large payloads have waited in vain for a batch numbered below this.
+    stuck_before: u64,
     dirty_age_max: Duration,
     /// Whether changes are admitted.
     open: bool,
@@ -152,6 +154,7 @@ impl Cache {
             pages,
             ceded: 0,
             ceded_lately: 0,
+            stuck_before: 0,
             ahead,
             warmth: Warmth::new(pages, span_bytes),
             dirty_age_max,

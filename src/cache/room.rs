@@ -11,7 +11,7 @@ use super::page::PAGE_BYTES;
 use super::writeback::PAGES_IN_FLIGHT_MAX;
 use super::{Cache, State};
 
-/// A store that takes no writes must not hold up reads for longer.
+/// A store that takes no writes holds up requests for no longer, and only once.
 const GIVING_WAY_TIME_MAX: Duration = Duration::from_secs(3);
 
 impl State {
@@ -45,13 +45,18 @@ impl Cache {
             self.work.notify_one();
         }
         let slots = &state.dirty.slots;
-        (slots.reserved() > state.dirty_room() + slots.step()).then(|| self.clone().free_slots().boxed_local())
+        let is_in_the_way = slots.reserved() > state.dirty_room() + slots.step();
+        (is_in_the_way && state.dirty.has_landed(state.stuck_before)).then(|| self.clone().free_slots().boxed_local())
     }
 
     async fn free_slots(self: Rc<Self>) {
         // Later writes take the lowest slots. A failure is for the next flush to report.
-        let _ = timeout(GIVING_WAY_TIME_MAX, self.land_answered()).await;
+        let barrier = self.state().dirty.barrier();
+        let landed = timeout(GIVING_WAY_TIME_MAX, self.land_answered()).await;
         let mut state = self.state();
+        if !matches!(landed, Ok(Ok(()))) {
+            state.stuck_before = barrier;
+        }
         let room = state.dirty_room();
         state.dirty.slots.shrink_to(room);
         state.rebalance();

@@ -404,7 +404,9 @@ fn giving_way_frees_slots_once_their_pages_are_stored_and_does_not_wait_for_ever
         rig.write(0, 1, MIB as usize / 2).await.unwrap();
         rig.cache.give_way(MIB).unwrap().await;
         assert_eq!((rig.dirty_bytes(), rig.stable(0)), (MIB / 2, 0));
+        assert!(rig.cache.give_way(MIB).is_none());
         rig.disk.full.set(false);
+        sleep(Duration::from_secs(1)).await;
         rig.cache.give_way(MIB).unwrap().await;
         assert!(allocated() <= MIB / 6 && rig.cache.give_way(MIB).is_none());
         rig.cache.flush().await.unwrap();

@@ -89,7 +89,8 @@ impl Supervisor<'_> {
                 Some(Ending::Stranded) => bail!(Io, "the worker has stopped"),
                 Some(ending) => return Ok(ending),
             }
-            // A kill from outside says nothing against a worker that had got as far as serving.
+            // A kill from outside says nothing against a worker that had got as far as serving. Nor does its own after a
+            // broken socket: it has stored everything, and giving up would fail a device that may yet recover.
             let was_killed = status.signal() == Some(Signal::SIGKILL as i32);
             let was_sound =
                 serving_since.take().is_some_and(|since| was_killed || since.elapsed() >= WORKER_PROVEN_AFTER);

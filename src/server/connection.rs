@@ -147,8 +147,8 @@ enum Intake {
     Empty,
     /// The connection has as many as it may.
     Full,
-    /// The next one waits for memory that other connections hold.
-    Queued,
+    /// The next one waits for the pool. It may need none once the connection's own bytes fall below `behind`.
+    Queued { behind: u64 },
 }
 
 struct Connection<'a, S, F> {
@@ -199,9 +199,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
                 return if self.running.is_empty() { Poll::Ready(()) } else { Poll::Pending };
             }
             match intake {
-                Intake::Queued => return Poll::Pending,
+                Intake::Queued { behind } if self.owed_bytes() >= behind => return Poll::Pending,
                 _ if !self.has_room() => return Poll::Pending,
-                Intake::Full => {}
+                Intake::Queued { .. } | Intake::Full => {}
                 Intake::Empty => ready!(self.poll_input(cx)),
             }
         }
@@ -221,12 +221,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
 
     /// What the requests that have been let in still need.
     fn owed_bytes(&self) -> u64 {
-        self.running_bytes + self.outbox.bytes() + self.decoder.gathering().unwrap_or(0) as u64
+        self.running_bytes + self.outbox.held_bytes() + self.decoder.gathering().unwrap_or(0) as u64
     }
 
     fn held_bytes(&self) -> u64 {
         // Writes that are running lie in the input buffer, or in an earlier one.
-        self.owed_bytes().max(self.input_bytes as u64 + self.outbox.bytes())
+        self.owed_bytes().max(self.input_bytes as u64 + self.outbox.held_bytes())
     }
 
     fn has_room(&self) -> bool {
@@ -243,7 +243,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
             let bytes = next.map_or(0, |(command, payload)| weight(&command) + payload as u64);
             if self.claim.poll_take(cx, self.owed_bytes(), bytes).is_pending() {
                 self.backed_up = true;
-                return Intake::Queued;
+                return Intake::Queued { behind: self.owed_bytes() };
             }
             if std::mem::take(&mut self.backed_up) && (self.is_superseded)() {
                 warn!("dropping the unread requests of a client that has gone");

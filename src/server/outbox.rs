@@ -18,6 +18,8 @@ pub(super) struct Outbox {
     /// Headers that follow the queue. They are kept together so that they cost one slice.
     tail: BytesMut,
     bytes: u64,
+    /// What has been sent of the queue's first piece, which is freed only as a whole.
+    spent: u64,
 }
 
 impl Outbox {
@@ -35,6 +37,11 @@ impl Outbox {
     /// Bytes not yet sent.
     pub fn bytes(&self) -> u64 {
         self.bytes
+    }
+
+    /// The memory that they keep.
+    pub fn held_bytes(&self) -> u64 {
+        self.bytes + self.spent
     }
 
     /// Read replies not yet sent, each of which may pin a buffer larger than itself.
@@ -60,8 +67,10 @@ impl Outbox {
         self.bytes -= sent as u64;
         while let Some(piece) = self.queue.front_mut() {
             if sent < piece.len() {
+                self.spent += sent as u64;
                 return piece.advance(sent);
             }
+            self.spent = 0;
             sent -= piece.len();
             self.queue.pop_front();
         }

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, OptionFuture};
 use tokio::sync::{Semaphore, SemaphorePermit};
-use tokio::time::{Sleep, sleep, timeout};
+use tokio::time::{Instant, Sleep, sleep, timeout};
 
 use super::Budget;
 use crate::limits::{POOL_BYTES, PRIVATE_BYTES, SERVER_BYTES_MAX, STALL_TIME_MAX};
@@ -50,8 +50,8 @@ async fn borrow(budget: &Budget, bytes: u32) -> SemaphorePermit<'_> {
 pub(super) struct Claim<'a> {
     budget: &'a Budget,
     taken: SemaphorePermit<'a>,
-    /// Its place in the queue.
-    turn: Option<LocalBoxFuture<'a, SemaphorePermit<'a>>>,
+    /// Its place in the queue, and since when it has had it.
+    turn: Option<(LocalBoxFuture<'a, SemaphorePermit<'a>>, Instant)>,
     /// The time in which its client must move.
     trial: Option<Pin<Box<Sleep>>>,
     /// The connection sets this when its client has sent or taken a byte.
@@ -71,7 +71,10 @@ impl<'a> Claim<'a> {
             let is_easy = self.turn.is_none() && pool.lent_bytes() + more <= SERVER_BYTES_MAX;
             let taken = match is_easy.then(|| pool.bytes.try_acquire_many(more as u32)) {
                 Some(Ok(taken)) => taken,
-                _ => ready!(self.turn.get_or_insert_with(|| borrow(budget, more as u32).boxed_local()).poll_unpin(cx)),
+                _ => {
+                    let join = || (borrow(budget, more as u32).boxed_local(), Instant::now());
+                    ready!(self.turn.get_or_insert_with(join).0.poll_unpin(cx))
+                }
             };
             self.taken.merge(taken);
         }
@@ -98,7 +101,9 @@ impl<'a> Claim<'a> {
         while self.taken.num_permits() > 0 {
             ready!(self.trial.get_or_insert_with(|| Box::pin(sleep(STALL_TIME_MAX))).poll_unpin(cx));
             self.trial = None;
-            if !std::mem::take(&mut self.has_moved) && Rc::strong_count(&self.budget.pool.overdue) > 1 {
+            let is_overdue = self.turn.as_ref().is_some_and(|(_, since)| since.elapsed() >= STALL_TIME_MAX);
+            let is_another_overdue = Rc::strong_count(&self.budget.pool.overdue) > 1 + usize::from(is_overdue);
+            if !std::mem::take(&mut self.has_moved) && is_another_overdue {
                 return Poll::Ready(());
             }
         }

@@ -23,6 +23,8 @@ use crate::protocol::Session;
 
 const READ: u8 = 0;
 const WRITE: u8 = 1;
+/// A read of this length takes no time.
+const CACHED: u32 = PRIVATE_BYTES as u32 / 2;
 
 fn request(kind: u8, length: u32) -> Vec<u8> {
     [&[0x25, 0x60, 0x95, 0x13, 0, 0, 0, kind][..], &[0; 16], &length.to_be_bytes()].concat()
@@ -88,7 +90,9 @@ impl Disk for Slow {
     }
 
     async fn read(&self, range: Range<u64>) -> Result<Bytes> {
-        self.work(range.end - range.start).await;
+        if range.end != u64::from(CACHED) {
+            self.work(range.end - range.start).await;
+        }
         Ok(vec![0; (range.end - range.start) as usize].into())
     }
 
@@ -142,7 +146,10 @@ fn large_requests_take_turns_and_small_ones_pass_them() {
         let large = (0..24).map(async |number| ask(&mut service.connect(), [READ, WRITE][number % 2], LARGEST).await);
         let small = async {
             sleep(Duration::from_millis(1500)).await;
-            ask(&mut service.connect(), READ, PRIVATE_BYTES as u32).await
+            let (mut client, began) = (service.connect(), Instant::now());
+            client.write_all(&request(READ, CACHED).repeat(3)).await.unwrap();
+            client.read_exact(&mut vec![0; 3 * (16 + CACHED as usize)]).await.unwrap();
+            began.elapsed() + ask(&mut client, READ, PRIVATE_BYTES as u32).await
         };
         let (large, small) = tokio::join!(join_all(large), small);
         assert!(large.iter().map(Duration::as_secs).eq(1..=24));
@@ -152,24 +159,26 @@ fn large_requests_take_turns_and_small_ones_pass_them() {
 
 #[test]
 fn a_stalled_client_is_dropped_only_if_it_holds_up_another() {
-    for kind in [READ, WRITE] {
+    for (kind, taken) in [(READ, 0), (READ, LARGEST as usize - MIB as usize - 100), (WRITE, 0)] {
         Service::test(async |service| {
             let (mut stalled, mut other) = (service.connect(), service.connect());
             stalled.write_all(&request(kind, LARGEST)).await.unwrap();
+            stalled.read_exact(&mut vec![0; taken]).await.unwrap();
             sleep(10 * STALL_TIME_MAX).await;
             assert_eq!(ask(&mut other, WRITE, SERVER_BYTES_MAX as u32).await.as_secs(), 1);
             let waited = ask(&mut other, WRITE, LARGEST).await;
             assert!((STALL_TIME_MAX..3 * STALL_TIME_MAX).contains(&waited), "{waited:?}");
-            assert!(stalled.read_to_end(&mut Vec::new()).await.unwrap() < LARGEST as usize);
+            assert!(stalled.read_to_end(&mut Vec::new()).await.unwrap() < LARGEST as usize - taken);
         });
     }
 }
 
 #[test]
-fn a_slow_client_is_waited_for() {
+fn a_slow_client_is_waited_for_and_one_that_holds_up_only_itself_stays() {
     Service::test(async |service| {
         let (mut slow, mut other) = (service.connect(), service.connect());
         slow.write_all(&request(WRITE, LARGEST)).await.unwrap();
+        other.write_all(&request(READ, LARGEST / 8)).await.unwrap();
         let drip = async {
             for _ in 0..8 {
                 sleep(STALL_TIME_MAX - Duration::from_secs(1)).await;
@@ -177,7 +186,13 @@ fn a_slow_client_is_waited_for() {
             }
             slow.read_u64().await.unwrap()
         };
-        let (reply, waited) = tokio::join!(drip, ask(&mut other, READ, LARGEST));
+        let blocking = async {
+            let began = Instant::now();
+            other.write_all(&[request(WRITE, LARGEST), vec![0; LARGEST as usize]].concat()).await.unwrap();
+            other.read_exact(&mut vec![0; 32 + LARGEST as usize / 8]).await.unwrap();
+            began.elapsed()
+        };
+        let (reply, waited) = tokio::join!(drip, blocking);
         assert!(reply == 0x6744_6698 << 32 && waited > 7 * STALL_TIME_MAX);
     });
 }
