@@ -21,10 +21,8 @@ pub const CONNECTIONS_MAX: usize = 64;
 pub const CONNECTION_REQUESTS_MAX: usize = 256;
 /// Connections are not read while this much payload, in either direction, is held for them together.
 pub const SERVER_BYTES_MAX: u64 = 12 * MIB;
-/// But one that holds less than an even share is. And this much it holds without regard to the others.
-pub const PRIVATE_BYTES: u64 = 256 * KIB;
-/// For more it waits its turn at a pool of this size. One connection alone never exhausts it.
-pub const POOL_BYTES: u64 = SERVER_BYTES_MAX + PAYLOAD_BYTES_MAX as u64;
+/// What a connection may hold without taking from the pool that all share. A small cache lowers both.
+pub const PRIVATE_BYTES_MAX: u64 = 256 * KIB;
 /// A client that keeps part of the pool is dropped if it moves no byte in such a period, while another has waited as long.
 pub const STALL_TIME_MAX: Duration = Duration::from_secs(10);
 

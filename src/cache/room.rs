@@ -34,6 +34,11 @@ impl State {
 }
 
 impl Cache {
+    /// In bytes.
+    pub fn size(&self) -> u64 {
+        self.tuning.bytes
+    }
+
     /// Makes do with so many bytes less, for the next few seconds. Clean pages go at once. If dirty ones are in the
     /// way too, the future writes them back and frees their slots.
     pub fn give_way(self: &Rc<Self>, bytes: u64) -> Option<LocalBoxFuture<'static, ()>> {

@@ -226,3 +226,14 @@ pub(super) fn checksum(sequence: u64, page: u64, published: Sectors, data: &[u8]
 pub(super) fn data_start(count: u64) -> u64 {
     HEADER_BYTES + (count * ENTRY_BYTES).next_multiple_of(PAGE_BYTES)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_checksum_is_that_of_format_1() {
+        let data: Vec<u8> = (0..PAGE_BYTES).map(|offset| (offset % 251) as u8).collect();
+        assert_eq!(checksum(7, 1 << 40, Sectors(0b0111_1010), &data), 10_682_580_859_859_071_991);
+    }
+}

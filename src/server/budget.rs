@@ -5,7 +5,8 @@ use std::cell::Cell;
 use futures_util::future::LocalBoxFuture;
 
 use super::pool::Pool;
-use crate::limits::{PRIVATE_BYTES, SERVER_BYTES_MAX};
+use super::terms::Terms;
+use crate::limits::CACHE_BYTES_MAX;
 
 /// Memory that is being freed. It need not be waited for.
 pub(super) type Freeing = LocalBoxFuture<'static, ()>;
@@ -15,19 +16,21 @@ pub struct Budget {
     held: Cell<u64>,
     shares: Cell<u64>,
     make_room: Box<dyn Fn(u64) -> Option<Freeing>>,
+    pub(super) terms: Terms,
     pub(super) pool: Pool,
 }
 
 impl Budget {
-    /// Large requests and many connections overdraw the budget, as far as the pool lets them. `make_room` is told by
-    /// how many bytes before they are allocated.
-    pub fn new(make_room: impl Fn(u64) -> Option<Freeing> + 'static) -> Self {
-        Self { held: 0.into(), shares: 0.into(), make_room: Box::new(make_room), pool: Pool::default() }
+    /// The budget beside a cache of `cache_bytes`. Large requests and many connections overdraw it, as far as the pool
+    /// lets them. `make_room` is told by how many bytes before they are allocated.
+    pub fn new(cache_bytes: u64, make_room: impl Fn(u64) -> Option<Freeing> + 'static) -> Self {
+        let terms = Terms::beside(cache_bytes);
+        Self { held: 0.into(), shares: 0.into(), make_room: Box::new(make_room), terms, pool: Pool::new(terms.pool) }
     }
 
     /// Asks for the room to hold `bytes` in all.
     pub(super) fn make_room(&self, bytes: u64) -> Option<Freeing> {
-        if bytes > SERVER_BYTES_MAX { (self.make_room)(bytes - SERVER_BYTES_MAX) } else { None }
+        if bytes > self.terms.usual { (self.make_room)(bytes - self.terms.usual) } else { None }
     }
 
     pub(super) fn share(&self) -> Share<'_> {
@@ -38,7 +41,7 @@ impl Budget {
 
 impl Default for Budget {
     fn default() -> Self {
-        Self::new(|_| None)
+        Self::new(CACHE_BYTES_MAX, |_| None)
     }
 }
 
@@ -51,8 +54,8 @@ pub(super) struct Share<'a> {
 impl Share<'_> {
     /// Whether a connection that holds `bytes` may take another request.
     pub fn has_room(&self, bytes: u64) -> bool {
-        self.others() + bytes < SERVER_BYTES_MAX
-            || bytes < PRIVATE_BYTES.max(SERVER_BYTES_MAX / self.budget.shares.get())
+        let Terms { usual, private, .. } = self.budget.terms;
+        self.others() + bytes < usual || bytes < private.max(usual / self.budget.shares.get())
     }
 
     /// What the other connections hold.
@@ -81,13 +84,13 @@ mod tests {
     use std::rc::Rc;
 
     use super::*;
-    use crate::limits::MIB;
+    use crate::limits::{MIB, PRIVATE_BYTES_MAX};
 
     #[test]
     fn a_greedy_connection_leaves_the_others_their_part_and_asks_for_room() {
         let asked = Rc::new(Cell::new(0));
         let told = asked.clone();
-        let budget = Budget::new(move |bytes| {
+        let budget = Budget::new(128 * MIB, move |bytes| {
             told.set(bytes);
             None
         });
@@ -96,7 +99,7 @@ mod tests {
         assert_eq!(asked.get(), 20 * MIB);
         assert!(!greedy.has_room(32 * MIB) && other.has_room(6 * MIB - 1) && !other.has_room(6 * MIB));
         let crowd = [(); 62].map(|()| budget.share());
-        assert!(other.has_room(PRIVATE_BYTES - 1) && !other.has_room(PRIVATE_BYTES));
+        assert!(other.has_room(PRIVATE_BYTES_MAX - 1) && !other.has_room(PRIVATE_BYTES_MAX));
         drop(crowd);
         drop(greedy);
         assert!(other.has_room(11 * MIB) && !other.has_room(12 * MIB));

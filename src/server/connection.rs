@@ -18,15 +18,12 @@ use tracing::{debug, warn};
 use super::budget::{Budget, Share};
 use super::outbox::Outbox;
 use super::pool::Claim;
+use super::terms::Terms;
 use crate::disk::{Clear, Disk};
 use crate::error::{Error, Kind, Result};
 use crate::limits::{CONNECTION_REQUESTS_MAX, MIB, SERVER_BYTES_MAX};
 use crate::protocol::{Code, Command, Decoder, Export, Frame, Handshake, Outcome, Refusal, Reply, Request, Session};
 
-/// The input buffer's usual size: a full queue of small writes arrives in one system call.
-const INPUT_BYTES: usize = 256 << 10;
-/// A buffer that has grown is kept for later requests up to this size, unless other connections need the room.
-const KEPT_INPUT_BYTES_MAX: usize = 5 << 20;
 /// How long a client that has stopped reading can hold up our exit, once its requests are done.
 const LAST_REPLIES_TIME_MAX: Duration = Duration::from_secs(5);
 
@@ -111,6 +108,7 @@ pub async fn transmit(
         running: FuturesUnordered::new(),
         running_bytes: 0,
         outbox: Outbox::default(),
+        terms: budget.terms,
         share: budget.share(),
         claim: Claim::new(budget),
         reading: true,
@@ -147,8 +145,8 @@ enum Intake {
     Empty,
     /// The connection has as many as it may.
     Full,
-    /// The next one waits for the pool. It may need none once the connection's own bytes fall below `behind`.
-    Queued { behind: u64 },
+    /// The next one waits for the pool, or for those that run. Either may end when these two figures change.
+    Queued { owed: u64, running: u64 },
 }
 
 struct Connection<'a, S, F> {
@@ -162,6 +160,7 @@ struct Connection<'a, S, F> {
     running: FuturesUnordered<F>,
     running_bytes: u64,
     outbox: Outbox,
+    terms: Terms,
     share: Share<'a>,
     claim: Claim<'a>,
     reading: bool,
@@ -199,7 +198,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
                 return if self.running.is_empty() { Poll::Ready(()) } else { Poll::Pending };
             }
             match intake {
-                Intake::Queued { behind } if self.owed_bytes() >= behind => return Poll::Pending,
+                Intake::Queued { owed, running } if (owed, running) == (self.owed_bytes(), self.running_bytes) => {
+                    return Poll::Pending;
+                }
                 _ if !self.has_room() => return Poll::Pending,
                 Intake::Queued { .. } | Intake::Full => {}
                 Intake::Empty => ready!(self.poll_input(cx)),
@@ -241,9 +242,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
         while self.reading && self.has_room() {
             let next = self.decoder.peek(&self.input, export);
             let bytes = next.map_or(0, |(command, payload)| weight(&command) + payload as u64);
-            if self.claim.poll_take(cx, self.owed_bytes(), bytes).is_pending() {
+            let (owed, running) = (self.owed_bytes(), self.running_bytes);
+            let must_run_alone = bytes > 0 && owed + bytes > self.terms.pool;
+            if (must_run_alone && running > 0) || self.claim.poll_take(cx, owed, bytes).is_pending() {
                 self.backed_up = true;
-                return Intake::Queued { behind: self.owed_bytes() };
+                return Intake::Queued { owed, running };
             }
             if std::mem::take(&mut self.backed_up) && (self.is_superseded)() {
                 warn!("dropping the unread requests of a client that has gone");
@@ -269,9 +272,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
         Intake::Full
     }
 
-    /// Lets go of an input buffer that is larger than it needs to be.
+    /// Lets go of an input buffer that has grown larger than it needs to be, or than other connections leave room for.
     fn trim_input(&mut self) {
-        let kept_max = if self.share.others() > SERVER_BYTES_MAX / 3 { INPUT_BYTES } else { KEPT_INPUT_BYTES_MAX };
+        let Terms { usual, private, .. } = self.terms;
+        let kept_max = if self.share.others() > usual / 3 { private } else { usual * 5 / 12 } as usize;
         let needed = self.decoder.bytes_needed().max(self.input.len());
         if self.input_bytes > kept_max.max(2 * needed) {
             self.input = BytesMut::from(&self.input[..]);
@@ -281,10 +285,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
 
     fn poll_input(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         let missing = self.decoder.bytes_needed().saturating_sub(self.input.len());
-        let spare = self.input.capacity() - self.input.len();
+        let (spare, least) = (self.input.capacity() - self.input.len(), self.terms.private as usize);
         // Starting over at the buffer's front keeps it in the processor's cache, and is free when nothing uses it.
-        if !(self.input.is_empty() && self.input.try_reclaim(INPUT_BYTES)) && spare < missing {
-            self.input.reserve(INPUT_BYTES.max(missing + 4096));
+        if !(self.input.is_empty() && self.input.try_reclaim(least)) && spare < missing {
+            self.input.reserve(least.max(missing + 4096));
             self.input_bytes = self.input.capacity();
             self.share.set(self.held_bytes());
         }

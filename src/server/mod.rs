@@ -6,6 +6,7 @@ mod listener;
 mod outbox;
 mod pool;
 mod socket;
+mod terms;
 #[cfg(test)]
 mod tests;
 

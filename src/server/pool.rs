@@ -10,23 +10,23 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, Sleep, sleep, timeout};
 
 use super::Budget;
-use crate::limits::{POOL_BYTES, PRIVATE_BYTES, SERVER_BYTES_MAX, STALL_TIME_MAX};
+use super::terms::Terms;
+use crate::limits::STALL_TIME_MAX;
 
 pub(super) struct Pool {
+    size: u64,
     bytes: Semaphore,
     /// Whoever has waited for `STALL_TIME_MAX` holds a clone.
     overdue: Rc<()>,
 }
 
-impl Default for Pool {
-    fn default() -> Self {
-        Self { bytes: Semaphore::new(POOL_BYTES as usize), overdue: Rc::default() }
-    }
-}
-
 impl Pool {
+    pub fn new(size: u64) -> Self {
+        Self { size, bytes: Semaphore::new(size as usize), overdue: Rc::default() }
+    }
+
     fn lent_bytes(&self) -> u64 {
-        POOL_BYTES - self.bytes.available_permits() as u64
+        self.size - self.bytes.available_permits() as u64
     }
 
     async fn wait_for(&self, bytes: u32) -> SemaphorePermit<'_> {
@@ -39,10 +39,10 @@ impl Pool {
     }
 }
 
-/// Takes `bytes` from the pool, and waits until there is room for all that it has lent.
-async fn borrow(budget: &Budget, bytes: u32) -> SemaphorePermit<'_> {
-    let taken = budget.pool.wait_for(bytes).await;
-    OptionFuture::from(budget.make_room(budget.pool.lent_bytes())).await;
+/// Takes `bytes` from the pool, or `bytes_max` in their place, and waits until there is room for all that it has lent.
+async fn borrow(budget: &Budget, bytes: u64, bytes_max: u64) -> SemaphorePermit<'_> {
+    let taken = budget.pool.wait_for(bytes.min(bytes_max) as u32).await;
+    OptionFuture::from(budget.make_room(budget.pool.lent_bytes() + bytes.saturating_sub(bytes_max))).await;
     taken
 }
 
@@ -66,13 +66,16 @@ impl<'a> Claim<'a> {
 
     /// Ready once a connection that holds `bytes` may hold `more`, which is no more than the largest payload.
     pub fn poll_take(&mut self, cx: &mut Context<'_>, bytes: u64, more: u64) -> Poll<()> {
-        if more > 0 && bytes + more > PRIVATE_BYTES {
+        let Terms { usual, private, .. } = self.budget.terms;
+        if more > 0 && bytes + more > private {
             let (budget, pool) = (self.budget, &self.budget.pool);
-            let is_easy = self.turn.is_none() && pool.lent_bytes() + more <= SERVER_BYTES_MAX;
+            let is_easy = self.turn.is_none() && pool.lent_bytes() + more <= usual;
             let taken = match is_easy.then(|| pool.bytes.try_acquire_many(more as u32)) {
                 Some(Ok(taken)) => taken,
                 _ => {
-                    let join = || (borrow(budget, more as u32).boxed_local(), Instant::now());
+                    // It never waits for its own part, since a client may send all before it reads anything.
+                    let rest = pool.size - self.taken.num_permits() as u64;
+                    let join = || (borrow(budget, more, rest).boxed_local(), Instant::now());
                     ready!(self.turn.get_or_insert_with(join).0.poll_unpin(cx))
                 }
             };
@@ -91,7 +94,8 @@ impl<'a> Claim<'a> {
 
     /// Gives back what a connection that holds `bytes` does not need.
     pub fn shrink_to(&mut self, bytes: u64) {
-        if let excess @ 1.. = self.taken.num_permits().saturating_sub(bytes.saturating_sub(PRIVATE_BYTES) as usize) {
+        let needed = bytes.saturating_sub(self.budget.terms.private);
+        if let excess @ 1.. = self.taken.num_permits().saturating_sub(needed as usize) {
             drop(self.taken.split(excess));
         }
     }

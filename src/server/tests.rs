@@ -17,14 +17,14 @@ use tokio::time::{Instant, sleep, timeout};
 use super::*;
 use crate::disk::{Disk, Durability, Extent, Geometry, total_bytes};
 use crate::limits::{
-    CONNECTION_REQUESTS_MAX, MIB, PAYLOAD_BYTES_MAX as LARGEST, PRIVATE_BYTES, SERVER_BYTES_MAX, STALL_TIME_MAX,
+    CONNECTION_REQUESTS_MAX, MIB, PAYLOAD_BYTES_MAX as LARGEST, PRIVATE_BYTES_MAX, SERVER_BYTES_MAX, STALL_TIME_MAX,
 };
 use crate::protocol::Session;
 
 const READ: u8 = 0;
 const WRITE: u8 = 1;
 /// A read of this length takes no time.
-const CACHED: u32 = PRIVATE_BYTES as u32 / 2;
+const CACHED: u32 = PRIVATE_BYTES_MAX as u32 / 2;
 
 fn request(kind: u8, length: u32) -> Vec<u8> {
     [&[0x25, 0x60, 0x95, 0x13, 0, 0, 0, kind][..], &[0; 16], &length.to_be_bytes()].concat()
@@ -107,7 +107,6 @@ impl Disk for Slow {
 }
 
 /// Connections that share a budget.
-#[derive(Default)]
 struct Service {
     disk: Slow,
     budget: Budget,
@@ -124,9 +123,13 @@ impl Service {
     }
 
     fn test(body: impl AsyncFnOnce(&Rc<Self>)) {
+        Self::beside(128 * MIB, body);
+    }
+
+    fn beside(cache_bytes: u64, body: impl AsyncFnOnce(&Rc<Self>)) {
+        let service = Rc::new(Self { disk: Slow::default(), budget: Budget::new(cache_bytes, |_| None) });
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-        LocalSet::new()
-            .block_on(&runtime, async { timeout(Duration::from_secs(900), body(&Rc::default())).await.unwrap() });
+        LocalSet::new().block_on(&runtime, async { timeout(Duration::from_secs(900), body(&service)).await.unwrap() });
     }
 }
 
@@ -149,11 +152,11 @@ fn large_requests_take_turns_and_small_ones_pass_them() {
             let (mut client, began) = (service.connect(), Instant::now());
             client.write_all(&request(READ, CACHED).repeat(3)).await.unwrap();
             client.read_exact(&mut vec![0; 3 * (16 + CACHED as usize)]).await.unwrap();
-            began.elapsed() + ask(&mut client, READ, PRIVATE_BYTES as u32).await
+            began.elapsed() + ask(&mut client, READ, PRIVATE_BYTES_MAX as u32).await
         };
         let (large, small) = tokio::join!(join_all(large), small);
         assert!(large.iter().map(Duration::as_secs).eq(1..=24));
-        assert_eq!((small.as_secs(), service.disk.peak.get()), (1, u64::from(LARGEST) + PRIVATE_BYTES));
+        assert_eq!((small.as_secs(), service.disk.peak.get()), (1, u64::from(LARGEST) + PRIVATE_BYTES_MAX));
     });
 }
 
@@ -194,5 +197,23 @@ fn a_slow_client_is_waited_for_and_one_that_holds_up_only_itself_stays() {
         };
         let (reply, waited) = tokio::join!(drip, blocking);
         assert!(reply == 0x6744_6698 << 32 && waited > 7 * STALL_TIME_MAX);
+    });
+}
+
+#[test]
+fn beside_a_small_cache_a_request_larger_than_the_pool_runs_alone() {
+    Service::beside(MIB, async |service| {
+        // This client reads nothing until it has sent all.
+        let (mut eager, small) = (service.connect(), 2 * MIB as u32);
+        let all = [request(READ, small), request(WRITE, LARGEST), vec![0; LARGEST as usize]].concat();
+        eager.write_all(&all).await.unwrap();
+        eager.read_exact(&mut vec![0; 32 + small as usize]).await.unwrap();
+        assert_eq!(service.disk.peak.take(), u64::from(LARGEST));
+        join_all((0..60).map(async |number| ask(&mut service.connect(), [READ, WRITE][number % 2], MIB as u32).await))
+            .await;
+        assert_eq!(service.disk.peak.take(), 4 * MIB);
+        join_all([MIB as u32, LARGEST, MIB as u32].map(async |length| ask(&mut service.connect(), READ, length).await))
+            .await;
+        assert_eq!(service.disk.peak.take(), u64::from(LARGEST));
     });
 }

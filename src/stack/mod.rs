@@ -184,7 +184,7 @@ async fn follow_limits(image: Rc<Image>, source: SettingsSource, throttle: Rc<Th
 /// A server's budget, for which `cache` gives way. A payload may exist three times on its way to or from the store.
 pub fn budget(cache: &Rc<Cache>) -> Budget {
     let cache = cache.clone();
-    Budget::new(move |bytes| cache.give_way(3 * bytes))
+    Budget::new(cache.size(), move |bytes| cache.give_way(3 * bytes))
 }
 
 /// Runs `work` on this thread's event loop, which owns the image, the cache and every connection.

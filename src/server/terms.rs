@@ -1,0 +1,22 @@
+//! How much memory payloads may take. A small cache has little to give way with, so they get less beside it.
+
+use crate::limits::{KIB, MIB, PAYLOAD_BYTES_MAX, PRIVATE_BYTES_MAX, SERVER_BYTES_MAX};
+
+/// In bytes. `docs/usage.md` states these as limits.
+#[derive(Clone, Copy)]
+pub(super) struct Terms {
+    /// Connections are not read while they hold this much together, but for one that has less than an even share.
+    pub usual: u64,
+    /// What each holds without regard to the others.
+    pub private: u64,
+    /// For more it waits its turn at a pool of this size. A request that is larger has the pool to itself.
+    pub pool: u64,
+}
+
+impl Terms {
+    pub fn beside(cache_bytes: u64) -> Self {
+        let usual = (4 * MIB + cache_bytes / 4).min(SERVER_BYTES_MAX);
+        let private = (cache_bytes / 512).clamp(64 * KIB, PRIVATE_BYTES_MAX);
+        Self { usual, private, pool: usual + (cache_bytes / 4).min(PAYLOAD_BYTES_MAX.into()) }
+    }
+}
