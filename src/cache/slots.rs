@@ -11,7 +11,7 @@ use std::os::unix::fs::FileExt;
 use bytes::{Buf, BufMut};
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use twox_hash::XxHash3_64;
 
 use super::mapped::{Credit, Mapped};
 use super::page::{PAGE_BYTES, Sectors};
@@ -220,7 +220,7 @@ fn word(slot: &Slot, field: u64) -> Range<usize> {
 /// Covers all of a slot that stays the same while it is published.
 pub(super) fn checksum(sequence: u64, page: u64, published: Sectors, data: &[u8]) -> u64 {
     let fields = [sequence.to_le_bytes(), page.to_le_bytes()];
-    xxh3_64_with_seed(fields.as_flattened(), xxh3_64(data) ^ u64::from(published.0))
+    XxHash3_64::oneshot_with_seed(XxHash3_64::oneshot(data) ^ u64::from(published.0), fields.as_flattened())
 }
 
 pub(super) fn data_start(count: u64) -> u64 {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 use zeroize::Zeroizing;
 
 use super::{Secret, cryptsetup};
@@ -118,7 +118,7 @@ impl Header {
         file.set_len(disk.geometry().size.max(start.len() as u64))?;
         copy(disk, 0..FRONT_BYTES, &file).await?;
         file.read_exact_at(&mut start, 0)?;
-        let fingerprint = |digest: &[u8]| format!("{:016x}", xxh3_64(digest));
+        let fingerprint = |digest: &[u8]| format!("{:016x}", XxHash3_64::oneshot(digest));
         let luks1 = Self {
             copy: file.into(),
             format: Format::Luks1,
