@@ -11,13 +11,16 @@ use super::page::PAGE_BYTES;
 use super::writeback::PAGES_IN_FLIGHT_MAX;
 use super::{Cache, State};
 
+/// The most that copies of dirty pages in flight take.
+const COPIED_PAGES_MAX: u64 = 2 * PAGES_IN_FLIGHT_MAX;
 /// A store that takes no writes holds up requests for no longer, and only once.
 const GIVING_WAY_TIME_MAX: Duration = Duration::from_secs(3);
 
 impl State {
     /// How many slots fit, with their copies in flight, in what large payloads have left.
     fn dirty_room(&self) -> u64 {
-        (self.pages.saturating_sub(self.ceded).max(self.pages / 4) * 2).div_ceil(3)
+        let room = self.pages.saturating_sub(self.ceded).max(self.pages / 4);
+        room.div_ceil(2).max(room.saturating_sub(COPIED_PAGES_MAX))
     }
 
     /// How many slots may be in use.
@@ -28,8 +31,7 @@ impl State {
     /// Gives clean data the memory that dirty data, its copies in flight and large payloads have not taken.
     pub(super) fn rebalance(&mut self) {
         let dirty = self.dirty.slots.reserved();
-        self.clean
-            .set_capacity(self.pages.saturating_sub(self.ceded + dirty + (dirty / 2).min(2 * PAGES_IN_FLIGHT_MAX)));
+        self.clean.set_capacity(self.pages.saturating_sub(self.ceded + dirty + dirty.min(COPIED_PAGES_MAX)));
     }
 }
 

@@ -33,6 +33,10 @@ impl Budget {
         if bytes > self.terms.usual { (self.make_room)(bytes - self.terms.usual) } else { None }
     }
 
+    pub(super) fn held_bytes(&self) -> u64 {
+        self.held.get()
+    }
+
     pub(super) fn share(&self) -> Share<'_> {
         self.shares.update(|count| count + 1);
         Share { budget: self, bytes: 0 }

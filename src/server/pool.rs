@@ -39,10 +39,12 @@ impl Pool {
     }
 }
 
-/// Takes `bytes` from the pool, or `bytes_max` in their place, and waits until there is room for all that it has lent.
+/// Takes `bytes` from the pool, or `bytes_max` in their place, and waits until there is room for all that is held.
 async fn borrow(budget: &Budget, bytes: u64, bytes_max: u64) -> SemaphorePermit<'_> {
     let taken = budget.pool.wait_for(bytes.min(bytes_max) as u32).await;
-    OptionFuture::from(budget.make_room(budget.pool.lent_bytes() + bytes.saturating_sub(bytes_max))).await;
+    // The first lacks what is private, and the second what others have been granted just now.
+    let in_all = budget.pool.lent_bytes().max(budget.held_bytes() + bytes);
+    OptionFuture::from(budget.make_room(in_all)).await;
     taken
 }
 
@@ -69,7 +71,7 @@ impl<'a> Claim<'a> {
         let Terms { usual, private, .. } = self.budget.terms;
         if more > 0 && bytes + more > private {
             let (budget, pool) = (self.budget, &self.budget.pool);
-            let is_easy = self.turn.is_none() && pool.lent_bytes() + more <= usual;
+            let is_easy = self.turn.is_none() && budget.held_bytes().max(pool.lent_bytes() + more) <= usual;
             let taken = match is_easy.then(|| pool.bytes.try_acquire_many(more as u32)) {
                 Some(Ok(taken)) => taken,
                 _ => {

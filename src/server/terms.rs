@@ -15,7 +15,7 @@ pub(super) struct Terms {
 
 impl Terms {
     pub fn beside(cache_bytes: u64) -> Self {
-        let usual = (4 * MIB + cache_bytes / 4).min(SERVER_BYTES_MAX);
+        let usual = (2 * MIB + cache_bytes / 8).min(SERVER_BYTES_MAX);
         let private = (cache_bytes / 512).clamp(64 * KIB, PRIVATE_BYTES_MAX);
         Self { usual, private, pool: usual + (cache_bytes / 4).min(PAYLOAD_BYTES_MAX.into()) }
     }

@@ -211,7 +211,7 @@ fn beside_a_small_cache_a_request_larger_than_the_pool_runs_alone() {
         assert_eq!(service.disk.peak.take(), u64::from(LARGEST));
         join_all((0..60).map(async |number| ask(&mut service.connect(), [READ, WRITE][number % 2], MIB as u32).await))
             .await;
-        assert_eq!(service.disk.peak.take(), 4 * MIB);
+        assert_eq!(service.disk.peak.take(), 2 * MIB);
         join_all([MIB as u32, LARGEST, MIB as u32].map(async |length| ask(&mut service.connect(), READ, length).await))
             .await;
         assert_eq!(service.disk.peak.take(), u64::from(LARGEST));

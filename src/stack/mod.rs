@@ -21,6 +21,7 @@ use crate::server::Budget;
 use crate::spec::Spec;
 use crate::stats::{Metered, Requests};
 use crate::store::Store;
+use crate::store::rados::fit_heap;
 use crate::store::rbd::{Settings, SettingsSource};
 
 /// Nobody announces a change of a pool's options, or of the monitors'.
@@ -86,6 +87,7 @@ impl Stack {
                 (tuning.mode, tuning.origin) = (config.cache_mode, "--cache or NBD_CACHE says so");
             }
             let slots = slots(&mut tuning)?;
+            fit_heap(tuning.bytes);
             let cache = Cache::start(image.clone(), events, tuning, slots);
             if exclusive { image.claim().await.map(|()| cache) } else { Ok(cache) }
         };

@@ -7,10 +7,20 @@
 /// Fast bins would only be merged again at each such buffer.
 pub fn tune_heap() {
     #[cfg(target_env = "gnu")]
-    for (parameter, bytes) in
-        [(nix::libc::M_MMAP_THRESHOLD, 3 << 19), (nix::libc::M_TRIM_THRESHOLD, 6 << 20), (nix::libc::M_MXFAST, 0)]
     {
         // SAFETY: `mallopt` takes plain numbers, and we have started no thread yet.
+        unsafe { nix::libc::mallopt(nix::libc::M_MXFAST, 0) };
+    }
+    fit_heap(u64::MAX);
+}
+
+/// Beside a small cache there is no room for the holes that buffers of a mebibyte leave, so those go back too.
+pub fn fit_heap(cache_bytes: u64) {
+    let reused_max = (cache_bytes / 16).clamp(256 << 10, 3 << 19) as i32;
+    #[cfg(target_env = "gnu")]
+    for (parameter, bytes) in [(nix::libc::M_MMAP_THRESHOLD, reused_max), (nix::libc::M_TRIM_THRESHOLD, 4 * reused_max)]
+    {
+        // SAFETY: each of these sets one word, and other threads may go by its old value or its new one.
         unsafe { nix::libc::mallopt(parameter, bytes) };
     }
 }
