@@ -9,6 +9,8 @@ pub const MIB: u64 = 1 << 20;
 
 /// The largest READ or WRITE: the most that the kernel sends, and the protocol's default.
 pub const PAYLOAD_BYTES_MAX: u32 = 32 * MIB as u32;
+/// One that is too large to hold beside a small cache is cut at multiples of this, so through no page of a database.
+pub const PIECE_BYTES: u64 = 4 * MIB;
 /// The largest handshake option: room for a few of the protocol's 4 KiB strings.
 pub const OPTION_BYTES_MAX: u32 = 64 * KIB as u32;
 /// Options in one handshake. Real clients send fewer than ten.

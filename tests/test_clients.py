@@ -120,20 +120,38 @@ def test_a_socket_path_is_taken_over_only_from_a_dead_server(directory, tmp_path
         run("timeout", "--preserve-status", "1", *server.process.args)
 
 
+@pytest.mark.parametrize("megabytes", [128, 8])
 @pytest.mark.parametrize("load", [
     "--rw=randrw --io_size=192m --bs=32m --iodepth=4",
     "--rw=randrw --io_size=32m --bs=1m --iodepth=8 --numjobs=32",
     "--rw=write --size=32m --offset_increment=32m --bs=32m --numjobs=8 --verify=crc32c --verify_state_save=0",
 ])
-def test_the_cache_gives_way_to_large_requests_and_many_clients(directory, load):
+def test_the_cache_gives_way_to_large_requests_and_many_clients(directory, load, megabytes):
     nbd(*directory, "create", "disk", "--size", "256M")
-    with Server("disk", *directory) as server:
+    with Server("disk", *directory, "--cache-size", f"{megabytes}M") as server:
         fio = ["fio", "--name=job", "--ioengine=nbd", f"--uri={server.uri}"]
         run(*fio, "--rw=read", "--bs=1m")
-        assert server.peak_memory() > 100 * MIB
+        assert server.peak_memory() > megabytes * MIB * 3 / 4
         run(*fio, "--rw=write", "--bs=1m")
         run(*fio, *load.split())
-        assert server.peak_memory() < (128 + 48) * MIB
+        assert server.peak_memory() < (megabytes + 48) * MIB
+
+
+@pytest.mark.parametrize("structured", [True, False])
+def test_requests_too_large_for_a_small_cache_come_back_whole(server, structured):
+    client, data = libnbd.NBD(), random.Random(3).randbytes(32 * MIB)
+    client.set_request_structured_replies(structured)
+    client.connect_uri(server.uri)
+    client.pwrite(data, 3 * MIB + 7, libnbd.CMD_FLAG_FUA)
+    spans = [(3 * MIB + 7, 32 * MIB), (4 * MIB, 512), (4 * MIB, 8 * MIB), (8 * MIB - 1, 4 * MIB + 2), (5 * MIB, 1)]
+    buffers = [libnbd.Buffer(length) for _, length in spans]
+    cookies = [client.aio_pread(buffer, offset) for buffer, (offset, _) in zip(buffers, spans)]
+    while client.aio_in_flight():
+        client.poll(-1)
+    assert all(client.aio_command_completed(cookie) for cookie in cookies)
+    for buffer, (offset, length) in zip(buffers, spans):
+        assert (buffer.to_bytearray() == data[offset - 3 * MIB - 7:][:length]) is True
+    assert server.peak_memory() < (8 + 48) * MIB
 
 
 def test_idle_clients_keep_no_large_buffers(directory):

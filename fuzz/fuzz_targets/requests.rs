@@ -27,29 +27,40 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let [step, mode, client @ ..] = data else { return };
     let export = Export { size: SIZE, read_only: mode & 4 != 0 };
     let mut decoder = Decoder::new(Session { structured: mode & 1 != 0, allocation: mode & 3 == 3 });
-    let (mut input, mut requests) = (BytesMut::new(), Vec::new());
+    if mode & 8 != 0 {
+        decoder = decoder.cutting_above(8);
+    }
+    let (mut input, mut requests, mut pieces) = (BytesMut::new(), Vec::new(), Vec::new());
     'connection: for piece in client.chunks(usize::from(*step) + 1) {
         input.extend_from_slice(piece);
         loop {
             match decoder.decode(&mut input, export) {
                 Ok(None) => break,
                 Ok(Some(Frame::Disconnect)) | Err(_) => break 'connection,
-                Ok(Some(Frame::Request(request))) => requests.push(request),
+                Ok(Some(Frame::Request(request))) => requests.push(vec![request]),
+                Ok(Some(Frame::Piece(request, rest))) => {
+                    pieces.push(request);
+                    requests.extend((rest == 0).then(|| std::mem::take(&mut pieces)));
+                }
             }
         }
         assert!(input.is_empty() || decoder.bytes_to_boundary(input.len()) > 0);
     }
     let expected = plain_reading(client);
     assert_eq!(requests.len(), expected.len());
-    for (request, (cookie, offset, length)) in requests.into_iter().zip(expected) {
-        assert_eq!(request.cookie, cookie);
-        let (range, changes) = match request.command {
-            Ok(Command::Write(extent, _)) => (extent.range(), true),
-            Ok(Command::Clear(range, ..)) => (range, true),
-            Ok(Command::Read(range) | Command::Prefetch(range) | Command::Status { range, .. }) => (range, false),
-            Ok(Command::Flush) | Err(_) => continue,
-        };
-        assert_eq!(range, offset..offset + u64::from(length));
-        assert!(!range.is_empty() && range.end <= SIZE && !(changes && export.read_only));
+    'requests: for (pieces, (cookie, offset, length)) in requests.into_iter().zip(expected) {
+        let mut end = offset;
+        for request in pieces {
+            assert_eq!(request.cookie, cookie);
+            let (range, changes) = match request.command {
+                Ok(Command::Write(extent, _)) => (extent.range(), true),
+                Ok(Command::Clear(range, ..)) => (range, true),
+                Ok(Command::Read(range) | Command::Prefetch(range) | Command::Status { range, .. }) => (range, false),
+                Ok(Command::Flush) | Err(_) => continue 'requests,
+            };
+            assert_eq!(std::mem::replace(&mut end, range.end), range.start);
+            assert!(!range.is_empty() && range.end <= SIZE && !(changes && export.read_only));
+        }
+        assert_eq!(end, offset + u64::from(length));
     }
 });

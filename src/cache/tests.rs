@@ -14,6 +14,8 @@ use crate::error::bail;
 
 const SIZE: u64 = 3 * MIB + 700;
 const SPAN: u64 = 64 << 10;
+/// About as much as may be dirty in the cache of these tests.
+const BURST_BYTES: u64 = 3 * MIB / 8;
 
 struct FaultyDisk {
     data: RefCell<Vec<u8>>,
@@ -401,16 +403,16 @@ fn giving_way_frees_slots_once_their_pages_are_stored_and_does_not_wait_for_ever
     run_alone(async |rig| {
         let allocated = || rig.file.metadata().unwrap().blocks() * 512;
         rig.disk.full.set(true);
-        rig.write(0, 1, MIB as usize / 2).await.unwrap();
+        rig.write(0, 1, BURST_BYTES as usize).await.unwrap();
         rig.cache.give_way(MIB).unwrap().await;
-        assert_eq!((rig.dirty_bytes(), rig.stable(0)), (MIB / 2, 0));
+        assert_eq!((rig.dirty_bytes(), rig.stable(0)), (BURST_BYTES, 0));
         assert!(rig.cache.give_way(MIB).is_none());
         rig.disk.full.set(false);
         sleep(Duration::from_secs(1)).await;
         rig.cache.give_way(MIB).unwrap().await;
         assert!(allocated() <= MIB / 6 && rig.cache.give_way(MIB).is_none());
         rig.cache.flush().await.unwrap();
-        assert!(rig.disk.stable.borrow()[..MIB as usize / 2].iter().all(|byte| *byte == 1));
+        assert!(rig.disk.stable.borrow()[..BURST_BYTES as usize].iter().all(|byte| *byte == 1));
     });
 }
 
@@ -419,7 +421,7 @@ fn the_memory_of_a_burst_goes_back_while_a_trickle_goes_on() {
     run_alone(async |rig| {
         let allocated = || rig.file.metadata().unwrap().blocks() * 512;
         rig.write(0, 1, 2 * MIB as usize).await.unwrap();
-        assert!(allocated() >= MIB / 2);
+        assert!(allocated() >= BURST_BYTES);
         for step in 0..40 {
             rig.write(step * 4096, 2, 4096).await.unwrap();
             sleep(Duration::from_millis(400)).await;

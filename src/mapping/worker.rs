@@ -234,7 +234,7 @@ impl Worker {
             Halt::BetweenRequests
         };
         let served = async {
-            let (input, budget) = (BytesMut::new(), budget(&cache));
+            let (input, budget) = (BytesMut::new(), budget(&cache).for_kernel());
             parting.set(transmit(socket, input, Session::default(), &*stack.top, &budget, halt, &|| false).await);
             if parting.get() == Parting::Broken
                 && let Err(error) = self.leave_to_heir(record, &cache, &stop).await

@@ -62,6 +62,17 @@ pub enum Reply {
     Done,
     /// What was read, and from which offset.
     Data(u64, Bytes),
+    /// The same, but `rest` more bytes follow in tails, with no other reply between.
+    Head {
+        /// Where the data begins.
+        offset: u64,
+        /// Its first piece.
+        data: Bytes,
+        /// The length of the others.
+        rest: usize,
+    },
+    /// A later piece.
+    Tail(Bytes),
     /// At least one run, covering no more than was asked about.
     Status(Vec<Run>),
     /// Failure.
@@ -73,9 +84,11 @@ impl Reply {
     pub fn encode(self, cookie: u64, session: Session, output: &mut BytesMut) -> Option<Bytes> {
         match self {
             Self::Done => put_simple(output, cookie, 0),
-            Self::Data(offset, data) => {
+            Self::Data(offset, data) => return Self::Head { offset, data, rest: 0 }.encode(cookie, session, output),
+            Self::Tail(data) => return Some(data),
+            Self::Head { offset, data, rest } => {
                 if session.structured {
-                    put_chunk(output, cookie, CHUNK_OFFSET_DATA, 8 + data.len());
+                    put_chunk(output, cookie, CHUNK_OFFSET_DATA, 8 + data.len() + rest);
                     output.put_u64(offset);
                 } else {
                     put_simple(output, cookie, 0);

@@ -6,7 +6,7 @@ use bytes::{Buf, Bytes, BytesMut};
 
 use super::{Code, Export, Refusal, Session, Violation};
 use crate::disk::{Clear, Durability, Extent};
-use crate::limits::PAYLOAD_BYTES_MAX;
+use crate::limits::{PAYLOAD_BYTES_MAX, PIECE_BYTES};
 
 pub(super) const MAGIC: u32 = 0x2560_9513;
 const HEADER_BYTES: usize = 28;
@@ -62,10 +62,23 @@ pub struct Request {
 pub enum Frame {
     /// A request.
     Request(Request),
+    /// Part of a READ or a WRITE, and how many of its bytes follow in further pieces.
+    Piece(Request, usize),
     /// DISC: answer what is outstanding, then close.
     Disconnect,
 }
 
+/// A frame that is about to begin.
+pub struct Next {
+    /// Without its payload.
+    pub command: Command,
+    /// The length of that.
+    pub payload_bytes: usize,
+    /// Whether it will be a [`Frame::Piece`].
+    pub is_piece: bool,
+}
+
+#[derive(Clone, Copy)]
 struct Header {
     flags: u16,
     kind: u16,
@@ -97,14 +110,28 @@ impl Header {
 /// Frames one connection's input.
 pub struct Decoder {
     session: Session,
+    /// A longer READ or WRITE comes in pieces.
+    whole_bytes_max: u32,
     /// A WRITE whose payload has not all arrived, and how much of it is still to be taken from the input.
     partial: Option<(Request, usize)>,
+    /// What follows the piece that was begun last. It is empty while the last one is partial.
+    rest: Option<Header>,
 }
 
 impl Decoder {
     /// A decoder for a connection that agreed on `session`.
     pub fn new(session: Session) -> Self {
-        Self { session, partial: None }
+        Self { session, whole_bytes_max: u32::MAX, partial: None, rest: None }
+    }
+
+    /// Makes it give a READ or a WRITE of more than `bytes` in pieces.
+    pub fn cutting_above(self, bytes: u32) -> Self {
+        Self { whole_bytes_max: bytes, ..self }
+    }
+
+    /// Gives no more pieces of a READ.
+    pub fn skip_pieces(&mut self) {
+        self.rest = None;
     }
 
     /// The length of the payload that is being gathered in the input, if one is.
@@ -117,10 +144,26 @@ impl Decoder {
         self.gathering().unwrap_or(HEADER_BYTES)
     }
 
-    /// If `input` starts with the header of a valid request: its command, without the payload, and the payload's length.
-    pub fn peek(&self, input: &[u8], export: Export) -> Option<(Command, usize)> {
-        let header = Header::parse(input.first_chunk().filter(|_| self.partial.is_none())?).ok()?;
-        Some((self.vet(&header, export).ok()?, header.payload_bytes()))
+    /// The request or piece that `decode` would begin next, if its header is there and it is valid.
+    pub fn peek(&self, input: &[u8], export: Export) -> Option<Next> {
+        let header = self.rest.or_else(|| Header::parse(input.first_chunk()?).ok());
+        let (command, payload_bytes, rest) = self.cut(header.filter(|_| self.partial.is_none())?, export);
+        Some(Next { command: command.ok()?, payload_bytes, is_piece: rest.is_some() })
+    }
+
+    /// The command for the first piece or for all of a request, the length of its payload, and what follows a piece.
+    fn cut(&self, header: Header, export: Export) -> (Result<Command, Refusal>, usize, Option<Header>) {
+        let command = self.vet(&header, export);
+        let is_long = matches!(header.kind, READ | WRITE) && header.length > self.whole_bytes_max;
+        let length = match command {
+            Ok(_) if is_long || self.rest.is_some() => {
+                header.length.min((PIECE_BYTES - header.offset % PIECE_BYTES) as u32)
+            }
+            _ => return (command, header.payload_bytes(), self.rest.map(|_| Header { length: 0, ..header })),
+        };
+        let piece = Header { length, ..header };
+        let rest = Header { offset: header.offset + u64::from(length), length: header.length - length, ..header };
+        (self.vet(&piece, export), piece.payload_bytes(), Some(rest))
     }
 
     /// How many more bytes end the part of a frame that has begun, when `decode` has left `buffered` in the input.
@@ -137,12 +180,17 @@ impl Decoder {
         let (mut request, mut payload) = match self.partial.take() {
             Some(partial) => partial,
             None => {
-                let Some(header) = input.first_chunk().map(Header::parse).transpose()? else { return Ok(None) };
-                input.advance(HEADER_BYTES);
+                let header = match (self.rest, input.first_chunk()) {
+                    (Some(rest), _) => rest,
+                    (None, Some(bytes)) => Header::parse(bytes).inspect(|_| input.advance(HEADER_BYTES))?,
+                    (None, None) => return Ok(None),
+                };
                 if header.kind == DISC {
                     return Ok(Some(Frame::Disconnect));
                 }
-                (Request { cookie: header.cookie, command: self.vet(&header, export) }, header.payload_bytes())
+                let (command, payload, rest) = self.cut(header, export);
+                self.rest = rest;
+                (Request { cookie: header.cookie, command }, payload)
             }
         };
         match &mut request.command {
@@ -162,7 +210,9 @@ impl Decoder {
             self.partial = Some((request, payload));
             return Ok(None);
         }
-        Ok(Some(Frame::Request(request)))
+        let Some(Header { length, .. }) = self.rest else { return Ok(Some(Frame::Request(request))) };
+        self.rest.take_if(|_| length == 0);
+        Ok(Some(Frame::Piece(request, length as usize)))
     }
 
     fn vet(&self, header: &Header, export: Export) -> Result<Command, Refusal> {

@@ -6,7 +6,7 @@ use futures_util::future::LocalBoxFuture;
 
 use super::pool::Pool;
 use super::terms::Terms;
-use crate::limits::CACHE_BYTES_MAX;
+use crate::limits::{CACHE_BYTES_MAX, PAYLOAD_BYTES_MAX};
 
 /// Memory that is being freed. It need not be waited for.
 pub(super) type Freeing = LocalBoxFuture<'static, ()>;
@@ -26,6 +26,12 @@ impl Budget {
     pub fn new(cache_bytes: u64, make_room: impl Fn(u64) -> Option<Freeing> + 'static) -> Self {
         let terms = Terms::beside(cache_bytes);
         Self { held: 0.into(), shares: 0.into(), make_room: Box::new(make_room), terms, pool: Pool::new(terms.pool) }
+    }
+
+    /// Serves no request in pieces. The kernel would send a read for ever that ends its connection by failing.
+    pub fn for_kernel(mut self) -> Self {
+        self.terms.whole = PAYLOAD_BYTES_MAX;
+        self
     }
 
     /// Asks for the room to hold `bytes` in all.

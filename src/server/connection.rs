@@ -18,6 +18,7 @@ use tracing::{debug, warn};
 use super::budget::{Budget, Share};
 use super::outbox::Outbox;
 use super::pool::Claim;
+use super::relay::{Relay, Step};
 use super::terms::Terms;
 use crate::disk::{Clear, Disk};
 use crate::error::{Error, Kind, Result};
@@ -102,7 +103,8 @@ pub async fn transmit(
         socket,
         disk,
         session,
-        decoder: Decoder::new(session),
+        decoder: Decoder::new(session).cutting_above(budget.terms.whole),
+        relay: Relay::default(),
         input,
         input_bytes: 0,
         running: FuturesUnordered::new(),
@@ -146,7 +148,7 @@ enum Intake {
     /// The connection has as many as it may.
     Full,
     /// The next one waits for the pool, or for those that run. Either may end when these two figures change.
-    Queued { owed: u64, running: u64 },
+    Queued { owed: u64, running: usize },
 }
 
 struct Connection<'a, S, F> {
@@ -154,6 +156,7 @@ struct Connection<'a, S, F> {
     disk: &'a dyn Disk,
     session: Session,
     decoder: Decoder,
+    relay: Relay,
     input: BytesMut,
     /// The size of its allocation.
     input_bytes: usize,
@@ -182,7 +185,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
             self.share.set(self.held_bytes());
             while let Poll::Ready(Some((cookie, bytes, reply))) = self.running.poll_next_unpin(cx) {
                 self.running_bytes -= bytes;
-                self.outbox.push(cookie, reply, self.session);
+                self.answer(cookie, reply);
             }
             self.send(cx);
             self.trim_input();
@@ -198,12 +201,27 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
                 return if self.running.is_empty() { Poll::Ready(()) } else { Poll::Pending };
             }
             match intake {
-                Intake::Queued { owed, running } if (owed, running) == (self.owed_bytes(), self.running_bytes) => {
+                Intake::Queued { owed, running } if (owed, running) == (self.owed_bytes(), self.running.len()) => {
                     return Poll::Pending;
                 }
                 _ if !self.has_room() => return Poll::Pending,
                 Intake::Queued { .. } | Intake::Full => {}
                 Intake::Empty => ready!(self.poll_input(cx)),
+            }
+        }
+    }
+
+    fn answer(&mut self, cookie: u64, reply: Reply) {
+        match self.relay.finish(reply) {
+            Step::Send(reply) => self.outbox.push(cookie, reply, self.session),
+            Step::Abandon(reply) => {
+                self.decoder.skip_pieces();
+                self.outbox.push(cookie, reply, self.session);
+            }
+            Step::Wait => {}
+            Step::HangUp => {
+                warn!("dropping a client, since a long read has failed after its reply had begun");
+                self.reading = false;
             }
         }
     }
@@ -241,9 +259,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
         let export = export(self.disk);
         while self.reading && self.has_room() {
             let next = self.decoder.peek(&self.input, export);
-            let bytes = next.map_or(0, |(command, payload)| weight(&command) + payload as u64);
-            let (owed, running) = (self.owed_bytes(), self.running_bytes);
-            let must_run_alone = bytes > 0 && owed + bytes > self.terms.pool;
+            let bytes = next.as_ref().map_or(0, |next| weight(&next.command) + next.payload_bytes as u64);
+            let (owed, running) = (self.owed_bytes(), self.running.len());
+            let must_run_alone = self.relay.is_busy()
+                || next.is_some_and(|next| next.is_piece || (bytes > 0 && owed + bytes > self.terms.pool));
             if (must_run_alone && running > 0) || self.claim.poll_take(cx, owed, bytes).is_pending() {
                 self.backed_up = true;
                 return Intake::Queued { owed, running };
@@ -255,10 +274,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
             }
             match self.decoder.decode(&mut self.input, export) {
                 Ok(None) => return Intake::Empty,
-                Ok(Some(Frame::Request(_))) if self.unheard => {}
-                Ok(Some(Frame::Request(request))) => {
-                    self.running_bytes += request.command.as_ref().map_or(0, weight);
-                    self.running.push(start(request));
+                Ok(Some(Frame::Request(_) | Frame::Piece(..))) if self.unheard => {}
+                Ok(Some(Frame::Request(request))) => self.run(request, &start),
+                Ok(Some(Frame::Piece(request, rest))) => {
+                    self.relay.start(matches!(request.command, Ok(Command::Read(_))), rest);
+                    self.run(request, &start);
                 }
                 Ok(Some(Frame::Disconnect)) => (self.reading, self.parting) = (false, Parting::Goodbye),
                 Err(violation) => {
@@ -270,6 +290,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
         self.backed_up = true;
         self.claim.withdraw();
         Intake::Full
+    }
+
+    fn run(&mut self, request: Request, start: impl Fn(Request) -> F) {
+        self.running_bytes += request.command.as_ref().map_or(0, weight);
+        self.running.push(start(request));
     }
 
     /// Lets go of an input buffer that has grown larger than it needs to be, or than other connections leave room for.

@@ -5,6 +5,7 @@ mod connection;
 mod listener;
 mod outbox;
 mod pool;
+mod relay;
 mod socket;
 mod terms;
 #[cfg(test)]

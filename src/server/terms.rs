@@ -1,6 +1,6 @@
 //! How much memory payloads may take. A small cache has little to give way with, so they get less beside it.
 
-use crate::limits::{KIB, MIB, PAYLOAD_BYTES_MAX, PRIVATE_BYTES_MAX, SERVER_BYTES_MAX};
+use crate::limits::{KIB, MIB, PAYLOAD_BYTES_MAX, PIECE_BYTES, PRIVATE_BYTES_MAX, SERVER_BYTES_MAX};
 
 /// In bytes. `docs/usage.md` states these as limits.
 #[derive(Clone, Copy)]
@@ -11,12 +11,15 @@ pub(super) struct Terms {
     pub private: u64,
     /// For more it waits its turn at a pool of this size. A request that is larger has the pool to itself.
     pub pool: u64,
+    /// A longer READ or WRITE is served in pieces.
+    pub whole: u32,
 }
 
 impl Terms {
     pub fn beside(cache_bytes: u64) -> Self {
         let usual = (2 * MIB + cache_bytes / 8).min(SERVER_BYTES_MAX);
         let private = (cache_bytes / 512).clamp(64 * KIB, PRIVATE_BYTES_MAX);
-        Self { usual, private, pool: usual + (cache_bytes / 4).min(PAYLOAD_BYTES_MAX.into()) }
+        let whole = (cache_bytes / 2).clamp(PIECE_BYTES, PAYLOAD_BYTES_MAX.into()) as u32;
+        Self { usual, private, whole, pool: usual + (cache_bytes / 4).min(PAYLOAD_BYTES_MAX.into()) }
     }
 }

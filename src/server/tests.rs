@@ -16,13 +16,16 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::*;
 use crate::disk::{Disk, Durability, Extent, Geometry, total_bytes};
+use crate::error::bail;
 use crate::limits::{
-    CONNECTION_REQUESTS_MAX, MIB, PAYLOAD_BYTES_MAX as LARGEST, PRIVATE_BYTES_MAX, SERVER_BYTES_MAX, STALL_TIME_MAX,
+    CONNECTION_REQUESTS_MAX, MIB, PAYLOAD_BYTES_MAX as LARGEST, PIECE_BYTES, PRIVATE_BYTES_MAX, SERVER_BYTES_MAX,
+    STALL_TIME_MAX,
 };
 use crate::protocol::Session;
 
 const READ: u8 = 0;
 const WRITE: u8 = 1;
+const FLUSH: u8 = 3;
 /// A read of this length takes no time.
 const CACHED: u32 = PRIVATE_BYTES_MAX as u32 / 2;
 
@@ -55,7 +58,7 @@ impl Disk for Flushes {
 
 #[tokio::test]
 async fn disc_is_found_behind_requests_that_can_no_longer_be_answered() {
-    let (flush, disc) = (request(3, 0), request(2, 0));
+    let (flush, disc) = (request(FLUSH, 0), request(2, 0));
     for (last, expected) in [(&disc[..], Parting::Goodbye), (&flush, Parting::Broken), (&disc[..9], Parting::Broken)] {
         let (mut client, server) = UnixStream::pair().unwrap();
         client.write_all(&[&flush.repeat(3 * CONNECTION_REQUESTS_MAX), last].concat()).unwrap();
@@ -72,9 +75,18 @@ async fn disc_is_found_behind_requests_that_can_no_longer_be_answered() {
 struct Slow {
     in_hand: Cell<u64>,
     peak: Cell<u64>,
+    /// Whatever touches this byte fails.
+    bad: Cell<Option<u64>>,
 }
 
 impl Slow {
+    fn check(&self, range: &Range<u64>) -> Result<()> {
+        if self.bad.get().is_some_and(|bad| range.contains(&bad)) {
+            bail!(NoSpace, "bad");
+        }
+        Ok(())
+    }
+
     async fn work(&self, bytes: u64) {
         self.in_hand.update(|sum| sum + bytes);
         self.peak.update(|peak| peak.max(self.in_hand.get()));
@@ -90,6 +102,7 @@ impl Disk for Slow {
     }
 
     async fn read(&self, range: Range<u64>) -> Result<Bytes> {
+        self.check(&range)?;
         if range.end != u64::from(CACHED) {
             self.work(range.end - range.start).await;
         }
@@ -97,11 +110,13 @@ impl Disk for Slow {
     }
 
     async fn write(&self, extents: Vec<Extent>, _: Durability) -> Result<()> {
+        self.check(&extents[0].range())?;
         self.work(total_bytes(&extents)).await;
         Ok(())
     }
 
     async fn flush(&self) -> Result<()> {
+        self.work(0).await;
         Ok(())
     }
 }
@@ -123,11 +138,11 @@ impl Service {
     }
 
     fn test(body: impl AsyncFnOnce(&Rc<Self>)) {
-        Self::beside(128 * MIB, body);
+        Self::with(Budget::default(), body);
     }
 
-    fn beside(cache_bytes: u64, body: impl AsyncFnOnce(&Rc<Self>)) {
-        let service = Rc::new(Self { disk: Slow::default(), budget: Budget::new(cache_bytes, |_| None) });
+    fn with(budget: Budget, body: impl AsyncFnOnce(&Rc<Self>)) {
+        let service = Rc::new(Self { disk: Slow::default(), budget });
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
         LocalSet::new().block_on(&runtime, async { timeout(Duration::from_secs(900), body(&service)).await.unwrap() });
     }
@@ -202,7 +217,7 @@ fn a_slow_client_is_waited_for_and_one_that_holds_up_only_itself_stays() {
 
 #[test]
 fn beside_a_small_cache_a_request_larger_than_the_pool_runs_alone() {
-    Service::beside(MIB, async |service| {
+    Service::with(Budget::new(MIB, |_| None).for_kernel(), async |service| {
         // This client reads nothing until it has sent all.
         let (mut eager, small) = (service.connect(), 2 * MIB as u32);
         let all = [request(READ, small), request(WRITE, LARGEST), vec![0; LARGEST as usize]].concat();
@@ -215,5 +230,34 @@ fn beside_a_small_cache_a_request_larger_than_the_pool_runs_alone() {
         join_all([MIB as u32, LARGEST, MIB as u32].map(async |length| ask(&mut service.connect(), READ, length).await))
             .await;
         assert_eq!(service.disk.peak.take(), u64::from(LARGEST));
+    });
+}
+
+#[test]
+fn a_request_in_pieces_has_one_reply_and_fails_if_any_piece_does() {
+    Service::with(Budget::new(MIB, |_| None), async |service| {
+        let mut client = service.connect();
+        let error = async |client: &mut DuplexStream| {
+            assert_eq!(client.read_u32().await.unwrap(), 0x6744_6698);
+            (client.read_u32().await.unwrap(), client.read_u64().await.unwrap()).0
+        };
+        client.write_all(&[request(FLUSH, 0), request(READ, LARGEST), request(FLUSH, 0)].concat()).await.unwrap();
+        assert_eq!((error(&mut client).await, error(&mut client).await), (0, 0));
+        let mut data = vec![1; LARGEST as usize];
+        client.read_exact(&mut data).await.unwrap();
+        assert_eq!((data == vec![0; data.len()], error(&mut client).await), (true, 0));
+        assert_eq!(ask(&mut client, WRITE, LARGEST).await.as_secs(), u64::from(LARGEST) / PIECE_BYTES);
+        assert_eq!(service.disk.peak.get(), PIECE_BYTES);
+
+        for bad in [u64::from(LARGEST) - 1, PIECE_BYTES, 0] {
+            service.disk.bad.set(Some(bad));
+            client.write_all(&[&request(WRITE, LARGEST)[..], &data].concat()).await.unwrap();
+            assert_eq!(error(&mut client).await, 28);
+        }
+        client.write_all(&request(READ, LARGEST)).await.unwrap();
+        assert_eq!(error(&mut client).await, 28);
+        service.disk.bad.set(Some(PIECE_BYTES));
+        client.write_all(&[request(READ, LARGEST), request(FLUSH, 0)].concat()).await.unwrap();
+        assert_eq!(client.read_to_end(&mut Vec::new()).await.unwrap() as u64, 16 + PIECE_BYTES);
     });
 }
