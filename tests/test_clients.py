@@ -137,21 +137,39 @@ def test_the_cache_gives_way_to_large_requests_and_many_clients(directory, load,
         assert server.peak_memory() < (megabytes + 48) * MIB
 
 
-@pytest.mark.parametrize("structured", [True, False])
-def test_requests_too_large_for_a_small_cache_come_back_whole(server, structured):
+@pytest.mark.parametrize("structured, flags", [(True, 0), (True, libnbd.CMD_FLAG_DF), (False, 0)])
+def test_requests_too_large_for_a_small_cache_come_back_whole(server, structured, flags):
     client, data = libnbd.NBD(), random.Random(3).randbytes(32 * MIB)
     client.set_request_structured_replies(structured)
     client.connect_uri(server.uri)
     client.pwrite(data, 3 * MIB + 7, libnbd.CMD_FLAG_FUA)
     spans = [(3 * MIB + 7, 32 * MIB), (4 * MIB, 512), (4 * MIB, 8 * MIB), (8 * MIB - 1, 4 * MIB + 2), (5 * MIB, 1)]
     buffers = [libnbd.Buffer(length) for _, length in spans]
-    cookies = [client.aio_pread(buffer, offset) for buffer, (offset, _) in zip(buffers, spans)]
+    chunks = []
+    cookies = [client.aio_pread_structured(buffer, offset, lambda *_: chunks.append(1), flags=flags)
+               for buffer, (offset, _) in zip(buffers, spans)]
     while client.aio_in_flight():
         client.poll(-1)
     assert all(client.aio_command_completed(cookie) for cookie in cookies)
+    assert (len(chunks) > len(spans)) == (structured and not flags)
     for buffer, (offset, length) in zip(buffers, spans):
         assert (buffer.to_bytearray() == data[offset - 3 * MIB - 7:][:length]) is True
     assert server.peak_memory() < (8 + 48) * MIB
+
+
+def test_a_long_read_that_fails_midway_leaves_the_connection_usable(directory):
+    nbd(*directory, "create", "disk", "--size", "16M")
+    with Server("disk", *directory, "--cache-size", "1M") as server:
+        client = server.connect()
+        client.pwrite(b"x" * 16 * MIB, 0, libnbd.CMD_FLAG_FUA)
+    third = sorted(directory[1].rglob("rbd_data.*"))[2]
+    third.unlink()
+    third.mkdir()
+    with Server("disk", *directory, "--cache-size", "1M") as server:
+        client = server.connect()
+        with pytest.raises(libnbd.Error) as failure:
+            client.pread(16 * MIB, 0)
+        assert failure.value.errno == "EIO" and client.pread(8 * MIB, 0).count(b"x") == 8 * MIB
 
 
 def test_idle_clients_keep_no_large_buffers(directory):

@@ -189,6 +189,16 @@ def test_half_a_write_changes_nothing(server):
     assert client.is_closed()
 
 
+def test_a_client_that_has_only_finished_sending_is_served_beside_a_newer_one(directory):
+    nbd(*directory, "create", "disk", "--size", "8M")
+    with Server("disk", *directory, "--cache-size", "1M") as server:
+        client, newer, length = Raw(server).transmit(), server.connect(), 4 * MIB + 512
+        client.send(request(1, length=length, flags=1) + b"x" * length + request(0, length=length) + request(2))
+        client.socket.shutdown(socket.SHUT_WR)
+        assert [client.reply(), client.reply()] == [(0, 1)] * 2
+        assert client.receive(length).count(b"x") == length and newer.pread(512, 4 * MIB) == b"x" * 512
+
+
 def test_a_client_that_never_reads_costs_bounded_memory(server):
     client = Raw(server).transmit()
     client.send(request(0, length=4 * MIB) * 1000)

@@ -38,7 +38,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
                 Ok(None) => break,
                 Ok(Some(Frame::Disconnect)) | Err(_) => break 'connection,
                 Ok(Some(Frame::Request(request))) => requests.push(vec![request]),
-                Ok(Some(Frame::Piece(request, rest))) => {
+                Ok(Some(Frame::Piece { request, rest, .. })) => {
                     pieces.push(request);
                     requests.extend((rest == 0).then(|| std::mem::take(&mut pieces)));
                 }

@@ -62,7 +62,9 @@ pub enum Reply {
     Done,
     /// What was read, and from which offset.
     Data(u64, Bytes),
-    /// The same, but `rest` more bytes follow in tails, with no other reply between.
+    /// The same, as a structured chunk that others follow.
+    Fragment(u64, Bytes),
+    /// Data of which `rest` more bytes follow in tails, with no other reply between.
     Head {
         /// Where the data begins.
         offset: u64,
@@ -85,10 +87,15 @@ impl Reply {
         match self {
             Self::Done => put_simple(output, cookie, 0),
             Self::Data(offset, data) => return Self::Head { offset, data, rest: 0 }.encode(cookie, session, output),
+            Self::Fragment(offset, data) => {
+                put_chunk(output, cookie, 0, CHUNK_OFFSET_DATA, 8 + data.len());
+                output.put_u64(offset);
+                return Some(data);
+            }
             Self::Tail(data) => return Some(data),
             Self::Head { offset, data, rest } => {
                 if session.structured {
-                    put_chunk(output, cookie, CHUNK_OFFSET_DATA, 8 + data.len() + rest);
+                    put_chunk(output, cookie, FLAG_DONE, CHUNK_OFFSET_DATA, 8 + data.len() + rest);
                     output.put_u64(offset);
                 } else {
                     put_simple(output, cookie, 0);
@@ -96,7 +103,7 @@ impl Reply {
                 return Some(data);
             }
             Self::Status(runs) => {
-                put_chunk(output, cookie, CHUNK_BLOCK_STATUS, 4 + 8 * runs.len());
+                put_chunk(output, cookie, FLAG_DONE, CHUNK_BLOCK_STATUS, 4 + 8 * runs.len());
                 output.put_u32(ALLOCATION_CONTEXT_ID);
                 for run in runs {
                     output.put_u32(run.length as u32);
@@ -104,7 +111,7 @@ impl Reply {
                 }
             }
             Self::Refused(Refusal { code, text }) if session.structured => {
-                put_chunk(output, cookie, CHUNK_ERROR, 6 + text.len());
+                put_chunk(output, cookie, FLAG_DONE, CHUNK_ERROR, 6 + text.len());
                 output.put_u32(code as u32);
                 output.put_u16(text.len() as u16);
                 output.put_slice(text.as_bytes());
@@ -121,10 +128,9 @@ fn put_simple(output: &mut BytesMut, cookie: u64, error: u32) {
     output.put_u64(cookie);
 }
 
-/// Every structured reply of ours is a single chunk.
-fn put_chunk(output: &mut BytesMut, cookie: u64, kind: u16, length: usize) {
+fn put_chunk(output: &mut BytesMut, cookie: u64, flags: u16, kind: u16, length: usize) {
     output.put_u32(STRUCTURED_MAGIC);
-    output.put_u16(FLAG_DONE);
+    output.put_u16(flags);
     output.put_u16(kind);
     output.put_u64(cookie);
     output.put_u32(length as u32);

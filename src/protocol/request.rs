@@ -62,8 +62,15 @@ pub struct Request {
 pub enum Frame {
     /// A request.
     Request(Request),
-    /// Part of a READ or a WRITE, and how many of its bytes follow in further pieces.
-    Piece(Request, usize),
+    /// Part of a READ or a WRITE.
+    Piece {
+        /// This part.
+        request: Request,
+        /// How many bytes follow in further pieces.
+        rest: usize,
+        /// Whether the reply may come in several chunks.
+        may_fragment: bool,
+    },
     /// DISC: answer what is outstanding, then close.
     Disconnect,
 }
@@ -210,9 +217,10 @@ impl Decoder {
             self.partial = Some((request, payload));
             return Ok(None);
         }
-        let Some(Header { length, .. }) = self.rest else { return Ok(Some(Frame::Request(request))) };
+        let Some(Header { length, flags, .. }) = self.rest else { return Ok(Some(Frame::Request(request))) };
         self.rest.take_if(|_| length == 0);
-        Ok(Some(Frame::Piece(request, length as usize)))
+        let may_fragment = self.session.structured && flags & DF == 0;
+        Ok(Some(Frame::Piece { request, rest: length as usize, may_fragment }))
     }
 
     fn vet(&self, header: &Header, export: Export) -> Result<Command, Refusal> {

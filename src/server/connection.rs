@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::io::ErrorKind;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::pin::pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -11,7 +11,7 @@ use bytes::{BufMut, BytesMut};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::socket::{setsockopt, sockopt};
+use nix::sys::socket::{UnixAddr, getsockname, setsockopt, sockopt};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tracing::{debug, warn};
 
@@ -22,7 +22,7 @@ use super::relay::{Relay, Step};
 use super::terms::Terms;
 use crate::disk::{Clear, Disk};
 use crate::error::{Error, Kind, Result};
-use crate::limits::{CONNECTION_REQUESTS_MAX, MIB, SERVER_BYTES_MAX};
+use crate::limits::{CONNECTION_REQUESTS_MAX, MIB};
 use crate::protocol::{Code, Command, Decoder, Export, Frame, Handshake, Outcome, Refusal, Reply, Request, Session};
 
 /// How long a client that has stopped reading can hold up our exit, once its requests are done.
@@ -39,6 +39,14 @@ pub fn widen_socket(socket: &impl AsFd) {
 pub fn has_hung_up(socket: &impl AsFd) -> bool {
     let mut polled = [PollFd::new(socket.as_fd(), PollFlags::from_bits_retain(nix::libc::POLLRDHUP))];
     poll(&mut polled, PollTimeout::ZERO) == Ok(1)
+}
+
+/// Whether the peer can no longer be waiting for replies. TCP does not tell that from one that has only finished sending.
+pub(super) fn has_gone(socket: &impl AsFd) -> bool {
+    if getsockname::<UnixAddr>(socket.as_fd().as_raw_fd()).is_err() {
+        return has_hung_up(socket);
+    }
+    poll(&mut [PollFd::new(socket.as_fd(), PollFlags::empty())], PollTimeout::ZERO) == Ok(1)
 }
 
 fn export(disk: &dyn Disk) -> Export {
@@ -86,7 +94,8 @@ pub enum Parting {
     Broken,
 }
 
-/// Serves requests until the client leaves or `stop` ends. Requests that have been started always run to their end.
+/// Serves requests until the client leaves or `stop` ends. What has been started on the disk always runs to its end,
+/// but no further piece of a long request is begun.
 ///
 /// Input that had to wait for room is dropped if the connection `is_superseded` by then: its old writes must not land
 /// on top of those that the client has sent since, on another.
@@ -127,7 +136,7 @@ pub async fn transmit(
             Poll::Ready(Halt::BetweenRequests) => connection.halting = true,
             Poll::Pending => {}
         }
-        connection.poll(cx, |request| execute(disk, request))
+        connection.poll(cx, |request| execute(disk, request, budget.terms))
     })
     .await;
     let Connection { mut socket, mut outbox, parting, unheard, .. } = connection;
@@ -259,25 +268,30 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
         let export = export(self.disk);
         while self.reading && self.has_room() {
             let next = self.decoder.peek(&self.input, export);
-            let bytes = next.as_ref().map_or(0, |next| weight(&next.command) + next.payload_bytes as u64);
+            let bytes = next.as_ref().map_or(0, |next| weight(&next.command, self.terms) + next.payload_bytes as u64);
+            let is_read = next.as_ref().is_some_and(|next| matches!(next.command, Command::Read(_)));
             let (owed, running) = (self.owed_bytes(), self.running.len());
             let must_run_alone = self.relay.is_busy()
                 || next.is_some_and(|next| next.is_piece || (bytes > 0 && owed + bytes > self.terms.pool));
-            if (must_run_alone && running > 0) || self.claim.poll_take(cx, owed, bytes).is_pending() {
+            let is_blocked = must_run_alone && running > 0;
+            if is_blocked {
+                self.claim.withdraw();
+            }
+            if is_blocked || self.claim.poll_take(cx, owed, bytes).is_pending() {
                 self.backed_up = true;
                 return Intake::Queued { owed, running };
             }
-            if std::mem::take(&mut self.backed_up) && (self.is_superseded)() {
+            if !is_read && std::mem::take(&mut self.backed_up) && (self.is_superseded)() {
                 warn!("dropping the unread requests of a client that has gone");
                 self.reading = false;
                 break;
             }
             match self.decoder.decode(&mut self.input, export) {
                 Ok(None) => return Intake::Empty,
-                Ok(Some(Frame::Request(_) | Frame::Piece(..))) if self.unheard => {}
+                Ok(Some(Frame::Request(_) | Frame::Piece { .. })) if self.unheard => {}
                 Ok(Some(Frame::Request(request))) => self.run(request, &start),
-                Ok(Some(Frame::Piece(request, rest))) => {
-                    self.relay.start(matches!(request.command, Ok(Command::Read(_))), rest);
+                Ok(Some(Frame::Piece { request, rest, may_fragment })) => {
+                    self.relay.start(is_read, may_fragment, rest);
                     self.run(request, &start);
                 }
                 Ok(Some(Frame::Disconnect)) => (self.reading, self.parting) = (false, Parting::Goodbye),
@@ -293,7 +307,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
     }
 
     fn run(&mut self, request: Request, start: impl Fn(Request) -> F) {
-        self.running_bytes += request.command.as_ref().map_or(0, weight);
+        self.running_bytes += request.command.as_ref().map_or(0, |command| weight(command, self.terms));
         self.running.push(start(request));
     }
 
@@ -330,20 +344,21 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
 }
 
 /// The memory that a request needs while it runs.
-fn weight(command: &Command) -> u64 {
+fn weight(command: &Command, terms: Terms) -> u64 {
+    let least = terms.private.min(terms.usual / 64);
     match command {
         Command::Read(range) => range.end - range.start,
         Command::Write(extent, _) => extent.data.len() as u64,
         // It reads a mebibyte at a time.
-        Command::Prefetch(range) => (range.end - range.start).clamp(SERVER_BYTES_MAX / 64, MIB),
+        Command::Prefetch(range) => (range.end - range.start).clamp(least, MIB),
         // These have no payload, but may keep many operations in flight below.
-        Command::Clear(..) | Command::Status { .. } => SERVER_BYTES_MAX / 64,
+        Command::Clear(..) | Command::Status { .. } => least,
         Command::Flush => 0,
     }
 }
 
-async fn execute(disk: &dyn Disk, request: Request) -> Finished {
-    let (cookie, bytes) = (request.cookie, request.command.as_ref().map_or(0, weight));
+async fn execute(disk: &dyn Disk, request: Request, terms: Terms) -> Finished {
+    let (cookie, bytes) = (request.cookie, request.command.as_ref().map_or(0, |command| weight(command, terms)));
     let result = match request.command {
         Err(refusal) => Ok(Reply::Refused(refusal)),
         Ok(Command::Read(range)) => disk.read(range.clone()).await.map(|data| Reply::Data(range.start, data)),

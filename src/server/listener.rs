@@ -20,7 +20,7 @@ use tokio::net::{TcpListener, UnixListener};
 use tokio::task::JoinSet;
 use tracing::warn;
 
-use super::connection::{Halt, has_hung_up, negotiate, transmit, widen_socket};
+use super::connection::{Halt, has_gone, negotiate, transmit, widen_socket};
 use super::{Budget, Socket, Stop};
 use crate::disk::Disk;
 use crate::error::{Context, Kind, Result, bail};
@@ -76,7 +76,7 @@ impl Listener {
         })
     }
 
-    /// Serves `disk` under `name` until `stop` fires and every request that was started has ended.
+    /// Serves `disk` under `name` until `stop` fires and all that was started on the disk has ended.
     pub async fn serve(self, name: String, disk: Rc<dyn Disk>, budget: Budget, stop: Stop) {
         let (mut clients, service) = (JoinSet::new(), Rc::new(Service { name, disk, budget, served: 0.into() }));
         loop {
@@ -178,7 +178,7 @@ async fn client(mut socket: Socket, service: Rc<Service>, stop: Stop) {
             served.update(|count| count + 1);
             let number = served.get();
             let halt = stop.wait().map(|()| Halt::Now);
-            transmit(socket, input, session, &**disk, budget, halt, &|| served.get() > number && has_hung_up(&probe))
+            transmit(socket, input, session, &**disk, budget, halt, &|| served.get() > number && has_gone(&probe))
                 .await;
         }
         Ok(Ok(None)) => {}

@@ -48,7 +48,7 @@ async fn borrow(budget: &Budget, bytes: u64, bytes_max: u64) -> SemaphorePermit<
     taken
 }
 
-/// What one connection has taken. All of it comes back without its taking more, so waiting cannot go in a circle.
+/// What one connection has taken. While its client reads, all of it comes back without its taking more.
 pub(super) struct Claim<'a> {
     budget: &'a Budget,
     taken: SemaphorePermit<'a>,
@@ -75,7 +75,7 @@ impl<'a> Claim<'a> {
             let taken = match is_easy.then(|| pool.bytes.try_acquire_many(more as u32)) {
                 Some(Ok(taken)) => taken,
                 _ => {
-                    // It never waits for its own part, since a client may send all before it reads anything.
+                    // It does not wait for its own part, since a client may send this request before it reads a reply.
                     let rest = pool.size - self.taken.num_permits() as u64;
                     let join = || (borrow(budget, more, rest).boxed_local(), Instant::now());
                     ready!(self.turn.get_or_insert_with(join).0.poll_unpin(cx))

@@ -11,7 +11,7 @@ pub(super) enum Step {
     Abandon(Reply),
     /// The next piece will tell.
     Wait,
-    /// A read has failed after its reply has begun, and the protocol has no other way to say so.
+    /// A read has failed in the middle of a reply that is not in chunks, and the protocol has no other way to say so.
     HangUp,
 }
 
@@ -21,6 +21,7 @@ pub(super) struct Relay(Option<Piece>);
 /// The one that runs, or has run last.
 struct Piece {
     is_read: bool,
+    may_fragment: bool,
     is_first: bool,
     /// The request's bytes after it.
     rest: usize,
@@ -34,19 +35,24 @@ impl Relay {
         self.0.is_some()
     }
 
-    pub fn start(&mut self, is_read: bool, rest: usize) {
+    pub fn start(&mut self, is_read: bool, may_fragment: bool, rest: usize) {
         self.0 = Some(match self.0.take() {
             Some(earlier) => Piece { is_first: false, rest, ..earlier },
-            None => Piece { is_read, is_first: true, rest, failure: None },
+            None => Piece { is_read, may_fragment, is_first: true, rest, failure: None },
         });
     }
 
     pub fn finish(&mut self, reply: Reply) -> Step {
         let Some(mut piece) = self.0.take() else { return Step::Send(reply) };
         let step = match reply {
+            Reply::Data(offset, data) if piece.may_fragment && piece.rest > 0 => {
+                Step::Send(Reply::Fragment(offset, data))
+            }
+            Reply::Data(..) if piece.may_fragment => Step::Send(reply),
             Reply::Data(offset, data) if piece.is_first => Step::Send(Reply::Head { offset, data, rest: piece.rest }),
             Reply::Data(_, data) => Step::Send(Reply::Tail(data)),
-            _ if piece.is_read => return if piece.is_first { Step::Abandon(reply) } else { Step::HangUp },
+            _ if piece.is_read && (piece.is_first || piece.may_fragment) => return Step::Abandon(reply),
+            _ if piece.is_read => return Step::HangUp,
             _ if piece.rest == 0 => Step::Send(piece.failure.map_or(reply, Reply::Refused)),
             Reply::Refused(refusal) => {
                 piece.failure.get_or_insert(refusal);

@@ -17,6 +17,8 @@ pub fn tune_heap() {
 /// Beside a small cache there is no room for the holes that buffers of a mebibyte leave, so those go back too.
 pub fn fit_heap(cache_bytes: u64) {
     let reused_max = (cache_bytes / 16).clamp(256 << 10, 3 << 19) as i32;
+    #[cfg(not(target_env = "gnu"))]
+    let _ = reused_max;
     #[cfg(target_env = "gnu")]
     for (parameter, bytes) in [(nix::libc::M_MMAP_THRESHOLD, reused_max), (nix::libc::M_TRIM_THRESHOLD, 4 * reused_max)]
     {
