@@ -14,11 +14,13 @@ from support import NBD, ROOT, rbd, rbd_json, run
 KERNELS = {"6.12": "linux-image-6.12-amd64", "6.1": "linux-image-amd64"}
 BOOTS = [("survival.sh", "6.12"), ("callers.sh", "6.12"), ("changes.sh", "6.12"), ("volumes.sh", "6.12"),
          ("linux-6.12.sh", "6.12"), ("linux-6.1.sh", "6.1"), ("encryption.sh", "6.12")]
-# These repeats do not fit in CI's time.
-if os.environ.get("BOTH_KERNELS"):
+PREFIX = "test"
+# These do not fit in CI's time.
+if os.environ.get("THOROUGH"):
     BOOTS += [("callers.sh", "6.1"), ("volumes.sh", "6.1")]
+    PREFIX = "(?:test|thorough)"
 CASES = [pytest.param(file, kernel, case, marks=pytest.mark.xdist_group(f"{file}-{kernel}")) for file, kernel in BOOTS
-         for case in re.findall(r"^(test_\w+)\(\)", (ROOT / "tests/guest" / file).read_text(), re.MULTILINE)]
+         for case in re.findall(rf"(?m)^({PREFIX}_\w+)\(\)", (ROOT / "tests/guest" / file).read_text())]
 
 
 def guest(command, prepare=lambda out: None, **settings):
@@ -38,7 +40,8 @@ def guest(command, prepare=lambda out: None, **settings):
 def boot(file, kernel, cases):
     """Each case's log, which ends in a line that says whether it passed."""
     memory = "340M" if file == "survival.sh" else "2G"
-    command = f"BOOT={uuid.uuid4().hex[:6]} tests/guest/run {file} {' '.join(cases)}"
+    thorough = "1" if os.environ.get("THOROUGH") else ""
+    command = f"BOOT={uuid.uuid4().hex[:6]} THOROUGH={thorough} tests/guest/run {file} {' '.join(cases)}"
     return guest(command, KERNEL=KERNELS[kernel], MEM=memory)
 
 

@@ -43,7 +43,7 @@ print("no")
 END
 }
 
-test_luks1_follows_a_resize_and_is_shared_with_dm_crypt_and_rbd_nbd() {
+thorough_luks1_follows_a_resize_and_is_shared_with_dm_crypt_and_rbd_nbd() {
   local device attach
   modprobe -a dm-crypt xts
   format luks1 --type luks1 --key-size 256

@@ -59,7 +59,7 @@ we_read_krbds() {
 
 test_krbd_reads_our_ext4() { krbd_reads_ours ext4; }
 test_krbd_reads_our_xfs() { krbd_reads_ours xfs; }
-test_krbd_reads_our_ext4_without_features() { krbd_reads_ours ext4 --rbd-default-features 0; }
+thorough_krbd_reads_our_ext4_without_features() { krbd_reads_ours ext4 --rbd-default-features 0; }
 test_we_read_krbds_ext4_without_features() { we_read_krbds ext4 --rbd-default-features 0; }
 test_we_read_krbds_xfs() { we_read_krbds xfs; }
 

@@ -167,9 +167,10 @@ test_a_crash_loop_ends_and_attach_goes_on() {
   nbd unmap disk
 }
 
-test_buffered_writes_of_three_times_the_memory() {
-  local device pid megabytes
-  megabytes=$(awk '/MemTotal/ {print int($2 * 3 / 1024)}' /proc/meminfo)
+test_buffered_writes_of_more_than_the_memory() {
+  local device pid megabytes times=1.5
+  [[ -z ${THOROUGH:-} ]] || times=3
+  megabytes=$(awk -v times=$times '/MemTotal/ {print int($2 * times / 1024)}' /proc/meminfo)
   nbd create large --size $((megabytes + 200))M
   # Dirty pages could then take all memory, and only we can clean them.
   echo 90 >/proc/sys/vm/dirty_ratio

@@ -164,7 +164,7 @@ test_only_a_blank_device_is_formatted() {
   is_unmapped
 }
 
-test_another_nodes_watch_is_waited_for() {
+thorough_another_nodes_watch_is_waited_for() {
   local image=busy$BOOT other waiter held refusal
   nbd create "$image" --size 32M
   nbd create "held$BOOT" --size 32M

@@ -2,7 +2,7 @@
 # Helpers for the cases that run `writer`.
 
 start_writer() {
-  "$GUEST_TESTS/writer" "$1" "${2:-0.04}" &
+  "$GUEST_TESTS/writer" "$1" "${2:-0.12}" &
   writer=$!
   writer_moves
 }
