@@ -89,6 +89,13 @@ impl Clean {
         Fill(self.next_fill)
     }
 
+    /// Gets the memory for the next new page, unless it is part of a scan, which needs many.
+    pub fn prepare(&mut self, priority: Priority) {
+        if priority == Priority::Normal && !self.is_full() {
+            self.frames.prepare();
+        }
+    }
+
     /// Keeps what was read, unless it may be stale by now. A read that failed passes no data.
     pub fn end_fill(&mut self, fill: Fill, data: &[u8], priority: Priority) {
         let Some(range) = self.fills.remove(&fill.0) else { return };

@@ -7,7 +7,7 @@ use super::memory;
 use super::page::PAGE_BYTES;
 
 const PAGE: usize = PAGE_BYTES as usize;
-/// Memory is taken this many frames at a time, with one fault for all.
+/// Memory is mapped this many frames at a time.
 const CHUNK_FRAMES: usize = 128;
 
 /// A list of frames, each of which holds one page.
@@ -27,14 +27,27 @@ impl Frames {
         &mut self.chunks[frame / CHUNK_FRAMES][frame % CHUNK_FRAMES * PAGE..][..PAGE]
     }
 
-    /// A new frame for `page`, with any content, unless there is no memory for it.
-    pub fn push(&mut self, page: u64) -> Option<usize> {
+    /// Sees to it that one more frame is at hand, unless there is no memory for it.
+    fn reserve(&mut self, options: &mut MmapOptions) -> Option<()> {
         if self.pages.len() == self.chunks.len() * CHUNK_FRAMES {
             if memory::is_short() {
                 return None;
             }
-            self.chunks.push(MmapOptions::new().len(CHUNK_FRAMES * PAGE).populate().map_anon().ok()?);
+            self.chunks.push(options.len(CHUNK_FRAMES * PAGE).map_anon().ok()?);
         }
+        Some(())
+    }
+
+    /// Gets the memory of the next frame alone, which is quick. That of a chunk takes as long as a read from the store.
+    pub fn prepare(&mut self) {
+        if self.reserve(&mut MmapOptions::new()).is_some() {
+            self.data_mut(self.pages.len())[0] = 0;
+        }
+    }
+
+    /// A new frame for `page`, with any content, unless there is no memory for it.
+    pub fn push(&mut self, page: u64) -> Option<usize> {
+        self.reserve(MmapOptions::new().populate())?;
         self.pages.push(page);
         Some(self.pages.len() - 1)
     }

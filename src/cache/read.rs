@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use bytes::{Bytes, BytesMut};
+use futures_util::future::join;
 
 use super::clean::Priority;
 use super::page::PAGE_BYTES;
@@ -104,7 +105,10 @@ impl Cache {
         was_ahead &= read_ahead.is_some();
         let result = match read_ahead {
             Some(data) => Ok(data),
-            None => self.vet(self.disk.read(pages.clone()).await),
+            // Memory for the answer is got while the store works.
+            None => {
+                self.vet(join(self.disk.read(pages.clone()), async { self.state().clean.prepare(priority) }).await.0)
+            }
         };
         self.state().clean.end_fill(fill, result.as_deref().unwrap_or_default(), priority);
         Ok((result?.slice(relative(range, pages.start)), was_ahead))
