@@ -14,7 +14,7 @@ import termios
 import nbd as libnbd
 import pytest
 
-from support import KIB, MIB, NBD, ROOT, Server, block, error_of, nbd, paused_cluster, rbd, run, wait_for
+from support import KIB, MIB, NBD, ROOT, Server, block, clone, error_of, nbd, paused_cluster, rbd, run, wait_for
 
 pytestmark = pytest.mark.usefixtures("state")
 
@@ -182,3 +182,19 @@ def test_sighup_after_a_rotation_loses_neither_lines_nor_writes(directory, tmp_p
         finally:
             server.terminate()
     assert server.returncode == 0 and next(directory[1].glob("rbd/disk/rbd_data.*")).read_bytes() == block(7)
+
+
+@pytest.mark.parametrize("is_clone, operations", [(False, 4), (True, 1)])
+def test_a_full_object_goes_in_parts_unless_the_first_would_hide_a_parent(name, open_image, is_clone, operations):
+    features, data = ["--image-feature", "layering,exclusive-lock"], b"".join(map(block, range(1024)))
+    rbd("create", name, "--size", "8M", *features)
+    if is_clone:
+        rbd("snap", "create", "--no-progress", f"{name}@base")
+        clone(f"{name}@base", name := f"{name}-child", *features)
+    with Server(name, "--rbd-cache-max-dirty-age=600") as server:
+        client = server.connect()
+        client.pwrite(data, 4 * MIB)
+        client.flush()
+        assert stats()["store"]["write"]["total"] == operations
+    with open_image(name) as image:
+        assert image.read(0, 8 * MIB) == bytes(4 * MIB) + data

@@ -58,8 +58,8 @@ impl Batch {
         })
     }
 
-    /// The content of a sealed batch, with neighbours joined.
-    pub fn extents(&self, slots: &Slots, span_bytes: u64) -> Vec<Extent> {
+    /// The content of a sealed batch, with neighbours joined, and how many bytes of it are copies.
+    pub fn extents(&self, slots: &Slots, span_bytes: u64) -> (Vec<Extent>, usize) {
         let mut pieces: Vec<(u64, Range<usize>)> = Vec::new();
         for (offset, place) in self.runs(slots, 0..u64::MAX) {
             match pieces.last_mut() {
@@ -74,9 +74,8 @@ impl Batch {
             }
         }
         let is_copied = |place: &Range<usize>| place.len() < LENT_BYTES_MIN.max(span_bytes as usize / 16);
-        let mut uncopied: usize =
-            pieces.iter().filter(|(_, place)| is_copied(place)).map(|(_, place)| place.len()).sum();
-        let mut buffer = BytesMut::new();
+        let copies: usize = pieces.iter().filter(|(_, place)| is_copied(place)).map(|(_, place)| place.len()).sum();
+        let (mut buffer, mut uncopied) = (BytesMut::new(), copies);
         let (mut extents, mut pieces) = (Vec::new(), pieces.into_iter().peekable());
         while let Some((offset, place)) = pieces.next() {
             if !is_copied(&place) {
@@ -97,6 +96,6 @@ impl Batch {
             uncopied -= buffer.len();
             extents.push(Extent { offset, data: buffer.split().freeze() });
         }
-        extents
+        (extents, copies)
     }
 }

@@ -222,7 +222,7 @@ impl Dirty {
         self.spans[&id.span].sealed.iter().find(|batch| batch.id == id).expect("the batch is sealed")
     }
 
-    pub fn extents(&self, id: BatchId) -> Vec<Extent> {
+    pub fn extents(&self, id: BatchId) -> (Vec<Extent>, usize) {
         self.sealed(id).extents(&self.slots, self.span_bytes)
     }
 

@@ -8,11 +8,9 @@ use futures_util::future::LocalBoxFuture;
 use tokio::time::timeout;
 
 use super::page::PAGE_BYTES;
-use super::writeback::PAGES_IN_FLIGHT_MAX;
+use super::writeback::COPIED_PAGES_MAX;
 use super::{Cache, State};
 
-/// The most that copies of dirty pages in flight take.
-const COPIED_PAGES_MAX: u64 = 2 * PAGES_IN_FLIGHT_MAX;
 /// A store that takes no writes holds up requests for no longer, and only once.
 const GIVING_WAY_TIME_MAX: Duration = Duration::from_secs(3);
 

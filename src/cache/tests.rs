@@ -389,7 +389,7 @@ fn a_batch_gives_the_same_bytes_however_its_slots_lie() {
         let id = dirty.pick(&dirty::Due { flushed_before: u64::MAX, opened_by: None, crowded: false }).unwrap();
         dirty.seal(id);
         let mut sent = vec![0; model.len()];
-        for extent in dirty.extents(id) {
+        for extent in dirty.extents(id).0 {
             assert!(extent.data.len() <= MIB as usize && !extent.data.contains(&0));
             sent[relative(&extent.range(), 0)].copy_from_slice(&extent.data);
         }

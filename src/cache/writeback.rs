@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::batch::BatchId;
 use super::dirty::Due;
+use super::page::PAGE_BYTES;
 use super::policy::Writes;
 use super::{Cache, State};
 use crate::disk::{Durability, Extent};
@@ -21,9 +22,9 @@ const SHRINK_AFTER: Duration = Duration::from_secs(5);
 
 /// No batch starts while this much is in flight. More would only lengthen the queue that reads wait in, and leave
 /// less time for batches to fill.
-const IN_FLIGHT_MAX: Load = Load { batches: 128, extents: 1024, pages: PAGES_IN_FLIGHT_MAX as usize };
-/// librados keeps a copy of each, and so may we.
-pub(super) const PAGES_IN_FLIGHT_MAX: u64 = 4096;
+const IN_FLIGHT_MAX: Load = Load { batches: 128, extents: 1024, pages: 6144, copies: COPIED_PAGES_MAX as usize };
+/// The most that copies of pages in flight take: librados's of all of them, and ours of those that are not lent.
+pub(super) const COPIED_PAGES_MAX: u64 = 8192;
 
 /// Written pages stay cached unless they came in extents longer than this on average, like a copied file's.
 const SCATTERED_PAGES_MAX: usize = 16;
@@ -33,6 +34,7 @@ struct Load {
     batches: usize,
     extents: usize,
     pages: usize,
+    copies: usize,
 }
 
 /// The sealed batches.
@@ -48,16 +50,17 @@ pub(super) struct Traffic {
 
 impl Traffic {
     fn has_room(&self) -> bool {
-        let Load { batches, extents, pages } = self.in_flight;
-        batches < IN_FLIGHT_MAX.batches && extents < IN_FLIGHT_MAX.extents && pages < IN_FLIGHT_MAX.pages
+        let (Load { batches, extents, pages, copies }, max) = (self.in_flight, IN_FLIGHT_MAX);
+        batches < max.batches && extents < max.extents && pages < max.pages && copies < max.copies
     }
 
     fn account(&mut self, load: Load, operation: fn(usize, usize) -> usize) {
-        let Load { batches, extents, pages } = self.in_flight;
+        let Load { batches, extents, pages, copies } = self.in_flight;
         self.in_flight = Load {
             batches: operation(batches, load.batches),
             extents: operation(extents, load.extents),
             pages: operation(pages, load.pages),
+            copies: operation(copies, load.copies),
         };
     }
 }
@@ -85,8 +88,9 @@ impl State {
             Some((time, _)) if *time <= now => self.traffic.retries.pop_front()?.1,
             _ => self.dirty.pick(&due).inspect(|id| self.dirty.seal(*id))?,
         };
-        let extents = self.dirty.extents(id);
-        let load = Load { batches: 1, extents: extents.len(), pages: self.dirty.sealed(id).pages.len() };
+        let ((extents, copied_bytes), pages) = (self.dirty.extents(id), self.dirty.sealed(id).pages.len());
+        let copies = pages + copied_bytes.div_ceil(PAGE_BYTES as usize);
+        let load = Load { batches: 1, extents: extents.len(), pages, copies };
         self.traffic.account(load, |sum, more| sum + more);
         Some((id, extents, load))
     }

@@ -1,5 +1,6 @@
 //! An image as a [`Disk`]: striping, parents and the object map here, and in `steward` all that involves other clients.
 
+mod bulk;
 mod catalog;
 mod create;
 mod estate;
@@ -195,6 +196,11 @@ impl Image {
         self.confirm().await?;
         match change {
             _ if self.parent_behind(object).is_some() => self.change_over_parent(object, change).await,
+            // Not over a parent, where the first part alone would hide the rest of the parent's data.
+            Change::Write(extents) if bulk::is_bulk(&extents) => {
+                let parts = bulk::cut(extents).map(|part| self.apply(object, Change::Write(part), IfAbsent::Create));
+                finish_all(parts).await.map(drop)
+            }
             Change::Write(_) | Change::Provision(_) => self.apply(object, change, IfAbsent::Create).await.map(drop),
             _ if self.exists(object) == Some(false) => Ok(()),
             _ => self.apply(object, change, IfAbsent::Skip).await.map(drop),

@@ -20,7 +20,7 @@ pub fn fit_heap(cache_bytes: u64) {
     #[cfg(not(target_env = "gnu"))]
     let _ = reused_max;
     #[cfg(target_env = "gnu")]
-    for (parameter, bytes) in [(nix::libc::M_MMAP_THRESHOLD, reused_max), (nix::libc::M_TRIM_THRESHOLD, 4 * reused_max)]
+    for (parameter, bytes) in [(nix::libc::M_MMAP_THRESHOLD, reused_max), (nix::libc::M_TRIM_THRESHOLD, 8 * reused_max)]
     {
         // SAFETY: each of these sets one word, and other threads may go by its old value or its new one.
         unsafe { nix::libc::mallopt(parameter, bytes) };
