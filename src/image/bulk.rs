@@ -1,19 +1,19 @@
-//! A large batch for one object goes in several operations at once. The OSD can work on one while the next arrives, and
-//! finds their buffers in its heap, where a whole object's can cost it a fault for each page.
+//! Cuts a large batch for one object into several operations.
 
 use std::collections::BTreeMap;
 
 use crate::disk::{Extent, relative, split, total_bytes};
-use crate::limits::MIB;
+use crate::limits::{KIB, MIB};
 
-const PART_BYTES: u64 = MIB;
+/// The simulation's objects are tiny, and it must see parts fail.
+const PART_BYTES: u64 = if cfg!(test) { 2 * KIB } else { MIB };
 
-/// A single extent may be a client's own write, which stays whole.
+/// A single extent is left whole, since it may be a write that has gone around the cache.
 pub fn is_bulk(extents: &[Extent]) -> bool {
     extents.len() > 1 && total_bytes(extents) > 2 * PART_BYTES
 }
 
-/// The cuts are aligned, so they go through no aligned page of a database.
+/// The cuts are aligned, so they go through no database's page that is aligned in the image.
 pub fn cut(extents: Vec<Extent>) -> impl Iterator<Item = Vec<Extent>> {
     let mut parts = BTreeMap::<u64, Vec<Extent>>::new();
     for extent in extents {
@@ -27,21 +27,21 @@ pub fn cut(extents: Vec<Extent>) -> impl Iterator<Item = Vec<Extent>> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{PART_BYTES as PART, *};
 
     #[test]
     fn cuts_are_aligned_and_keep_every_byte_in_its_place() {
-        let object: Vec<u8> = (0..4 * MIB).map(|offset| (offset % 251) as u8).collect();
+        let object: Vec<u8> = (0..4 * PART).map(|offset| (offset % 251) as u8).collect();
         let extent =
             |start: u64, end: u64| Extent { offset: start, data: object[relative(&(start..end), 0)].to_vec().into() };
-        let extents = vec![extent(7, 512), extent(MIB - 1, 3 * MIB + 1), extent(4 * MIB - 1, 4 * MIB)];
+        let extents = vec![extent(7, 512), extent(PART - 1, 3 * PART + 1), extent(4 * PART - 1, 4 * PART)];
         assert!(is_bulk(&extents));
-        assert!(!is_bulk(&[extent(0, 4 * MIB)]) && !is_bulk(&[extent(0, MIB), extent(MIB, 2 * MIB)]));
+        assert!(!is_bulk(&[extent(0, 4 * PART)]) && !is_bulk(&[extent(0, PART), extent(PART, 2 * PART)]));
         let expected = [
-            vec![extent(7, 512), extent(MIB - 1, MIB)],
-            vec![extent(MIB, 2 * MIB)],
-            vec![extent(2 * MIB, 3 * MIB)],
-            vec![extent(3 * MIB, 3 * MIB + 1), extent(4 * MIB - 1, 4 * MIB)],
+            vec![extent(7, 512), extent(PART - 1, PART)],
+            vec![extent(PART, 2 * PART)],
+            vec![extent(2 * PART, 3 * PART)],
+            vec![extent(3 * PART, 3 * PART + 1), extent(4 * PART - 1, 4 * PART)],
         ];
         assert!(cut(extents).eq(expected));
     }

@@ -197,7 +197,7 @@ impl Image {
         match change {
             _ if self.parent_behind(object).is_some() => self.change_over_parent(object, change).await,
             // Not over a parent, where the first part alone would hide the rest of the parent's data.
-            Change::Write(extents) if bulk::is_bulk(&extents) => {
+            Change::Write(extents) if self.objects.prefers_parts() && bulk::is_bulk(&extents) => {
                 let parts = bulk::cut(extents).map(|part| self.apply(object, Change::Write(part), IfAbsent::Create));
                 finish_all(parts).await.map(drop)
             }

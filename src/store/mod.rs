@@ -103,6 +103,11 @@ pub trait Objects {
     /// Applies a change. False means that the object was absent and still is, which only `Refuse` always reports.
     async fn change(&self, object: u64, change: Change, if_absent: IfAbsent) -> Result<bool>;
 
+    /// Whether a large write is faster in several operations at once.
+    fn prefers_parts(&self) -> bool {
+        false
+    }
+
     /// Whether changes preserve any snapshot.
     fn has_snapshots(&self) -> bool {
         false

@@ -127,6 +127,12 @@ impl Objects for DataObjects {
         Ok(applied.context(|| format!("cannot write {name:?}"))?.is_some())
     }
 
+    /// The OSD can work on one while the next arrives. It also finds their buffers in its heap, where a whole object's
+    /// can cost it a fault for each page.
+    fn prefers_parts(&self) -> bool {
+        true
+    }
+
     fn has_snapshots(&self) -> bool {
         !self.view.borrow().0.ids.is_empty()
     }
