@@ -1,7 +1,8 @@
 //! The write-back cache: a [`Disk`] over a [`Disk`].
 //!
-//! One thread owns all of it. The structures (`dirty`, `clean`, `ahead`, `warmth`, `pace`) are plain code that never waits.
-//! The paths (`read`, `write`, `writeback`, `events`) wait, and never hold the state across an `await`.
+//! One thread owns all of it. The structures (`dirty`, `clean`, `ahead`, `warmth`, `pace`, `rhythm`) are plain code
+//! that never waits. The paths (`read`, `write`, `writeback`, `events`) wait, and never hold the state across an
+//! `await`.
 
 mod ahead;
 mod batch;
@@ -17,6 +18,7 @@ mod page;
 mod policy;
 pub mod probe;
 mod read;
+mod rhythm;
 mod room;
 mod slots;
 mod status;
@@ -47,6 +49,7 @@ use self::dirty::Dirty;
 use self::pace::Pace;
 use self::page::PAGE_BYTES;
 use self::policy::Policy;
+use self::rhythm::Rhythm;
 use self::warmth::Warmth;
 use self::writeback::Traffic;
 use crate::disk::{Clear, Disk, Durability, Events, Extent, Geometry, Run, Sharing, overlap};
@@ -87,6 +90,7 @@ struct State {
     ahead: Ahead,
     warmth: Warmth,
     pace: Pace,
+    rhythm: Rhythm,
     traffic: Traffic,
     policy: Policy,
     sharing: Sharing,
@@ -108,7 +112,7 @@ struct State {
     admitted: usize,
     /// Those among them that take data around the cache.
     direct_writes: usize,
-    /// Flushes have asked for all batches numbered below this.
+    /// Flushes, or one that is foreseen, have asked for all batches numbered below this.
     flushed_before: u64,
     /// How many write-backs have failed, and the latest cause.
     failures: Option<(u64, Error)>,
@@ -148,6 +152,7 @@ impl Cache {
             pace: Pace::new(slots.ceiling().min(dirty_bytes_max / PAGE_BYTES).max(1)),
             dirty: Dirty::new(slots, span_bytes),
             clean: Clean::new(),
+            rhythm: Rhythm::default(),
             traffic: Traffic::default(),
             policy: Policy::new(tuning, Sharing::Yielded),
             sharing: Sharing::Yielded,
@@ -290,6 +295,7 @@ impl Disk for Cache {
     }
 
     async fn flush(&self) -> Result<()> {
+        self.state().rhythm.flush();
         self.flush_answered().await
     }
 

@@ -268,6 +268,24 @@ fn a_steady_writer_does_not_starve_a_flush() {
 }
 
 #[test]
+fn a_flush_is_foreseen_while_it_keeps_its_rhythm() {
+    run_alone(async |rig| {
+        let mut unasked = Vec::new();
+        for writes in [2, 2, 2, 2, 2, 0, 2, 3, 2] {
+            let before = rig.disk.writes.borrow().len();
+            for page in 0..writes {
+                rig.write(page * 8192, 1, 4096).await.unwrap();
+                sleep(Duration::from_millis(50)).await;
+            }
+            unasked.push(rig.disk.writes.borrow()[before..].to_vec());
+            rig.cache.flush().await.unwrap();
+            assert_eq!(rig.dirty_bytes(), 0);
+        }
+        assert_eq!(unasked, [&[][..], &[], &[], &[], &[2], &[], &[2], &[2], &[]]);
+    });
+}
+
+#[test]
 fn fua_waits_only_for_its_own_object() {
     run_alone(async |rig| {
         rig.write(0, 1, 4096).await.unwrap();

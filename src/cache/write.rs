@@ -94,6 +94,9 @@ impl Cache {
             self.work.notify_one();
         }
         drop((ticket, turn, extent));
+        if self.state().rhythm.write() {
+            self.send_answered();
+        }
         for landing in landings {
             landing.await.expect("a batch answers its waiters before it goes")?;
         }
@@ -139,10 +142,16 @@ impl Cache {
 
     /// The same, but the disk below is not asked to flush.
     pub(super) async fn land_answered(&self) -> Result<()> {
+        let barrier = self.send_answered();
+        self.wait(|state| state.dirty.has_landed(barrier)).await
+    }
+
+    /// Makes all batches due, and gives the number that they are below.
+    fn send_answered(&self) -> u64 {
         let barrier = self.state().dirty.barrier();
         self.state().flushed_before = barrier;
         self.work.notify_one();
-        self.wait(|state| state.dirty.has_landed(barrier)).await
+        barrier
     }
 
     /// Stops admitting changes, and makes stable all that were admitted.
