@@ -286,6 +286,25 @@ fn a_flush_is_foreseen_while_it_keeps_its_rhythm() {
 }
 
 #[test]
+fn a_foreseen_flush_fails_if_its_early_write_has() {
+    run_alone(async |rig| {
+        for byte in 1..5 {
+            rig.write(0, byte, 4096).await.unwrap();
+            rig.cache.flush().await.unwrap();
+        }
+        rig.disk.fault.set(Some(Kind::NoSpace));
+        rig.write(0, 5, 4096).await.unwrap();
+        sleep(Duration::from_millis(50)).await;
+        assert_eq!(rig.disk.writes.borrow().len(), 5);
+        rig.write(0, 6, 512).await.unwrap();
+        assert_eq!(rig.cache.flush().await.unwrap_err().kind(), Kind::NoSpace);
+        rig.disk.fault.set(None);
+        rig.cache.flush().await.unwrap();
+        assert_eq!([rig.stable(0), rig.stable(512)], [6, 5]);
+    });
+}
+
+#[test]
 fn fua_waits_only_for_its_own_object() {
     run_alone(async |rig| {
         rig.write(0, 1, 4096).await.unwrap();
