@@ -37,8 +37,8 @@ def state(tmp_path_factory, monkeypatch):
 
 
 def free_port_pair():
-    """Each of pytest's workers has a cluster, and a range of its own to look in."""
-    start = 16800 + 100 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+    """Each of pytest's processes has a cluster, and they look in different ranges."""
+    start = 16800 + 100 * (os.getpid() % 100)
     for port in range(start, start + 100, 2):
         with contextlib.suppress(OSError), socket.socket() as first, socket.socket() as second:
             first.bind(("127.0.0.1", port))

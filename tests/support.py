@@ -15,6 +15,8 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 NBD = os.environ.get("NBD", str(ROOT / "target/release/nbd"))
+# The same program, with the host's librados 16.
+NBD_16 = os.environ.get("NBD_16", NBD)
 KIB, MIB, GIB, TIB = (1 << shift for shift in (10, 20, 30, 40))
 
 

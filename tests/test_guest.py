@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import shutil
 import tempfile
 import uuid
 from pathlib import Path
@@ -13,7 +14,7 @@ from support import NBD, ROOT, rbd, rbd_json, run
 
 KERNELS = {"6.12": "linux-image-6.12-amd64", "6.1": "linux-image-amd64"}
 BOOTS = [("survival.sh", "6.12"), ("callers.sh", "6.12"), ("changes.sh", "6.12"), ("volumes.sh", "6.12"),
-         ("linux-6.12.sh", "6.12"), ("linux-6.1.sh", "6.1"), ("encryption.sh", "6.12")]
+         ("linux-6.12.sh", "6.12"), ("linux-6.1.sh", "6.1"), ("encryption.sh", "6.12"), ("takeover.sh", "6.12")]
 PREFIX = "test"
 # These do not fit in CI's time.
 if os.environ.get("THOROUGH"):
@@ -27,7 +28,7 @@ def guest(command, prepare=lambda out: None, **settings):
     """The files that a command in the guest has left in $OUT."""
     with tempfile.TemporaryDirectory() as out:
         prepare(out)
-        path = f"{Path(NBD).parent}:/usr/sbin:/usr/bin:/sbin:/bin"
+        path = f"{Path(NBD).parent}:{Path(shutil.which('rbd')).parent}:/usr/sbin:/usr/bin:/sbin:/bin"
         try:
             run(ROOT / "scripts/guest", command, cwd=ROOT,
                 env={**os.environ, "PATH": path, "OUT": out, "LIMIT": "840", "CPUS": "1", **settings})
