@@ -139,6 +139,7 @@ impl<'a> Crew<'a> {
             hook,
             state_is_fleeting: *state_is_fleeting,
             mends_socket: timeouts.io.is_zero(),
+            reattach_timeout: Some(timeouts.reattach),
             role,
             lookup,
             device: self.device,

@@ -19,6 +19,7 @@ mod lineage;
 mod link;
 mod orders;
 mod request;
+mod resize;
 mod restart;
 mod socket;
 mod supervisor;

@@ -25,6 +25,9 @@ pub struct Order {
     /// With a request timeout the kernel drops the socket because the user has asked for that, so it is not replaced.
     #[serde(default)]
     pub mends_socket: bool,
+    /// How long the device waits for `attach`. A holder of the first release does not say.
+    #[serde(default)]
+    pub reattach_timeout: Option<Duration>,
     pub role: Role,
     pub lookup: Lookup,
     /// For an heir.

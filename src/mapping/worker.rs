@@ -9,7 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::parent_id;
 use std::path::PathBuf;
 use std::pin::pin;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::BytesMut;
@@ -17,7 +17,7 @@ use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
 use nix::sys::signal::{SigSet, Signal, raise};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
-use tokio::task::{spawn_blocking, spawn_local};
+use tokio::task::spawn_local;
 use tracing::{error, info, warn};
 
 use super::channel::Channel;
@@ -26,16 +26,16 @@ use super::health::{Restarts, waiting};
 use super::hook::Runner;
 use super::label::Label;
 use super::orders::{Command, Ending, Order, Ready, Report, Role};
-use crate::cache::{Cache, Mode, Resize, Slots, Tuning};
+use super::resize::follow_resizes;
+use crate::cache::{Cache, Mode, Slots, Tuning};
 use crate::crypt::{Encryption, has_header};
 use crate::disk::{Disk, Geometry};
 use crate::error::{Context, Error, Kind, Result, bail};
 use crate::image::{Access, Hook, Lookup};
-use crate::kernel::{BLOCK_BYTES, process};
+use crate::kernel::process;
 use crate::log;
 use crate::protocol::Session;
 use crate::server::{Halt, Parting, Socket, Stop, transmit};
-use crate::spec::human_size;
 use crate::stack::{Stack, budget, event_loop};
 
 /// How long a worker that is told to stop may go on opening the image and recovering.
@@ -336,25 +336,5 @@ async fn flush_within(cache: &Cache, time: Duration) -> Result<()> {
     match tokio::time::timeout(time, cache.flush()).await {
         Ok(flushed) => flushed.context(|| "its writes cannot be stored"),
         Err(_) => bail!(TimedOut, "the store did not take its writes within {time:?}"),
-    }
-}
-
-/// Keeps the device as large as the image, which may have been resized while the device had no server.
-async fn follow_resizes(record: Record, disk: Weak<dyn Disk>, mut resizes: UnboundedReceiver<Resize>) {
-    let resize = async |size: u64| {
-        let record = record.clone();
-        match spawn_blocking(move || record.is_connected().then(|| record.device.resize(record.interface, size))).await
-        {
-            Ok(Some(Ok(()))) => info!("resized to {}", human_size(size)),
-            Ok(Some(Err(error))) => warn!("{error}"),
-            Ok(None) | Err(_) => {}
-        }
-    };
-    let size = || disk.upgrade().map(|disk| disk.geometry().size);
-    if let Some(size) = size().filter(|size| record.device.blocks() != Some(size / BLOCK_BYTES)) {
-        resize(size).await;
-    }
-    while let Some((_followed, size)) = resizes.recv().await.zip(size()) {
-        resize(size).await;
     }
 }
