@@ -165,7 +165,14 @@ pub enum Command {
         encrypted: bool,
     },
     #[command(hide = true)]
-    SyncDevice { device: Device },
+    DeviceTask { device: Device, task: String },
+    #[command(hide = true)]
+    UnmapWhenIdle {
+        device: Device,
+        pid: u32,
+        #[command(flatten)]
+        state: StateArgs,
+    },
     #[command(hide = true)]
     Udev { device: Device },
 }

@@ -10,12 +10,12 @@ use super::encryption::EncryptionArgs;
 use super::state::StateArgs;
 use super::store::StoreArgs;
 use super::values::{device_named, seconds};
-use super::{note, output, print};
+use super::{note, output, print, program};
 use crate::error::{Result, bail};
-use crate::kernel::{self, Device, Timeouts, process};
+use crate::kernel::{self, Choice, Device, Timeouts, process};
 use crate::limits::COOKIE_BYTES_MAX;
 use crate::log;
-use crate::mapping::{self, Host, Place, Program, Request, Target, Unmapped};
+use crate::mapping::{self, Host, Place, Program, Request, Target};
 use crate::spec::Spec;
 
 pub const DRAIN_TIME: Duration = Duration::from_secs(60);
@@ -95,7 +95,8 @@ pub struct TargetArgs {
 /// `map`, or with `attach` set that command, forced or not.
 pub fn map(store: StoreArgs, args: MapArgs, attach: Option<bool>) -> Result<()> {
     let place = match (attach, args.device) {
-        (None, device) => Place::New(device),
+        (None, Some(device)) => Place::New(Choice::Exactly(device)),
+        (None, None) => Place::New(if is_the_kubelets_command() { Choice::BelowNbdsMax } else { Choice::Any }),
         (Some(force), Some(device)) => Place::Attach { device, force },
         (Some(_), None) => bail!(Invalid, "must specify device to attach"),
     };
@@ -139,6 +140,13 @@ pub fn map(store: StoreArgs, args: MapArgs, attach: Option<bool>) -> Result<()> 
     }
 }
 
+/// The kubelet's in-tree plugin always begins its command with `rbd-nbd map SPEC --id USER -m MONITORS`.
+fn is_the_kubelets_command() -> bool {
+    let words: Vec<_> = std::env::args_os().collect();
+    let has = |(place, word): (usize, &str)| words.get(place).is_some_and(|given| given == word);
+    [(0, "rbd-nbd"), (1, "map"), (3, "--id"), (5, "-m")].into_iter().all(has)
+}
+
 /// As with rbd-nbd, a log file that cannot be opened keeps no volume from being mapped.
 pub fn usable(log: log::Target) -> log::Target {
     if let log::Target::File(path) = &log
@@ -171,8 +179,12 @@ impl TargetArgs {
 pub fn unmap(store: StoreArgs, args: TargetArgs, force: bool) -> Result<()> {
     let (host, target, patience) = args.resolve(store)?;
     let patience = patience.unwrap_or(if force { FORCED_DRAIN_TIME } else { DRAIN_TIME });
-    let Unmapped { device, loss } = mapping::unmap(&host, &target, force, patience)?;
-    loss.inspect(|loss| note(&format!("{device} is unmapped, but {loss}")));
+    let warning = if program() == "rbd-nbd" && !force {
+        mapping::unmap_or_defer(&host, &target, patience)?
+    } else {
+        mapping::unmap(&host, &target, force, patience)?.warning()
+    };
+    warning.inspect(|warning| note(warning));
     Ok(())
 }
 

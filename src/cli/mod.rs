@@ -152,7 +152,10 @@ fn run(arguments: &[OsString]) -> Result<i32> {
         Command::ManPages { folder } => manual::pages(&folder)?,
         Command::Worker { folder, encrypted } => return mapping::work(folder, encrypted),
         Command::Udev { device } => print(&output::udev(mapping::link_of(device)?))?,
-        Command::SyncDevice { device } => mapping::sync_device(device)?,
+        Command::DeviceTask { device, task } => mapping::run_task(device, &task)?,
+        Command::UnmapWhenIdle { device, pid, state } => {
+            mapping::unmap_when_idle(&state.host(store.without_key()?)?, device, pid, device::DRAIN_TIME)?;
+        }
     }
     Ok(0)
 }

@@ -51,9 +51,6 @@ pub fn device_named(path: &str) -> Result<Device> {
         return path.parse().or_else(|malformed| linked().ok_or(malformed));
     }
     kernel::require_privilege()?;
-    match linked() {
-        // It may have been left behind, and the device be another's by now.
-        Some(device) if mapping::link_of(device)?.is_some_and(|link| link == Path::new(path)) => Ok(device),
-        _ => bail!(NotFound, "{path} is not mapped; see `nbd list-mapped`"),
-    }
+    mapping::device_of(Path::new(path))?
+        .map_or_else(|| bail!(NotFound, "{path} is not mapped; see `nbd list-mapped`"), Ok)
 }

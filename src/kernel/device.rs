@@ -11,7 +11,7 @@ use std::{fmt, io};
 use serde::{Deserialize, Serialize};
 
 use super::netlink::Netlink;
-use super::{APPEARANCE_TIME_MAX, BLOCK_BYTES, Interface, Timeouts, ioctl};
+use super::{APPEARANCE_TIME_MAX, BLOCK_BYTES, Timeouts, ioctl};
 use crate::error::{Context, Error, Kind, Result, bail};
 use crate::system::wait_until;
 
@@ -66,6 +66,16 @@ impl Device {
         self.attribute("ro").is_some_and(|flag| flag == "1")
     }
 
+    /// Undoes `blockdev --setro`, which outlasts a connection. It waits for the device.
+    pub fn make_writable(self) -> Result<()> {
+        ioctl::clear_read_only(self)
+    }
+
+    /// Whether the driver has it, connected or not.
+    pub fn exists(self) -> bool {
+        self.blocks().is_some()
+    }
+
     /// Whether its first server offered FUA.
     pub fn has_fua(self) -> bool {
         self.attribute("queue/fua").is_some_and(|flag| flag == "1")
@@ -86,7 +96,10 @@ impl Device {
         {
             bail!(Unsupported, "{self} was set up by ioctl or has been disconnected, so it takes no server");
         }
-        self.hasten(timeouts.io);
+        if io.is_some() {
+            // Some kernels first wait for the requests in flight, and those wait for our caller's worker.
+            std::thread::spawn(move || self.hasten(timeouts.io));
+        }
         self.cap_dirty_pages();
         Ok(())
     }
@@ -94,7 +107,7 @@ impl Device {
     /// Makes sure that requests which its server leaves unread soon reach the next. False if it can have no next.
     pub fn prepare_for_new_server(self) -> Result<bool> {
         let Some(netlink) = Netlink::open()? else { return Ok(self.cookie().is_some()) };
-        let cleared = netlink.clear_timeout(self).unless(Kind::Invalid).context(|| self)?;
+        let cleared = netlink.set_timeouts(self, Duration::ZERO, None).unless(Kind::Invalid).context(|| self)?;
         Ok(cleared.inspect(|()| self.hasten(Duration::ZERO)).is_some())
     }
 
@@ -124,23 +137,19 @@ impl Device {
         is_claimed(&self.path())
     }
 
-    /// Changes its size. This waits for requests in flight, so it must not run on a thread that serves them.
-    pub fn resize(self, interface: Interface, size: u64) -> Result<()> {
-        match (interface, Netlink::open()?) {
-            (Interface::Netlink, Some(netlink)) => netlink.resize(self, size),
-            _ => ioctl::resize(self, size),
-        }
-        .context(|| format!("cannot resize {self}"))
-    }
-
-    /// Closes its sockets and fails its requests, at once. It neither flushes nor looks for mounts.
+    /// Closes its sockets and fails its requests. It neither flushes nor looks for mounts, but waits while a socket is full.
     pub fn disconnect(self) -> Result<()> {
-        self.relax();
+        let pid = self.pid();
         match Netlink::open()? {
             Some(netlink) => netlink.disconnect(self),
             None => ioctl::disconnect(self),
         }
-        .context(|| format!("cannot disconnect {self}"))
+        .context(|| format!("cannot disconnect {self}"))?;
+        // It looks connected until its last close, and may be another's afterwards.
+        if self.pid().is_none_or(|now| Some(now) == pid) {
+            self.relax();
+        }
+        Ok(())
     }
 }
 

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use rustix::thread::{CapabilitySet, capabilities};
 
-use crate::error::{Result, bail};
+use crate::error::{Context, Result, bail};
 use crate::system::tool;
 
 /// As rbd-nbd loads it. The driver's own default of 16 would hide partitions that users have.
@@ -19,6 +19,13 @@ pub fn require_privilege() -> Result<()> {
     Ok(())
 }
 
+/// How many devices the driver has started with.
+pub(super) fn nbds_max() -> Result<u32> {
+    const PATH: &str = "/sys/module/nbd/parameters/nbds_max";
+    let text = std::fs::read_to_string(PATH).context(|| PATH)?;
+    text.trim_end().parse().or_else(|_| bail!(Invalid, "{PATH} holds {text:?}"))
+}
+
 /// Loads a kernel module unless it is there. True if this call loaded it.
 pub fn load_module(name: &str, parameters: &[String]) -> Result<bool> {
     if Path::new("/sys/module").join(name).exists() {
@@ -29,8 +36,10 @@ pub fn load_module(name: &str, parameters: &[String]) -> Result<bool> {
 
 /// Loads the `nbd` driver unless it is there. True if this call loaded it, and so the numbers have taken effect.
 pub fn require_driver(devices: Option<u32>, partitions: Option<u8>) -> Result<bool> {
-    let mut parameters = vec![format!("max_part={}", partitions.unwrap_or(PARTITIONS))];
-    parameters.extend(devices.map(|devices| format!("nbds_max={devices}")));
+    let numbers = [("max_part", partitions.unwrap_or(PARTITIONS).into()), ("nbds_max", devices.unwrap_or(0))];
+    // As for rbd-nbd, zero stands for the driver's default.
+    let given = numbers.iter().filter(|(_, number)| *number > 0);
+    let parameters: Vec<_> = given.map(|(name, number)| format!("{name}={number}")).collect();
     load_module("nbd", &parameters).or_else(|cause| {
         bail!(
             Unsupported,

@@ -1,9 +1,10 @@
-//! The driver's older interface.
+//! The driver's older interface, and the block layer's requests.
 
 #![allow(unsafe_code)]
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
+use std::path::Path;
 
 use nix::errno::Errno;
 use nix::{libc, request_code_none};
@@ -39,9 +40,9 @@ fn open(device: Device) -> Result<File> {
 pub(super) struct Session(File);
 
 impl Session {
-    pub fn open(setup: Setup) -> Result<(Device, Self)> {
+    pub fn open(setup: Setup, candidates: Option<Vec<Device>>) -> Result<(Device, Self)> {
         let existing = (0..).map(Device).take_while(|device| device.attribute("size").is_some());
-        let candidates: Vec<Device> = setup.device.map_or_else(|| existing.collect(), |device| vec![device]);
+        let candidates = candidates.unwrap_or_else(|| existing.collect());
         for device in candidates.into_iter().filter(|device| device.pid().is_none()) {
             let node = open(device)?;
             // Another process may be setting it up right now.
@@ -68,4 +69,18 @@ pub(super) fn resize(device: Device, size: u64) -> Result<()> {
 
 pub(super) fn disconnect(device: Device) -> Result<()> {
     ioctl(&open(device)?, Request::Disconnect, 0)
+}
+
+pub(super) fn flush_buffers(node: &Path) -> Result<()> {
+    let node = File::open(node)?;
+    // SAFETY: there is no safe wrapper for BLKFLSBUF, which takes no argument.
+    let code = unsafe { libc::ioctl(node.as_raw_fd(), request_code_none!(0x12, 97), 0) };
+    Ok(Errno::result(code).map(drop)?)
+}
+
+pub(super) fn clear_read_only(device: Device) -> Result<()> {
+    let (node, is_read_only): (_, libc::c_int) = (open(device)?, 0);
+    // SAFETY: there is no safe wrapper for BLKROSET, which reads one int during the call.
+    let code = unsafe { libc::ioctl(node.as_raw_fd(), request_code_none!(0x12, 93), &raw const is_read_only) };
+    Ok(Errno::result(code).map(drop)?)
 }

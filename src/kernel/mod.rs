@@ -6,15 +6,19 @@ mod driver;
 mod ioctl;
 mod netlink;
 pub mod process;
+mod resize;
 mod tuning;
+mod users;
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use connection::{Connection, Setup};
+pub use connection::{Choice, Connection, Setup};
 pub use device::{Device, is_claimed};
 pub use driver::{load_module, require_driver, require_privilege};
+pub use resize::Resize;
+pub use tuning::{DISCARD_LIMIT_MAX, RESIZE_TIMEOUT_MIN};
 
 /// Existing partition tables and file systems depend on it.
 pub const BLOCK_BYTES: u64 = 512;

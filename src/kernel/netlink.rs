@@ -56,12 +56,14 @@ fn nested(kind: u16, inner: &Attribute) -> Result<Attribute> {
     attribute(kind, Buffer::new())?.nest(inner).map_err(broken)
 }
 
+fn timeouts(io: Option<Duration>, reattach: Option<Duration>) -> Result<Vec<Attribute>> {
+    let times = [(TIMEOUT, io), (DEAD_CONN_TIMEOUT, reattach)];
+    times.into_iter().filter_map(|(kind, time)| Some(attribute(kind, time?.as_secs()))).collect()
+}
+
 fn server(socket: &OwnedFd, io: Option<Duration>, reattach: Duration) -> Result<Vec<Attribute>> {
-    let mut attributes = vec![
-        attribute(DEAD_CONN_TIMEOUT, reattach.as_secs())?,
-        nested(SOCKETS, &nested(SOCKET_ITEM, &attribute(SOCKET_FD, socket.as_raw_fd() as u32)?)?)?,
-    ];
-    attributes.extend(io.map(|io| attribute(TIMEOUT, io.as_secs())).transpose()?);
+    let mut attributes = timeouts(io, Some(reattach))?;
+    attributes.push(nested(SOCKETS, &nested(SOCKET_ITEM, &attribute(SOCKET_FD, socket.as_raw_fd() as u32)?)?)?);
     Ok(attributes)
 }
 
@@ -99,7 +101,7 @@ impl Netlink {
         }
     }
 
-    pub fn connect(&self, setup: &Setup) -> Result<Device> {
+    pub fn connect(&self, setup: &Setup, device: Option<Device>) -> Result<Device> {
         let mut attributes = server(&setup.socket, Some(setup.timeouts.io), setup.timeouts.reattach)?;
         attributes.extend([
             attribute(SIZE_BYTES, setup.size)?,
@@ -107,7 +109,7 @@ impl Netlink {
             attribute(SERVER_FLAGS, u64::from(setup.flags))?,
             attribute(BACKEND_IDENTIFIER, setup.cookie)?,
         ]);
-        attributes.extend(setup.device.map(|device| attribute(INDEX, device.0)).transpose()?);
+        attributes.extend(device.map(|device| attribute(INDEX, device.0)).transpose()?);
         let Some(reply) = self.call(CONNECT, attributes)? else { bail!(Io, "the kernel did not name the device") };
         reply.attrs().get_attr_handle().get_attr_payload_as(INDEX).map(Device).map_err(broken)
     }
@@ -135,12 +137,15 @@ impl Netlink {
         self.reconfigure(device, server(socket, io, reattach)?)
     }
 
-    pub fn clear_timeout(&self, device: Device) -> Result<()> {
-        self.reconfigure(device, vec![attribute(TIMEOUT, 0u64)?])
+    pub fn set_timeouts(&self, device: Device, io: Duration, reattach: Option<Duration>) -> Result<()> {
+        self.reconfigure(device, timeouts(Some(io), reattach)?)
     }
 
-    pub fn resize(&self, device: Device, size: u64) -> Result<()> {
-        self.reconfigure(device, vec![attribute(SIZE_BYTES, size)?])
+    /// The timeouts take effect once the size has.
+    pub fn resize(&self, device: Device, size: u64, io: Option<Duration>, reattach: Option<Duration>) -> Result<()> {
+        let mut attributes = timeouts(io, reattach)?;
+        attributes.push(attribute(SIZE_BYTES, size)?);
+        self.reconfigure(device, attributes)
     }
 
     pub fn disconnect(&self, device: Device) -> Result<()> {

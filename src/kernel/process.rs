@@ -3,14 +3,18 @@
 use std::ffi::{CString, OsString};
 use std::fmt::Display;
 use std::fs::{self, File};
+use std::net::Shutdown;
 use std::ops::Range;
 use std::os::fd::RawFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use nix::unistd::{close, setsid};
+use rustix::io::ioctl_fionread;
 use rustix::mm::{MlockAllFlags, mlockall};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use crate::error::{Context, Result, bail};
 
@@ -40,6 +44,26 @@ pub fn any_has_open(node: &Path, except: Option<u32>) -> Result<bool> {
             .any(|number| fs::read_link(format!("/proc/{pid}/fd/{number}")).is_ok_and(|file| file == node))
     };
     Ok(all()?.into_iter().filter(|pid| Some(*pid) != except).any(has_it))
+}
+
+/// Shuts down those Unix sockets of a process in which a page or more of input is waiting. It needs Linux 5.6.
+pub fn shut_down_unread_sockets(pid: u32) -> Result<()> {
+    const UNREAD_BYTES_MIN: u64 = 4096;
+    let Some(id) = Pid::from_raw(pid as i32) else { bail!(Invalid, "{pid} is no process") };
+    let process = pidfd_open(id, PidfdFlags::empty()).map_err(std::io::Error::from)?;
+    for number in numbers_in(&format!("/proc/{pid}/fd"))? {
+        // Closing a copy of any other file could wait for its file system.
+        let is_socket = fs::read_link(format!("/proc/{pid}/fd/{number}"))
+            .is_ok_and(|file| file.as_os_str().as_encoded_bytes().starts_with(b"socket:"));
+        let copy = is_socket.then(|| pidfd_getfd(&process, number as RawFd, PidfdGetfdFlags::empty()));
+        if let Some(Ok(socket)) = copy.map(|copy| copy.map(UnixStream::from))
+            && socket.peer_addr().is_ok()
+            && ioctl_fionread(&socket).is_ok_and(|bytes| bytes >= UNREAD_BYTES_MIN)
+        {
+            socket.shutdown(Shutdown::Both)?;
+        }
+    }
+    Ok(())
 }
 
 fn numbers_in(folder: &str) -> Result<Vec<u32>> {

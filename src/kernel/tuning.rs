@@ -7,23 +7,45 @@ use tracing::warn;
 
 use super::netlink::Netlink;
 use super::{APPEARANCE_TIME_MAX, Device, UDEV_TIME_MAX};
+use crate::error::Result;
+use crate::limits::MIB;
 use crate::system::wait_until;
 
 /// The kernel sends a request again, after the death of the server that had it, only when the request's timer fires.
-/// With no timeout that timer does nothing else but log. These are its usual period and ours, in milliseconds.
-const USUAL_TIMER: &str = "30000";
-const SHORT_TIMER: &str = "2000";
+/// With no timeout that timer does nothing else but log. These are its usual period and ours.
+const USUAL_TIMER: Duration = Duration::from_secs(30);
+const SHORT_TIMER: Duration = Duration::from_secs(2);
+const TIMER: &str = "queue/io_timeout";
 /// How much of the memory that can be dirty, in percent, may wait for one device.
 const DIRTY_PERCENT_MAX: u32 = 40;
+/// The shortest timeout of requests while the driver changes a device's size.
+pub const RESIZE_TIMEOUT_MIN: Duration = Duration::from_secs(60);
+/// No limit that we set for discards is larger.
+pub const DISCARD_LIMIT_MAX: u64 = 32 * MIB;
 
 impl Device {
-    /// Shortens the timer of a device that has no timeout. With several sockets, or on a kernel too old for cookies,
-    /// the timer may drop a socket all the same, and is left alone.
-    pub(super) fn hasten(self, timeout: Duration) {
-        if timeout.is_zero() && self.cookie().is_some() && self.attribute("mq/1/nr_tags").is_none() {
-            // A container's sysfs may be read-only. A change of server then merely takes longer.
-            let _ = fs::write(self.sysfs("queue/io_timeout"), SHORT_TIMER);
+    /// Sets the timer for the next requests of a device that has no timeout. False if it cannot. With several sockets, or
+    /// on a kernel too old for cookies, the timer may drop a socket all the same. A container's sysfs may be read-only.
+    pub fn set_timer(self, period: Duration) -> bool {
+        self.cookie().is_some()
+            && self.attribute("mq/1/nr_tags").is_none()
+            && fs::write(self.sysfs(TIMER), period.as_millis().to_string()).is_ok()
+    }
+
+    fn has_timer(self, period: Duration) -> bool {
+        self.attribute(TIMER) == Some(period.as_millis().to_string())
+    }
+
+    /// Shortens the timer if the device has no timeout. Where that fails, a change of server merely takes longer.
+    pub fn hasten(self, timeout: Duration) {
+        if timeout.is_zero() {
+            self.set_timer(SHORT_TIMER);
         }
+    }
+
+    /// Has the kernel cut discards into requests of this size. It waits for the requests in flight.
+    pub fn limit_discards(self, bytes: u64) -> Result<()> {
+        Ok(fs::write(self.sysfs("queue/discard_max_bytes"), bytes.to_string())?)
     }
 
     /// Where `vm.dirty_ratio` lets dirty pages take most of the memory, none may be left for the server and the network
@@ -46,7 +68,7 @@ impl Device {
     }
 
     pub(super) fn is_hastened(self) -> bool {
-        self.attribute("queue/io_timeout").is_some_and(|period| period == SHORT_TIMER)
+        self.has_timer(SHORT_TIMER)
     }
 
     /// The kernel would leave the short timer and the cap to the device's next user.
@@ -55,21 +77,26 @@ impl Device {
             let _ = fs::write(self.sysfs("bdi/max_ratio"), "100")
                 .and_then(|()| fs::write(self.sysfs("bdi/strict_limit"), "0"));
         }
-        if self.is_hastened() {
-            let _ = fs::write(self.sysfs("queue/io_timeout"), USUAL_TIMER);
+        if self.is_hastened() || self.has_timer(RESIZE_TIMEOUT_MIN) {
+            let _ = fs::write(self.sysfs(TIMER), USUAL_TIMER.as_millis().to_string());
         }
     }
 
     /// Leaves a device that has been disconnected as its next server expects it, unless somebody has it open.
     ///
-    /// Linux 6.12 goes on sending WRITE_ZEROES once any server has offered it, and rbd-nbd quits when it gets one.
-    /// Only a new device forgets. The number must not stay vacant, since rbd-nbd lists nothing past a gap.
+    /// Linux 6.12 and later go on sending WRITE_ZEROES once any server has offered it, and rbd-nbd quits when it gets
+    /// one. Only a new device forgets that, and with it a limit for discards. The number must not stay vacant, since
+    /// rbd-nbd lists nothing past a gap.
     pub fn tidy(self) {
         if self.pid().is_some() {
             return;
         }
         self.relax();
-        let remembers = || self.attribute("queue/write_zeroes_max_bytes").map(|bytes| bytes != "0");
+        let limit = |name| self.attribute(name)?.parse::<u64>().ok();
+        let remembers = || {
+            let limits_discards = matches!(limit("queue/discard_max_bytes")?, 1..=DISCARD_LIMIT_MAX);
+            Some(limit("queue/write_zeroes_max_bytes")? > 0 || limits_discards)
+        };
         let Some(Ok(Some(netlink))) = (remembers() == Some(true)).then(Netlink::open) else { return };
         // udev opens a device for a moment after each change.
         if wait_until(UDEV_TIME_MAX, || self.pid().is_some() || netlink.make_or_remove(self, true).is_ok()) {

@@ -38,6 +38,8 @@ pub(super) struct Vacancy {
     pub lookup: Lookup,
     /// Of the key that it was decrypted with, if we have mapped it.
     key_fingerprint: Option<String>,
+    /// Whether it was mapped read-only, and so stays that whatever the caller says.
+    pub read_only: bool,
     pub force: bool,
 }
 
@@ -80,6 +82,12 @@ impl Vacancy {
         let clients = label.as_ref().map(|label| label.clients.clone()).unwrap_or_default();
         let subject = record.map(|record| record.subject).or(label.map(|label| label.subject));
         let key_fingerprint = subject.as_ref().and_then(|subject| subject.key_fingerprint.clone());
+        // `blockdev --setro` makes a writable mapping look read-only too.
+        let looks_read_only = || {
+            let is_clean = folder.as_ref().is_none_or(|folder| matches!(folder.dirty_bytes(), Ok(0)));
+            device.is_read_only() && is_clean && !device.has_fua()
+        };
+        let read_only = subject.as_ref().and_then(|subject| subject.read_only).unwrap_or_else(looks_read_only);
         let lookup = match subject {
             Some(Subject { identity: Some(identity), spec: shown, .. }) => Lookup::Expecting(identity, shown.into()),
             Some(Subject { spec: shown, .. }) if shown != *spec => {
@@ -87,7 +95,7 @@ impl Vacancy {
             }
             _ => Lookup::ByName,
         };
-        Ok(Self { device, folder: folder.zip(lock), clients, lookup, key_fingerprint, force })
+        Ok(Self { device, folder: folder.zip(lock), clients, lookup, key_fingerprint, read_only, force })
     }
 
     /// Refuses an image that is not decrypted as it was. If nothing better shows that it is the device's own, its size must.

@@ -79,6 +79,8 @@ pub struct Crew<'a> {
     deferred: VecDeque<Event>,
     /// Once it is known.
     pub device: Option<Device>,
+    /// The device takes no writes, whatever the request says.
+    pub read_only: bool,
     /// A signal has told us to end.
     pub stopping: bool,
 }
@@ -104,6 +106,7 @@ impl<'a> Crew<'a> {
             events,
             deferred: VecDeque::new(),
             device: None,
+            read_only: false,
             stopping: false,
         })
     }
@@ -129,6 +132,9 @@ impl<'a> Crew<'a> {
 
         let Request { config, log, hook, state_is_fleeting, timeouts, .. } = self.request;
         let (mut config, log, hook) = (config.clone(), log.clone(), hook.clone());
+        if self.read_only {
+            (config.read_only, config.exclusive) = (true, false);
+        }
         if let Store::Ceph(options) = &mut config.store {
             // The device's requests wait through an outage, so its new server must too.
             options.waits_for_osds = matches!(role, Role::Heir { .. });

@@ -42,6 +42,9 @@ pub struct Subject {
     /// Set if the device shows the plain text of an encrypted image.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key_fingerprint: Option<String>,
+    /// Whether it was mapped read-only. Unknown for the mappings of rbd-nbd and of the first release.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub read_only: Option<bool>,
 }
 
 /// What a mapping is. It is written whenever the device has got a worker.
@@ -154,7 +157,8 @@ impl Folder {
 
     /// Whether `pid` is this mapping's worker. In another pid namespace its number is somebody else's.
     pub fn is_worker(&self, pid: u32) -> bool {
-        process::command_line(pid).iter().any(|word| Path::new(word).file_name() == self.0.file_name())
+        matches!(&process::command_line(pid)[..], [_, command, folder, ..]
+            if command == "worker" && Path::new(folder).file_name() == self.0.file_name())
     }
 
     pub fn has_worker(&self) -> bool {

@@ -3,6 +3,7 @@
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::thread;
+use std::time::Duration;
 
 use nix::sys::signal::{SigSet, Signal};
 use tracing::warn;
@@ -14,13 +15,17 @@ use super::folder::{Folder, Record, Subject};
 use super::orders::{Command, Ready, Role};
 use super::request::{Place, Request};
 use super::supervisor::Supervisor;
+use super::task::Task;
 use super::{HOLDER_VARIABLE, link, socket, systemd};
 use crate::error::{Result, bail};
 use crate::image::Lookup;
-use crate::kernel::{BLOCK_BYTES, Connection, Device, Interface, Setup, process};
+use crate::kernel::{BLOCK_BYTES, Choice, Connection, DISCARD_LIMIT_MAX, Device, Interface, Setup, process};
+use crate::limits::MIB;
 use crate::log;
 use crate::protocol::Export;
 use crate::stack::Config;
+
+const TASK_TIME_MAX: Duration = Duration::from_secs(30);
 
 /// Makes this process the holder, on its main thread, until the mapping ends. `announce` is told the device once that
 /// can be used.
@@ -42,12 +47,14 @@ pub fn hold(request: &Request, announce: &(dyn Fn(Device) -> Result<()> + Sync))
         _ => folder.mark_ending(false)?,
     }
     if std::env::var_os(HOLDER_VARIABLE).is_some() {
-        let left = systemd::leave_service(&folder, &request.config.spec);
+        let name = folder.0.file_name().unwrap_or_default().to_string_lossy();
+        let left = systemd::leave_service(&name, &format!("nbd mapping of {}", request.config.spec));
         left.unwrap_or_else(|error| warn!("the mapping will end with the service that started it: {error}"));
     }
-    let held = Crew::new(request, &folder).and_then(|crew| match &vacancy {
-        Some(vacancy) => take_over(request, &folder, crew, vacancy, announce),
-        None => connect(request, &folder, crew, announce),
+    let held = Crew::new(request, &folder).and_then(|crew| match (&vacancy, request.place) {
+        (Some(vacancy), _) => take_over(request, &folder, crew, vacancy, announce),
+        (None, Place::New(device)) => connect(request, &folder, crew, device, announce),
+        (None, Place::Attach { .. }) => unreachable!("its device has been claimed"),
     });
     if is_new && matches!(folder.record(), Ok(None)) {
         folder.remove()?;
@@ -68,7 +75,28 @@ fn start(crew: &mut Crew, folder: &Folder, worker: &mut Worker, record: &Record)
     folder.write_record(record)?;
     worker.tell(&Command::Serve(record.clone().into()));
     crew.answer(worker)?.or_else(|status| bail!(Io, "the worker ended at once ({status}); see the log"))?;
-    link::publish(record.device).unwrap_or_else(|error| warn!("{error}"));
+    Ok(())
+}
+
+/// Changes what can be changed only once a new device is being served.
+fn configure(request: &Request, record: &Record) -> Result<()> {
+    let (device, Subject { read_only, key_fingerprint, .. }) = (record.device, &record.subject);
+    if *read_only == Some(true) {
+        return Ok(());
+    }
+    if device.is_read_only() {
+        Task::MakeWritable.run(device, TASK_TIME_MAX)?;
+        if device.is_read_only() {
+            bail!(ReadOnly, "{device} has been left read-only; `blockdev --setrw {device}` undoes that");
+        }
+    }
+    if request.trim && !request.timeouts.io.is_zero() {
+        // The kernel starts the timers of 128 requests at once. To discard an encrypted range is to write it.
+        let bytes = if key_fingerprint.is_some() { MIB } else { DISCARD_LIMIT_MAX };
+        if Task::LimitDiscards(bytes).run(device, TASK_TIME_MAX)? == Some(false) {
+            warn!("cannot limit the size of discards in sysfs, so a large one may outlast --io-timeout");
+        }
+    }
     Ok(())
 }
 
@@ -86,6 +114,7 @@ fn describe(
         store: store.directory().map(Into::into),
         identity: Some(ready.identity),
         key_fingerprint: ready.key.map(|key| key.fingerprint),
+        read_only: Some(ready.read_only),
     };
     let (cookie, holder_pid) = (device.cookie().unwrap_or_default(), std::process::id());
     Record { subject, device, interface, cookie, pid, holder_pid, worker_pid: worker.pid() }
@@ -96,6 +125,7 @@ fn connect(
     request: &Request,
     folder: &Folder,
     mut crew: Crew,
+    device: Choice,
     announce: &(dyn Fn(Device) -> Result<()> + Sync),
 ) -> Result<()> {
     let (kernels, socket) = socket::pair()?;
@@ -105,8 +135,13 @@ fn connect(
         if size < BLOCK_BYTES {
             bail!(Invalid, "the image is smaller than one {BLOCK_BYTES}-byte block");
         }
-        let device = if let Place::New(device) = request.place { device } else { None };
-        let (flags, timeouts) = (Export { size, read_only }.kernel_flags(request.trim), request.timeouts);
+        let Request { trim, timeouts, .. } = *request;
+        // One WRITE_ZEROES may free space, or write 4 GiB under a single timer. Without it the kernel sends plain writes.
+        let zeroes = trim && timeouts.io.is_zero();
+        if !zeroes {
+            Device::all()?.into_iter().for_each(Device::tidy);
+        }
+        let flags = Export { size, read_only }.kernel_flags(trim, zeroes);
         let cookie = &request.cookie.clone().unwrap_or_else(|| Uuid::new_v4().to_string());
         link::sweep_all().unwrap_or_else(|error| warn!("{error}"));
         Connection::open(Setup { device, socket: kernels.into(), size, flags, cookie, timeouts })
@@ -122,7 +157,10 @@ fn connect(
     let supervise = move || {
         let started = device.wait_until_ready(Some(size)).and_then(|pid| {
             let record = describe(request, ready, device, interface, pid, &worker);
-            start(&mut crew, folder, &mut worker, &record).and_then(|()| announce(device)).map(|()| record)
+            start(&mut crew, folder, &mut worker, &record)?;
+            configure(request, &record)?;
+            link::publish(device, &socket);
+            announce(device).map(|()| record)
         });
         match started {
             Ok(record) => Supervisor { request, folder, crew, record, socket, deaths: 0 }.run(worker),
@@ -150,8 +188,8 @@ fn take_over(
     vacancy: &Vacancy,
     announce: &dyn Fn(Device) -> Result<()>,
 ) -> Result<()> {
-    let Vacancy { device, force, .. } = *vacancy;
-    crew.device = Some(device);
+    let Vacancy { device, force, read_only, .. } = *vacancy;
+    (crew.device, crew.read_only) = (Some(device), read_only);
     // This shows that there is no other server before we touch the image, and stops the kernel's countdown.
     let socket = socket::reconnect(device, request.timeouts)?;
     let started =
@@ -172,6 +210,7 @@ fn take_over(
         });
     match started {
         Ok((worker, record, size)) => {
+            link::publish(device, &socket);
             // The worker is resizing the device if need be. A caller that has gone will look for it if it comes back.
             let _ = (device.wait_until_ready(Some(size)), announce(device));
             Supervisor { request, folder, crew, record, socket, deaths: 0 }.run(worker)

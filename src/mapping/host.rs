@@ -67,7 +67,7 @@ pub(super) enum Owner {
 }
 
 impl Mapping {
-    fn is_connected(&self) -> bool {
+    pub(super) fn is_connected(&self) -> bool {
         !matches!(&self.owner, Owner::Ours(_, record) if !record.is_connected())
     }
 
@@ -86,6 +86,17 @@ impl Mapping {
             Owner::Ours(folder, _) => folder.has_process(),
             Owner::Process(pid) => process::is_alive(*pid),
             Owner::Unknown => false,
+        }
+    }
+
+    /// Those of its processes that have the device's socket, as our pid namespace numbers them.
+    pub(super) fn processes(&self) -> Vec<u32> {
+        match &self.owner {
+            Owner::Ours(folder, _) => {
+                process::all().unwrap_or_default().into_iter().filter(|pid| folder.is_worker(*pid)).collect()
+            }
+            Owner::Process(pid) => vec![*pid],
+            Owner::Unknown => Vec::new(),
         }
     }
 
@@ -142,7 +153,8 @@ impl Host {
             if let Some((pid, spec)) = self.server(device, first)? {
                 mappings.retain(|mapping| !is_ours(mapping));
                 let subject = labelled.filter(|subject| subject.spec == spec);
-                let subject = subject.or(Some(Subject { spec, store: None, identity: None, key_fingerprint: None }));
+                let named = Subject { spec, store: None, identity: None, key_fingerprint: None, read_only: None };
+                let subject = subject.or(Some(named));
                 mappings.push(Mapping { device, subject, owner: Owner::Process(pid) });
             } else if !mappings.iter().any(is_ours) {
                 mappings.push(Mapping { device, subject: labelled, owner: Owner::Unknown });
@@ -162,10 +174,11 @@ impl Host {
                 mapping.subject.as_ref().is_some_and(is_it) && device.is_none_or(|device| device == mapping.device)
             }
         });
-        // A mapping that has lost its device and is still draining must not hide the present one.
-        if found.iter().any(Mapping::is_connected) {
-            found.retain(Mapping::is_connected);
+        // Only those that `list-mapped` shows can be ambiguous. The others come one after another once those are gone.
+        if found.iter().any(|mapping| mapping.server().is_some()) {
+            found.retain(|mapping| mapping.server().is_some());
         } else {
+            found.sort_by_key(|mapping| !mapping.is_connected());
             found.truncate(1);
         }
         let name = match target {

@@ -2,12 +2,25 @@
 //!
 //! We make the links ourselves, so that they need no udev. A link is true while the device's label says so, and each
 //! change here first removes those that are not.
+//!
+//! Another program can give the device to another image when no process of ours is left to remove the link. So a link
+//! leads through the `/proc` folder of a thread that ends when the device's socket closes or its process dies, as in
+//! `/proc/70/task/75/../../../../dev/nbd0`. From then on it leads nowhere.
 
 use std::fs::{self, File};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{OpenOptionsExt, symlink};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc::channel;
+use std::thread;
 use std::time::Duration;
 
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use tracing::warn;
+
+use super::folder::Record;
 use super::label::Label;
 use crate::error::{Context, Kind, Result, bail};
 use crate::kernel::Device;
@@ -17,6 +30,7 @@ use crate::system::wait_until;
 pub const LINKS: &str = "/dev/nbd-rbd";
 /// No pool has this name. The folder itself would not do, since any user could lock that.
 const LOCK_FILE: &str = ".@lock";
+const DRAFT_FILE: &str = ".@new";
 const LOCK_TIME_MAX: Duration = Duration::from_secs(5);
 
 /// The link that a device should have.
@@ -30,7 +44,23 @@ fn path_for(device: Device) -> Result<PathBuf> {
 }
 
 fn target(link: &Path) -> Option<Device> {
-    fs::read_link(link).ok()?.to_str()?.parse().ok()
+    Path::new("/dev").join(fs::read_link(link).ok()?.file_name()?).to_str()?.parse().ok()
+}
+
+fn wait_for_close(socket: BorrowedFd) {
+    // A hang-up is reported without being asked for.
+    while poll(&mut [PollFd::new(socket, PollFlags::empty())], PollTimeout::NONE) == Err(Errno::EINTR) {}
+}
+
+/// A path to the device's node that can be followed only until this socket closes or this process ends.
+fn path_while_open(device: Device, socket: &UnixStream) -> Result<PathBuf> {
+    let (socket, (sender, receiver)) = (socket.try_clone()?, channel());
+    thread::spawn(move || {
+        let _ = sender.send(fs::read_link("/proc/thread-self"));
+        wait_for_close(socket.as_fd());
+    });
+    let folder = receiver.recv().expect("a panic aborts").context(|| "/proc/thread-self")?;
+    Ok(format!("/proc/{}/../../../..{device}", folder.display()).into())
 }
 
 fn sweep(folder: &Path, leaving: Option<Device>) -> Result<()> {
@@ -58,27 +88,38 @@ fn enter(leaving: Option<Device>) -> Result<File> {
     sweep(Path::new(LINKS), leaving).map(|()| lock)
 }
 
-/// Gives a labelled device its link. Of two mappings with the same SPEC, the first keeps it.
-pub(super) fn publish(device: Device) -> Result<()> {
+/// Gives a labelled device its link, for as long as `socket` is open. Of two mappings with the same SPEC, the first keeps it.
+pub(super) fn publish(device: Device, socket: &UnixStream) {
     let published = || {
         fs::create_dir_all(LINKS)?;
-        let (_lock, path) = (enter(None)?, path_for(device)?);
-        match target(&path) {
-            Some(other) if other != device => bail!(Exists, "{other} has {} already", path.display()),
-            Some(_) => {}
-            None => {
-                let made =
-                    path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| symlink(device.path(), &path));
-                made.context(|| path.display())?;
-            }
+        let (_lock, path, draft) = (enter(None)?, path_for(device)?, Path::new(LINKS).join(DRAFT_FILE));
+        let previous = target(&path);
+        if let Some(other) = previous.filter(|other| *other != device) {
+            bail!(Exists, "{other} has {} already", path.display());
         }
-        device.announce_change();
+        symlink(path_while_open(device, socket)?, &draft)?;
+        let made = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::rename(&draft, &path));
+        made.context(|| path.display())?;
+        if previous.is_none() {
+            device.announce_change();
+        }
         Ok(())
     };
-    published().context(|| format!("{device} gets no link"))
+    published().unwrap_or_else(|error| warn!("{device} gets no link: {error}"));
 }
 
-/// Removes the link of a device that is about to be disconnected. It will look connected until its last close.
+/// For a worker, which goes on serving if its holder dies. Its standard input is the channel to the holder.
+pub(super) fn publish_after_holder(record: Record, socket: UnixStream) {
+    let span = tracing::Span::current();
+    thread::spawn(move || {
+        wait_for_close(std::io::stdin().as_fd());
+        if record.is_connected() {
+            span.in_scope(|| publish(record.device, &socket));
+        }
+    });
+}
+
+/// Removes the link of a device that has been disconnected. It looks connected until its last close.
 pub(super) fn withdraw(device: Device) -> Result<()> {
     enter(Some(device)).unless(Kind::NotFound).map(drop).context(|| format!("cannot remove the link to {device}"))
 }
@@ -96,10 +137,16 @@ pub(super) fn tidy(device: Device) {
     }
 }
 
-/// The device's link, if it has one. udev asks after each change, so a link also goes if another program takes the device.
+/// The device's link, if it has one. udev asks after each change.
 pub fn link_of(device: Device) -> Result<Option<PathBuf>> {
     let _lock = enter(None).unless(Kind::NotFound)?;
     Ok(path_for(device).ok().filter(|path| target(path) == Some(device)))
+}
+
+/// The device that has this link, even if that has no server and the link cannot be followed.
+pub fn device_of(link: &Path) -> Result<Option<Device>> {
+    let _lock = enter(None).unless(Kind::NotFound)?;
+    Ok(target(link))
 }
 
 /// What the user must know if the link of the device's SPEC leads to other data.

@@ -8,6 +8,8 @@
 mod attach;
 mod channel;
 mod crew;
+mod deferred;
+mod disconnect;
 mod folder;
 mod health;
 mod holder;
@@ -24,20 +26,23 @@ mod restart;
 mod socket;
 mod supervisor;
 mod systemd;
+mod task;
 mod unmap;
 mod worker;
 
 pub use attach::check_vacant;
+pub use deferred::unmap_when_idle;
 pub use folder::{StateDir, advise};
 pub use health::Restarts;
 pub use holder::hold;
 pub use hook::Program;
 pub use host::{Host, Invocation, Mapping, Target};
 pub use launch::{hold_if_asked, map, map_on_behalf};
-pub use link::{LINKS, link_of, misleading_link};
+pub use link::{LINKS, device_of, link_of, misleading_link};
 pub use request::{Place, Request};
 pub use restart::restart;
-pub use unmap::{Unmapped, detach, sync_device, unmap};
+pub use task::run_task;
+pub use unmap::{detach, unmap, unmap_or_defer};
 pub use worker::work;
 
 use std::ffi::OsStr;

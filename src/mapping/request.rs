@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::folder::StateDir;
 use super::hook::Program;
 use crate::crypt::Encryption;
-use crate::kernel::{Device, Timeouts};
+use crate::kernel::{Choice, Device, Timeouts};
 use crate::log;
 use crate::stack::Config;
 
@@ -43,7 +43,7 @@ impl Request {
 
     /// For any free device, with the defaults of `map`.
     pub fn plain(config: Config, state: StateDir, log: log::Target) -> Self {
-        let (place, timeouts) = (Place::New(None), Timeouts::default());
+        let (place, timeouts) = (Place::New(Choice::Any), Timeouts::default());
         Self {
             config,
             encryption: None.into(),
@@ -62,8 +62,8 @@ impl Request {
 /// The device that a holder is to serve.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Place {
-    /// This free one, or else any.
-    New(Option<Device>),
+    /// A free one.
+    New(Choice),
     /// One that has lost its server.
     Attach {
         /// Which.

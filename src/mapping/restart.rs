@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize};
 use super::channel::Channel;
 use super::folder::Folder;
 use super::host::{Host, Owner, Target};
-use super::link;
 use crate::error::{Context, Kind, Result, bail};
 use crate::kernel;
 use crate::system::by_short_path;
@@ -61,8 +60,5 @@ pub fn restart(host: &Host, target: &Target, patience: Duration) -> Result<()> {
         holder.send(&Wish { program: std::env::current_exe()?, patience })?;
         holder.receive::<Result<()>>()?.unwrap_or_else(|| bail!(Io, "its holder has ended"))
     };
-    restarted().context(|| format!("cannot restart {}", mapping.device))?;
-    // A holder of a release without links has made none. A failure was logged when it was mapped.
-    let _ = link::publish(mapping.device);
-    Ok(())
+    restarted().context(|| format!("cannot restart {}", mapping.device))
 }

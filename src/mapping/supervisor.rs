@@ -119,9 +119,14 @@ impl Supervisor<'_> {
     fn replace(&mut self) -> Result<Worker> {
         self.check_replaceable()?;
         warn!("the worker has died; starting another");
+        // This keeps the link usable between the two sockets.
+        let (interim, _other_end) = UnixStream::pair()?;
+        link::publish(self.record.device, &interim);
         // Nobody knows how much of the old socket was read. On the new one requests wait for as long as it takes.
         self.socket.shutdown(Shutdown::Both)?;
         self.socket = socket::reconnect(self.record.device, self.request.timeouts)?;
+        link::publish(self.record.device, &self.socket);
+        interim.shutdown(Shutdown::Both)?;
         loop {
             let mut worker =
                 self.crew.spawn(&self.crew.program, &self.socket, Role::Heir { force: false }, self.lookup())?;

@@ -1,15 +1,17 @@
 //! `unmap` and `detach`: drain the device, end its server, and wait until the image is let go.
 
-use std::fs::File;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
+use super::deferred::defer;
+use super::disconnect::disconnect;
 use super::folder::Folder;
 use super::host::{Host, Mapping, Owner, Target};
 use super::label::Label;
 use super::link;
-use crate::error::{Context, Result, bail};
+use super::task::Task;
+use crate::error::{Context, Kind, Result, bail};
 use crate::kernel::{self, Device, process};
 use crate::spec::human_size;
 use crate::system::wait_until;
@@ -25,30 +27,76 @@ pub struct Unmapped {
     pub loss: Option<String>,
 }
 
+impl Unmapped {
+    /// The same as a sentence.
+    pub fn warning(&self) -> Option<String> {
+        self.loss.as_ref().map(|loss| format!("{} is unmapped, but {loss}", self.device))
+    }
+}
+
 /// Ends a mapping. Unless `force` is given, a device that is in use or cannot be drained within `patience` stays.
 pub fn unmap(host: &Host, target: &Target, force: bool, patience: Duration) -> Result<Unmapped> {
     kernel::require_privilege()?;
-    let mapping = host.find(target)?;
+    end(&host.find(target)?, force, patience)
+}
+
+/// `unmap` for callers of rbd-nbd: a free device is no error, and a mapping that cannot end now does so by itself later.
+/// It gives what the user should know.
+pub fn unmap_or_defer(host: &Host, target: &Target, patience: Duration) -> Result<Option<String>> {
+    kernel::require_privilege()?;
+    let mapping = match (host.find(target), target) {
+        (Err(error), Target::Device(device)) if error.kind() == Kind::NotFound && device.exists() => return Ok(None),
+        (found, _) => found?,
+    };
+    let device = mapping.device;
+    if mapping.is_connected() && device.is_claimed() {
+        let users = device.describe_users(mapping.server());
+        defer(host, device)?;
+        return Ok(Some(format!("{device} will be unmapped when its last user has left: {users}")));
+    }
+    match end(&mapping, false, patience) {
+        Ok(unmapped) => Ok(unmapped.warning()),
+        Err(error) if error.kind() == Kind::Busy && mapping.server().is_some() => {
+            defer(host, device).and(Err(error.advise("otherwise it is unmapped as soon as that is safe")))
+        }
+        Err(error) => Err(error),
+    }
+}
+
+fn check_unclaimed(mapping: &Mapping) -> Result<()> {
+    let device = mapping.device;
+    if device.is_claimed() {
+        let users = device.describe_users(mapping.server());
+        bail!(Busy, "{device} is mounted or in use: {users}; unmount it first, or give --force");
+    }
+    Ok(())
+}
+
+fn end(mapping: &Mapping, force: bool, patience: Duration) -> Result<Unmapped> {
     let device = mapping.device;
     let mut drain = Drain::Done;
-    if !matches!(&mapping.owner, Owner::Ours(_, record) if !record.is_connected()) {
-        if !force && device.is_claimed() {
-            bail!(
-                Busy,
-                "{device} is mounted or in use; unmount it first (`lsblk {device}` shows where), or give --force"
-            );
-        }
-        drain = Drain::run(&mapping, patience)?;
+    if mapping.is_connected() {
+        let pid = device.pid();
         if !force {
-            drain.check(&mapping, patience).context(|| format!("{device} stays mapped"))?;
+            check_unclaimed(mapping)?;
         }
-        let folder = if let Owner::Ours(folder, _) = &mapping.owner { Some(folder) } else { None };
-        folder.map(|folder| folder.mark_ending(true)).transpose()?;
-        // A /dev that we cannot change must not keep the device mapped.
-        let _ = link::withdraw(device);
-        device
-            .disconnect()
-            .inspect_err(|_| drop((folder.map(|folder| folder.mark_ending(false)), link::publish(device))))?;
+        drain = Drain::run(mapping, patience)?;
+        if !force {
+            drain.check(mapping, patience).context(|| format!("{device} stays mapped"))?;
+        }
+        // A drain can take long, and another `unmap` may have freed the device for another image meanwhile.
+        if device.pid() == pid {
+            if !force && matches!(drain, Drain::Done) {
+                check_unclaimed(mapping)?;
+            }
+            let folder = if let Owner::Ours(folder, _) = &mapping.owner { Some(folder) } else { None };
+            folder.map(|folder| folder.mark_ending(true)).transpose()?;
+            disconnect(mapping).inspect_err(|_| drop(folder.map(|folder| folder.mark_ending(false))))?;
+        }
+        if device.pid().is_none_or(|now| Some(now) == pid) {
+            // A /dev that we cannot change is no reason to fail.
+            let _ = link::withdraw(device);
+        }
     }
     let mut loss = matches!(drain, Drain::Failed | Drain::TimedOut).then(|| "its last flush failed".to_owned());
     let has_ended = |time| wait_until(time, || !mapping.has_process());
@@ -106,8 +154,9 @@ pub fn detach(host: &Host, target: &Target, patience: Duration) -> Result<()> {
     if !survives && device.is_claimed() {
         bail!(
             Unsupported,
-            "{device} is in use, and would end with its server since it was set up by ioctl \
-             (rbd-nbd before 18.2.5 does that without --try-netlink); unmount it, unmap it and map it again"
+            "{device} is in use ({}), and would end with its server since it was set up by ioctl \
+             (rbd-nbd before 18.2.5 does that without --try-netlink); unmount it, unmap it and map it again",
+            device.describe_users(mapping.server())
         );
     }
     Drain::run(&mapping, patience)?.check(&mapping, patience).context(|| format!("{device} stays attached"))?;
@@ -138,18 +187,14 @@ enum Drain {
 }
 
 impl Drain {
-    /// Syncs the device, which empties the kernel's cache and then the server's. Another process does it, because one
-    /// that is waiting for a device can neither be interrupted nor exit.
     fn run(mapping: &Mapping, patience: Duration) -> Result<Self> {
         if matches!(&mapping.owner, Owner::Ours(folder, _) if !folder.has_process()) {
             return Ok(Self::NoServer);
         }
         // A server that we cannot see may be remote or in another pid namespace, but has most likely died.
         let is_attended = mapping.server().is_some() || mapping.device.pid().is_some_and(process::is_alive);
-        let mut helper = super::helper(super::THIS_BINARY, "sync-device").arg(mapping.device.path()).spawn()?;
-        wait_until(if is_attended { patience } else { LAST_CHANCE }, || !matches!(helper.try_wait(), Ok(None)));
-        Ok(match helper.try_wait()? {
-            Some(status) if status.success() => Self::Done,
+        Ok(match Task::Sync.run(mapping.device, if is_attended { patience } else { LAST_CHANCE })? {
+            Some(true) => Self::Done,
             _ if !is_attended => Self::NoServer,
             Some(_) => Self::Failed,
             None => Self::TimedOut,
@@ -173,9 +218,4 @@ impl Drain {
         let holds = dirty_bytes.map_or("may hold".into(), |bytes| format!("holds {} of", human_size(bytes)));
         bail!(Busy, "it {holds} writes, and {why}; `unmap --force` gives them up")
     }
-}
-
-/// The work of the hidden command that `Drain::run` starts.
-pub fn sync_device(device: Device) -> Result<()> {
-    Ok(File::open(device.path())?.sync_all()?)
 }

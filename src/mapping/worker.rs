@@ -26,7 +26,7 @@ use super::health::{Restarts, waiting};
 use super::hook::Runner;
 use super::label::Label;
 use super::orders::{Command, Ending, Order, Ready, Report, Role};
-use super::resize::follow_resizes;
+use super::resize::{follow_resizes, stop_resizing};
 use crate::cache::{Cache, Mode, Slots, Tuning};
 use crate::crypt::{Encryption, has_header};
 use crate::disk::{Disk, Geometry};
@@ -91,7 +91,7 @@ impl Worker {
         let stop = Stop::on_signal()?;
         SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]).thread_unblock()?;
         socket.set_nonblocking(true)?;
-        let socket = Socket::new(socket)?;
+        let (link_socket, socket) = (socket.try_clone()?, Socket::new(socket)?);
         let is_relief = self.order.role == Role::Relief;
         let (mut restarts, mut starting) = (Restarts::default(), None);
         if !is_relief {
@@ -141,10 +141,11 @@ impl Worker {
         }
         self.label(&record, self.dirty_file.get().is_some());
         drop(starting);
+        super::link::publish_after_holder(*record.clone(), link_socket);
         let _beacon = self.folder.beacon(stack.sampler(&record.subject.spec, None));
         self.folder.count_restarts(restarts);
         info!("mapped on {}", record.device);
-        spawn_local(follow_resizes(*record.clone(), Rc::downgrade(&stack.top), stack.cache.resizes()));
+        spawn_local(follow_resizes(&self.order, *record.clone(), Rc::downgrade(&stack.top), stack.cache.resizes()));
         if let Some(hook) = self.hook.clone() {
             hook.attach(record.device);
             // The last worker may have died with something frozen.
@@ -230,6 +231,7 @@ impl Worker {
             };
             lift_limits();
             thaw().await;
+            stop_resizing().await;
             ending.set(reason);
             Halt::BetweenRequests
         };

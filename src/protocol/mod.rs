@@ -55,10 +55,11 @@ mod flag {
 }
 
 impl Export {
-    /// The transmission flags that the kernel understands, with or without `trim`.
-    pub fn kernel_flags(self, trim: bool) -> u16 {
+    /// The transmission flags that the kernel understands, with or without TRIM and WRITE_ZEROES.
+    pub fn kernel_flags(self, trim: bool, zeroes: bool) -> u16 {
         let trim = if trim { flag::SEND_TRIM } else { 0 };
-        let access = if self.read_only { flag::READ_ONLY } else { flag::SEND_FUA | flag::SEND_WRITE_ZEROES | trim };
+        let zeroes = if zeroes { flag::SEND_WRITE_ZEROES } else { 0 };
+        let access = if self.read_only { flag::READ_ONLY } else { flag::SEND_FUA | zeroes | trim };
         flag::HAS_FLAGS | flag::SEND_FLUSH | access
     }
 
@@ -66,6 +67,6 @@ impl Export {
     fn flags(self, session: Session) -> u16 {
         let fast_zero = if self.read_only { 0 } else { flag::SEND_FAST_ZERO };
         let unfragmented = if session.structured { flag::SEND_DF } else { 0 };
-        self.kernel_flags(true) | flag::CAN_MULTI_CONN | flag::SEND_CACHE | fast_zero | unfragmented
+        self.kernel_flags(true, true) | flag::CAN_MULTI_CONN | flag::SEND_CACHE | fast_zero | unfragmented
     }
 }
