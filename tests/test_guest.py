@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import shlex
 import shutil
 import tempfile
 import uuid
@@ -10,17 +11,21 @@ from pathlib import Path
 
 import pytest
 
-from support import NBD, ROOT, rbd, rbd_json, run
+from support import NBD, NBD_16, ROOT, rbd, rbd_json, run
 
-KERNELS = {"6.12": "linux-image-6.12-amd64", "6.1": "linux-image-amd64"}
+KERNELS = {"6.12": "linux-image-6.12-amd64", "6.1": "linux-image-amd64", "newest": "linux-image-amd64/forky"}
 BOOTS = [("survival.sh", "6.12"), ("callers.sh", "6.12"), ("changes.sh", "6.12"), ("volumes.sh", "6.12"),
-         ("linux-6.12.sh", "6.12"), ("linux-6.1.sh", "6.1"), ("encryption.sh", "6.12"), ("takeover.sh", "6.12")]
+         ("linux-6.12.sh", "6.12"), ("linux-6.1.sh", "6.1"), ("encryption.sh", "6.12"), ("takeover.sh", "6.12"),
+         ("linux-newest.sh", "newest")]
+ON_CEPH_16 = "test_a_file_system_and_random_writes_on_three_replicas"
 PREFIX = "test"
 # These do not fit in CI's time.
 if os.environ.get("THOROUGH"):
-    BOOTS += [("callers.sh", "6.1"), ("volumes.sh", "6.1")]
+    BOOTS += [("callers.sh", "6.1"), ("volumes.sh", "6.1"), ("linux-newest.sh", "6.12")]
     PREFIX = "(?:test|thorough)"
-CASES = [pytest.param(file, kernel, case, marks=pytest.mark.xdist_group(f"{file}-{kernel}")) for file, kernel in BOOTS
+CASES = [pytest.param(file, kernel, case,
+                      marks=[pytest.mark.xdist_group(f"{file}-{kernel}")] + [pytest.mark.ceph16] * (case == ON_CEPH_16))
+         for file, kernel in BOOTS
          for case in re.findall(rf"(?m)^({PREFIX}_\w+)\(\)", (ROOT / "tests/guest" / file).read_text())]
 
 
@@ -42,7 +47,8 @@ def boot(file, kernel, cases):
     """Each case's log, which ends in a line that says whether it passed."""
     memory = "340M" if file == "survival.sh" else "2G"
     thorough = "1" if os.environ.get("THOROUGH") else ""
-    command = f"BOOT={uuid.uuid4().hex[:6]} THOROUGH={thorough} tests/guest/run {file} {' '.join(cases)}"
+    variables = f"BOOT={uuid.uuid4().hex[:6]} THOROUGH={thorough} NBD_16={shlex.quote(NBD_16)}"
+    command = f"{variables} tests/guest/run {file} {' '.join(cases)}"
     return guest(command, KERNEL=KERNELS[kernel], MEM=memory)
 
 
@@ -64,7 +70,7 @@ def test_the_package_maps_at_boot_and_mappings_outlast_their_mounts(cluster, tmp
     run("/sbin/mkfs.ext4", "-q", image, "32M")
     rbd("import", "--no-progress", image, f"fs-tab {suffix}")
     files = guest(f"BOOT={suffix} tests/guest/run systemd.sh prepare", INIT="/lib/systemd/systemd", LIMIT="400",
-                  prepare=lambda out: run(ROOT / "scripts/deb", out, env={**os.environ, "NBD": NBD}))
+                  prepare=lambda out: run(ROOT / "scripts/deb", out, env={**os.environ, "NBD": NBD_16}))
     print(*files.values())
     assert files["prepare"].endswith("\npassed\n")
     assert re.search(r"/system.slice/nbd-mapping-.*\.scope", files["cgroup"])

@@ -2,10 +2,15 @@
 # Cases for rbd-nbd's callers, with nbd installed in its place. `run` has the helpers.
 # The first case finds the driver not loaded.
 
-mkdir /run/stock
-cp /usr/bin/rbd-nbd /run/stock/
-ln -sf "$(command -v nbd)" /usr/bin/rbd-nbd
+# Ceph 20's programs are behind scripts that name them last. `rbd` runs the rbd-nbd beside itself.
+mkdir /run/stock /run/stock-16
+installed=$(sed -n 's/.* exec \(.*\) "$@"/\1/p' "$(command -v rbd-nbd)")
+cp "$installed" /run/stock/
+cp /usr/bin/rbd-nbd /run/stock-16/
+for place in "$installed" "$(command -v rbd-nbd)" /usr/bin/rbd-nbd; do ln -sf "$(command -v nbd)" "$place"; done
 stock() { /run/stock/rbd-nbd "$@"; }
+# This one sets devices up by ioctl.
+stock_16() { CEPH_ARGS=$LEGACY_ARGS /run/stock-16/rbd-nbd "$@"; }
 
 # As a caller's container or unit runs it: no ceph.conf, and none of our variables.
 bare() { env -i PATH="$PATH" "$@"; }
@@ -24,6 +29,9 @@ test_twenty_maps_at_once() {
   local number
   export NBD_STORE=$PWD/store
   nbd create twenty --size 1M
+  rbd-nbd unmap "$(rbd-nbd map twenty --nbds_max 0 --max_part 0)"
+  [[ $(cat /sys/module/nbd/parameters/{nbds_max,max_part}) == $'16\n31' ]]
+  wait_for modprobe --remove nbd
   rbd-nbd unmap "$(rbd-nbd map twenty --nbds_max 4)"
   [[ $(cat /sys/module/nbd/parameters/{nbds_max,max_part}) == $'4\n255' ]]
   for number in {1..20}; do rbd-nbd map twenty --read-only >"device$number" & done
@@ -32,6 +40,9 @@ test_twenty_maps_at_once() {
   [[ $(rbd-nbd list-mapped | awk '/twenty/ {print $5}' | sort) == $(sort device*) ]]
   refused "name one of them" rbd-nbd unmap twenty
   cmp -n 1M /dev/nbd19 /dev/zero
+  refused "the kubelet sees only the first 4" rbd-nbd map twenty --id user -m "$(monitors)" --read-only
+  rbd-nbd unmap /dev/nbd3
+  [[ $(rbd-nbd map twenty --id user -m "$(monitors)" --read-only) == /dev/nbd3 ]]
   for number in {1..20}; do rbd-nbd unmap twenty --device "$(<"device$number")" & done
   wait
   [[ -z $(rbd-nbd list-mapped) && -z $(ls state) ]]
@@ -57,7 +68,7 @@ kubelet_finds() {
 }
 
 test_the_kubelet() {
-  local image=rbd/kubelet$BOOT key device
+  local image=rbd/kubelet$BOOT key device pod warning
   key=$(user_key)
   nbd create "$image" --size 64M --image-feature ''
   [[ ! -e /etc/ceph/ceph.conf ]]
@@ -75,13 +86,36 @@ test_the_kubelet() {
   umount mnt
   bare rbd-nbd unmap "$device"
   [[ -z $(kubelet_finds "$image") && $(rbd status "$image") == "Watchers: none" ]]
+  [[ -z $(bare rbd-nbd unmap "$device" 2>&1) ]]
+  bare rbd-nbd unmap "$device"
+  refused "is not mapped" bare nbd unmap "$device"
+  refused "is not mapped" bare rbd-nbd unmap /dev/nbd999
 
   : "$(bare rbd-nbd map "$image" --id user -m "$(monitors)" -k "$(dirname "$CEPH_CONF")/keyring" 2>&1)"
   device=$(kubelet_finds "$image")
   mount "$device" mnt
   grep kept mnt/file
+  # Another pod has started meanwhile, and has a copy of the mount.
+  mkfifo leave
+  unshare --mount sh -c 'touch started; read -r _ <leave; echo late >mnt/late' &
+  pod=$!
+  wait_for test -e started
   umount mnt
-  bare rbd-nbd unmap "$device"
+  refused "process $pod (sh) has it mounted on $PWD/mnt" bare nbd unmap "$device"
+  for _ in 1 2; do
+    warning=$(bare rbd-nbd unmap "$device" 2>&1)
+    [[ $warning == *"will be unmapped when its last user has left: process $pod (sh)"* ]]
+  done
+  [[ $(pgrep -cf unmap-when-idle) == 1 ]]
+  echo >leave
+  wait "$pod"
+  # A program that has only opened the device counts too.
+  nap 12 3<"$device"
+  [[ $(kubelet_finds "$image") == "$device" ]]
+  wait_for test ! -e "/sys/block/${device#/dev/}/pid"
+  wait_for rbd_is_unwatched "$image"
+  rbd export --no-progress "$image" - >exported
+  [[ $(debugfs -R "cat late" exported) == late ]]
   refused "rbd-nbd: cannot open rbd/absent: no such image" bare rbd-nbd map rbd/absent --id user -m "$(monitors)" --key="$key"
 }
 
@@ -158,7 +192,7 @@ test_our_list_equals_rbd_nbds() {
   rbd snap create --no-progress "listed$BOOT@monday"
   diff <(rbd-nbd list-mapped --format xml --pretty-format) <(stock list-mapped --format xml --pretty-format)
   stock --try-netlink map "listed$BOOT@monday" --cookie "two words" --debug_ms 0
-  stock map "listed$BOOT"
+  stock_16 map "listed$BOOT"
   [[ $(rbd-nbd --read_only map "rbd/space$BOOT/$image" --show-cookie --cookie '<&>' --no-rbd-cache) == "/dev/nbd2 <&>" ]]
   for flags in "" "--format json" "--format=xml" "--pretty-format --format json" "--format xml --pretty-format"; do
     # shellcheck disable=SC2086
@@ -166,7 +200,7 @@ test_our_list_equals_rbd_nbds() {
     diff theirs ours
   done
   [[ $(grep -c '<device>/dev' ours) == 3 ]]
-  install "$(command -v nbd)" nbd
+  install "$NBD_16" nbd
   chmod 755 .
   CEPH_CONF=/dev/null setpriv --reuid 65534 ./nbd list-mapped --format xml --pretty-format | diff theirs -
 
@@ -181,10 +215,11 @@ test_a_mounted_device_moves_from_rbd_nbd_to_us() {
   local image=moved$BOOT device cookie
   nbd create "$image" --size 100M
   nbd create "twin$BOOT" --size 100M
-  device=$(stock map "$image")
+  device=$(stock_16 map "$image")
   mkfs.ext4 -q "$device"
   mount "$device" mnt
   refused "set up by ioctl" rbd-nbd detach "$device"
+  grep "has it mounted on $PWD/mnt" refusal
   umount mnt
   rbd-nbd unmap "$image"
 
@@ -230,6 +265,78 @@ test_attach_does_not_hide_lost_writes() {
   "${attach[@]}" --force
   dd if="$device" of=/dev/null iflag=direct bs=4K count=1
   nbd unmap disk
+}
+
+test_a_dead_mapping_does_not_hide_the_live_one() {
+  local dead=() live
+  export NBD_STORE=$PWD/store
+  nbd create disk --size 1M
+  for _ in 1 2; do
+    dead+=("$(rbd-nbd map disk --read-only --cookie c)")
+    rbd-nbd detach disk
+  done
+  live=$(rbd-nbd map disk --read-only)
+  rbd-nbd unmap disk
+  [[ ! -e /sys/block/${live#/dev/}/pid && -e /sys/block/${dead[0]#/dev/}/pid && -e /sys/block/${dead[1]#/dev/}/pid ]]
+  for _ in 1 2; do rbd-nbd unmap disk; done
+  refused "rbd-nbd: rbd/disk is not mapped" rbd-nbd unmap disk
+}
+
+test_a_device_is_read_only_exactly_if_it_was_mapped_so() {
+  local image=readable$BOOT device
+  nbd create "$image" --size 1M
+  device=$(stock map "$image" --read-only --cookie 0001-volume)
+  # The healer never gives --read-only. It first takes over from rbd-nbd, and then from us.
+  rbd-nbd detach "$image"
+  for _ in 1 2; do
+    csi attach "rbd/$image" --device "$device"
+    dd if="$device" of=/dev/null bs=4K count=1 iflag=direct
+    [[ -z $(rbd lock ls "$image") ]]
+    end_container /run/nbd
+  done
+  stock unmap "$device"
+
+  [[ $(blockdev --getro "$device") == 1 ]]
+  nbd map "$image" --device "$device" --cookie c
+  dd if=/dev/zero of="$device" bs=4K count=1 oflag=direct
+  blockdev --setro "$device"
+  nbd detach "$image"
+  nbd attach "$image" --device "$device" --cookie c
+  blockdev --setrw "$device"
+  dd if=/dev/zero of="$device" bs=4K count=1 oflag=direct
+  nbd unmap "$image"
+}
+
+links_through() { [[ $(readlink "$link") == /proc/$1/* ]]; }
+
+test_a_link_never_leads_to_a_device_that_another_program_has_taken() {
+  local link=/dev/nbd-rbd/rbd/linked device worker
+  export NBD_STORE=$PWD/store
+  nbd create linked --size 1M
+  rbd create "stranger$BOOT" --size 1M
+  device=$(nbd map linked)
+  kill -KILL "$(worker_pid)"
+  wait_for grep -qs '"unplanned": 1' state/*/restarts.json
+  [[ $link -ef $device ]]
+  worker=$(worker_pid)
+  kill -KILL "$(holder_pid)"
+  wait_for links_through "$worker"
+  [[ $link -ef $device ]]
+  kill -KILL "$worker"
+  wait_for test ! -e "/proc/$worker/exe"
+  rm -r state
+  stock unmap "$device"
+  stock map "stranger$BOOT" --device "$device"
+  [[ -L $link && ! -e $link ]]
+  rbd-nbd unmap "$device"
+
+  # Its processes are alive, but slow to end.
+  device=$(nbd map linked)
+  kill -STOP "$(worker_pid)"
+  stock unmap "$device"
+  [[ -L $link && ! -e $link ]]
+  kill -CONT "$(worker_pid)"
+  wait_for test ! -L $link
 }
 
 test_rbd_device_rbdmap_and_the_foreground() {

@@ -2,7 +2,8 @@
 # Cases for a current kernel. `run` has the helpers. The first case finds the driver not loaded.
 
 test_no_root_no_driver_and_no_cluster_are_explained() {
-  install "$(command -v nbd)" nbd
+  # Ceph 20's libraries are out of other users' reach.
+  install "$NBD_16" nbd
   refused "needs root" setpriv --reuid 65534 ./nbd map disk
   mount -t tmpfs none /usr/lib/modules
   refused "modprobe nbd" nbd map disk
@@ -70,10 +71,13 @@ test_directory_store() {
   mkfs.ext4 -q "$device"
   mount "$device" mnt
   fill mnt 48M >sums
-  refused "is mounted or in use" nbd unmap disk
+  refused "has it mounted on $PWD/mnt" nbd unmap disk
   sync -f mnt
   fstrim mnt
-  umount mnt
+  {
+    umount --lazy mnt
+    refused "process $BASHPID (bash) has it open" nbd unmap disk
+  } 3<mnt/large
   nbd unmap disk
   (($(du -sm store | cut -f1) < 48))
   device=$(nbd map disk --read-only)
@@ -189,7 +193,7 @@ test_a_link_names_its_own_device_or_none() {
   nbd create other --size 4M
   first=$(nbd map 'pool/a "b"' --read-only)
   second=$(nbd map 'pool/a "b"' --read-only)
-  [[ $(readlink "$link") == "$first" && $(nbd udev "$first") == 'SYSTEMD_ALIAS=/dev/nbd-rbd/pool/a\ \"b\"' ]]
+  [[ $(realpath "$link") == "$first" && $(nbd udev "$first") == 'SYSTEMD_ALIAS=/dev/nbd-rbd/pool/a\ \"b\"' ]]
   [[ -z $(nbd udev "$second") ]]
   grep "$second gets no link: $first has" log
   nbd unmap "$second"
@@ -201,7 +205,7 @@ test_a_link_names_its_own_device_or_none() {
   mkdir /dev/nbd-rbd/pool
   ln -s "$first" "$link"
   flock /dev/nbd-rbd nbd map other --device "$first"
-  [[ ! -L $link && $(readlink /dev/nbd-rbd/rbd/other) == "$first" ]]
+  [[ ! -L $link && $(realpath /dev/nbd-rbd/rbd/other) == "$first" ]]
   ln -s "$first" /dev/nbd-rbd/rbd/stale
   refused "is not mapped" nbd unmap /dev/nbd-rbd/rbd/stale
 
@@ -228,6 +232,7 @@ test_stats_follows_a_mapping_through_its_workers() {
   nbd detach disk
   "${show[@]}" | grep "^waiting *it has no server"
   nbd attach disk --device "$device" --cookie c
+  [[ /dev/nbd-rbd/rbd/disk -ef $device ]]
   "${show[@]}" | grep "^restarts *2 planned, 1 unplanned"
   nbd unmap disk
 }

@@ -16,7 +16,8 @@ take_over_rbd_nbd() {
 
 prepare() {
   local units=/etc/systemd/system instance
-  export PATH=/usr/sbin:/usr/bin:/run/job/bin
+  # The package loads the host's librados.
+  export PATH=/usr/sbin:/usr/bin:/run/job/bin CEPH_ARGS=$LEGACY_ARGS
   dpkg --install --no-triggers "$OUT"/*.deb
   rm "$OUT"/*.deb
   take_over_rbd_nbd
@@ -44,7 +45,7 @@ END
   instance=$(systemd-escape "rbd/fs-tab $BOOT")
   systemctl enable network.service "rados-nbd@$instance"
   echo "CEPH_CONF=$CEPH_CONF" >/etc/default/rados-nbd
-  echo "OPTIONS=--id user --exclusive --log-file $OUT/unit-log" >"/etc/rados-nbd/$instance.conf"
+  echo "OPTIONS=$LEGACY_ARGS --exclusive --log-file $OUT/unit-log" >"/etc/rados-nbd/$instance.conf"
   printf '%s\n' "/dev/nbd-rbd/rbd/fs-tab\\040$BOOT /run/fstab ext4 _netdev,nofail,x-systemd.device-timeout=150 0 0" >/etc/fstab
 
   cat >$units/starter.service <<'END'
