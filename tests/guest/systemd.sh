@@ -44,6 +44,8 @@ WantedBy=network-online.target
 END
   instance=$(systemd-escape "rbd/fs-tab $BOOT")
   systemctl enable network.service "rados-nbd@$instance"
+  mkdir $units/rados-nbd@.service.d
+  printf '[Service]\nStandardOutput=append:%s\n' "$OUT/unit-output" >$units/rados-nbd@.service.d/output.conf
   echo "CEPH_CONF=$CEPH_CONF" >/etc/default/rados-nbd
   echo "OPTIONS=$LEGACY_ARGS --exclusive --log-file $OUT/unit-log" >"/etc/rados-nbd/$instance.conf"
   printf '%s\n' "/dev/nbd-rbd/rbd/fs-tab\\040$BOOT /run/fstab ext4 _netdev,nofail,x-systemd.device-timeout=150 0 0" >/etc/fstab
