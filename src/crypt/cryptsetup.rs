@@ -32,6 +32,7 @@ fn dump(header: &File, flags: &[&str], input: &[u8], output_max: usize) -> Resul
     let path = format!("/proc/self/fd/{}", header.as_raw_fd());
     let mut command = Command::new("cryptsetup");
     command.args(["luksDump", "--batch-mode"]).args(flags).arg(&path).env("PATH", search_path()).env("LC_ALL", "C");
+    command.env_remove("CEPH_ARGS");
     let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let Some(mut child) = spawned.unless(Kind::NotFound).context(|| "cannot run cryptsetup")? else {
         bail!(NotFound, "encryption needs the program cryptsetup, 2.4 or later; install cryptsetup-bin or cryptsetup")

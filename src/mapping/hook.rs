@@ -18,7 +18,7 @@ use super::folder::Folder;
 use crate::error::{Context, Kind, Result, bail};
 use crate::image::Hook;
 use crate::kernel::Device;
-use crate::system::{off_loop, wait_until};
+use crate::system::{off_loop, redact, wait_until};
 
 const OUTPUT_BYTES_LOGGED: u64 = 4096;
 /// After this the hook is killed, with all that it has started.
@@ -55,7 +55,7 @@ impl Program {
         let status = shell.status().context(|| "cannot run the quiesce hook")?;
         let mut text = Vec::new();
         errors.rewind().and_then(|()| errors.take(OUTPUT_BYTES_LOGGED).read_to_end(&mut text))?;
-        let text = String::from_utf8_lossy(text.trim_ascii());
+        let text = redact(&String::from_utf8_lossy(text.trim_ascii()));
         if status.code().is_none() {
             bail!(TimedOut, "the hook was killed before it could {verb}: {text:?}");
         }

@@ -1,5 +1,6 @@
 //! The operating system's plumbing, where several modules need it.
 
+mod redact;
 pub mod tool;
 pub mod versioned;
 
@@ -9,6 +10,8 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
+
+pub use redact::{redact, redact_words};
 
 use crate::error::{Result, bail};
 use crate::spec::human_size;

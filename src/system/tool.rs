@@ -2,8 +2,9 @@
 
 use std::ffi::OsString;
 use std::io::Write;
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 
+use super::redact;
 use crate::error::{Context, Kind, Result, bail};
 
 /// How a program ended.
@@ -21,8 +22,8 @@ pub fn search_path() -> OsString {
     path
 }
 
-/// Runs a program that reads `input`. A status that is not `expected` is an error that quotes what it said.
-pub fn run(command: &mut Command, input: &str, expected: &[i32]) -> Result<Outcome> {
+/// Runs a program that reads `input`. What it has printed may hold a key, and must not be passed on.
+pub fn capture(command: &mut Command, input: &str) -> Result<Output> {
     let name = command.get_program().display().to_string();
     let (reader, mut writer) = std::io::pipe()?;
     writer.write_all(input.as_bytes())?;
@@ -34,14 +35,23 @@ pub fn run(command: &mut Command, input: &str, expected: &[i32]) -> Result<Outco
             name if name.starts_with("mkfs.") => "e2fsprogs",
             "rbd" => "ceph-common",
             "modprobe" => "kmod",
+            "dmsetup" => "dmsetup",
             "busctl" => "systemd",
             _ => "util-linux",
         };
         bail!(NotFound, "cannot run {name}; install {package}")
     };
+    Ok(ended)
+}
+
+/// Runs a program that reads `input`, and needs no Ceph key. A status that is not `expected` is an error that quotes
+/// what it said.
+pub fn run(command: &mut Command, input: &str, expected: &[i32]) -> Result<Outcome> {
+    let ended = capture(command.env_remove("CEPH_ARGS"), input)?;
+    let name = command.get_program().display();
     let [output, errors] = [ended.stdout, ended.stderr].map(|text| String::from_utf8_lossy(&text).into_owned());
     match ended.status.code() {
         Some(status) if expected.contains(&status) => Ok(Outcome { status, output }),
-        _ => bail!(Io, "{name} failed ({}): {}", ended.status, format!("{errors}{output}").trim()),
+        _ => bail!(Io, "{name} failed ({}): {}", ended.status, redact(&format!("{errors}{output}")).trim()),
     }
 }

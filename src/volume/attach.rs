@@ -60,7 +60,7 @@ fn use_nbd_driver(driver: Driver, try_krbd: impl FnOnce() -> Result<()>, note: &
     match driver {
         Driver::Nbd => Ok(true),
         Driver::Krbd => try_krbd().map(|()| false).context(|| "krbd cannot map the image (--driver nbd may)"),
-        // The image and the key are known to be good, so `rbd` is missing, or the kernel lacks the module or a feature.
+        // The image and the key are known to be good, so the fault lies with `rbd` or the kernel.
         Driver::Auto => {
             Ok(try_krbd().inspect_err(|error| note(&format!("using nbd, since krbd cannot: {error}"))).is_err())
         }

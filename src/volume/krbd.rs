@@ -2,9 +2,10 @@
 
 use std::fs;
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, Output};
 use std::time::Duration;
 
+use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Kind, Result, bail};
@@ -19,6 +20,9 @@ use crate::system::wait_until;
 const BUS: &str = "/sys/bus/rbd";
 /// How long to wait for whoever has the device open for a moment, such as udev.
 const BUSY_TIME_MAX: Duration = Duration::from_secs(5);
+/// `rbd` exits with the low byte of an error number. A kernel refuses a key of a newer type for its length, with
+/// EINVAL, or for its type, with its own ENOTSUPP.
+const KEY_TYPE_UNKNOWN: [i32; 2] = [Errno::EINVAL as i32, 524 % 256];
 
 /// `/dev/rbdN`.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +34,25 @@ pub struct Krbd {
 
 fn attribute(number: u32, name: &str) -> String {
     fs::read_to_string(format!("{BUS}/devices/{number}/{name}")).unwrap_or_default().trim_end().into()
+}
+
+/// Why `rbd` has failed, in our words alone: its own can quote the key. We have just logged in with that key.
+fn cause(ended: &Output) -> String {
+    let text = String::from_utf8_lossy(&[&ended.stderr[..], &ended.stdout].concat()).into_owned();
+    let says = |phrases: &[&str]| phrases.iter().any(|phrase| text.contains(phrase));
+    let Some(status) = ended.status.code() else { return format!("rbd has died ({})", ended.status) };
+    let (errno, is_key_refused) = (Errno::from_raw(status).desc(), says(&["failed to add secret"]));
+    if is_key_refused && KEY_TYPE_UNKNOWN.contains(&status) {
+        "this kernel does not know the key's type; every kernel takes a key of the type aes".into()
+    } else if is_key_refused {
+        format!("the kernel's keyring refuses the key: {errno}")
+    } else if says(&["failed to decode key", "error setting modifier"]) {
+        "the program rbd does not know the key's type; install a newer ceph-common, or use a key of the type aes".into()
+    } else if says(&["feature set mismatch"]) {
+        "the image has a feature that this kernel lacks; `dmesg` names it".into()
+    } else {
+        format!("rbd has failed with status {status} ({errno}); `dmesg` or `rbd device map` may tell more")
+    }
 }
 
 impl Krbd {
@@ -75,10 +98,15 @@ impl Krbd {
                 _ => drop(rbd.arg(format!("--{option}={value}"))),
             }
         }
-        let output = tool::run(rbd.arg("--").arg(spec.to_string()), key, &[0])?.output;
-        match output.trim().strip_prefix("/dev/rbd").and_then(|number| number.parse().ok()) {
-            Some(number) => Ok(Self::at(number)),
-            None => bail!(Io, "rbd printed {output:?} in place of a device"),
+        // Its log quotes a key that it cannot parse.
+        rbd.args(["--log-to-file=false", "--log-to-syslog=false", "--err-to-syslog=false", "--err-to-stderr=true"]);
+        let ended = tool::capture(rbd.arg("--").arg(spec.to_string()), key)?;
+        if !ended.status.success() {
+            bail!(Unsupported, "{}", cause(&ended));
+        }
+        match String::from_utf8_lossy(&ended.stdout).trim().strip_prefix("/dev/rbd").map(str::parse) {
+            Some(Ok(number)) => Ok(Self::at(number)),
+            _ => bail!(Io, "rbd has named no device; `rbd device list` shows whether it has mapped one"),
         }
     }
 

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::error::{Context, Error, Kind, Result, bail};
 use crate::limits::MANIFEST_BYTES_MAX;
-use crate::system::read_input;
+use crate::system::{read_input, redact_words};
 
 /// The objects in some files. They may hold keys, so this has no `Debug`.
 pub struct Manifests {
@@ -94,7 +94,8 @@ fn documents(path: &Path) -> Result<Vec<Value>> {
     let text = read_input(path, MANIFEST_BYTES_MAX)?;
     // A snippet of the text could show a key. kubectl does not insist on indentation inside brackets.
     let options = serde_saphyr::options! { with_snippet: false, strict_booleans: true, strict_indentation: false };
-    serde_saphyr::from_str_multiple_with_options(&text, options).map_err(|error| Error::new(Kind::Invalid, error))
+    serde_saphyr::from_str_multiple_with_options(&text, options)
+        .map_err(|error| Error::new(Kind::Invalid, redact_words(&error.to_string())))
 }
 
 impl<'a> Field<'a> {

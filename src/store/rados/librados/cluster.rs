@@ -153,7 +153,7 @@ impl Cluster {
         let this = Self::configure(options)?;
         let (monitors, name) = (this.setting(c"mon_host")?, &this.name);
         // SAFETY: the handle is live.
-        let connect = off_loop(move || this.check(unsafe { rados_connect(this.handle) }));
+        let connect = off_loop(move || this.with_log_muted(|| this.check(unsafe { rados_connect(this.handle) })));
         let Ok(connected) = tokio::time::timeout(this.connect_timeout, connect).await else {
             let (time, at) = (this.connect_timeout, if monitors.is_empty() { "" } else { " at " });
             bail!(

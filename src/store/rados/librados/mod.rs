@@ -8,6 +8,7 @@
 mod cluster;
 mod completion;
 mod lockers;
+mod muting;
 mod pool;
 mod watch;
 
