@@ -8,7 +8,7 @@ import uuid
 import pytest
 import yaml
 
-from support import MIB, nbd, rbd, rbd_json, run
+from support import MIB, Server, nbd, rbd, rbd_json, run
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +46,7 @@ def provision(tmp_path):
     return runner
 
 
+@pytest.mark.ceph16
 def test_a_claim_becomes_an_image_and_a_volume(objects, provision, login, name):
     text = provision(objects)
     volume = yaml.safe_load(text)
@@ -67,6 +68,58 @@ def test_a_claim_becomes_an_image_and_a_volume(objects, provision, login, name):
     assert rbd_json("info", image)["id"] == info["id"]
     objects[2]["spec"]["resources"]["requests"]["storage"] = "11G"
     assert "with 9.31 GiB and not 10.25 GiB" in provision(objects, status=1)
+
+
+def image_of(volume):
+    return yaml.safe_load(volume)["spec"]["rbd"]["image"]
+
+
+@pytest.mark.ceph16
+@pytest.mark.parametrize("features", ["", "layering,exclusive-lock,object-map"])
+def test_a_claim_without_a_uid_gets_no_image_that_has_been_used(objects, provision, open_image, features):
+    objects[1]["parameters"]["imageFeatures"] = features
+    image = image_of(volume := provision(objects))
+    with Server(image, "--cache", "writeback", "--rbd-cache-max-dirty-age=600") as server:
+        server.connect().pwrite(b"old!" * 128, 9537 * MIB - 512)
+        assert "it is open" in provision(objects, status=1)
+    refusal = provision(objects, status=1)
+    assert "it holds data" in refusal
+
+    objects[2]["spec"]["volumeName"] = re.search("`volumeName: (.*)`", refusal)[1]
+    assert provision(objects) == volume
+    del objects[2]["spec"]["volumeName"]
+    with open_image(image) as opened:
+        assert opened.read(9537 * MIB - 4, 4) == b"old!"
+        opened.create_snap("kept")
+        opened.discard(9536 * MIB, MIB)
+    assert "it has snapshots" in provision(objects, status=1)
+    objects[2]["metadata"]["uid"] = str(uuid.uuid4())
+    assert image_of(provision(objects)) != image
+
+
+def test_an_image_is_reused_only_by_the_claim_that_it_was_made_for(objects, provision, store, name):
+    flags = store if "--store" in store else []
+    anonymous = image_of(provision(objects, *flags))
+    assert image_of(provision(objects, *flags)) == anonymous
+    uid = str(uuid.uuid4())
+    # An image that has no record of its claim is known by the uid in its name.
+    nbd(*store, "create", image := f"kubernetes-dynamic-pvc-{uid}", "--size", "9537M")
+    for each in anonymous, image:
+        with Server(each, *store) as server:
+            server.connect().pwrite(b"x" * 512, 5000 * MIB)
+    assert "it holds data" in provision(objects, *flags, status=1)
+    objects[2]["metadata"]["uid"] = uid
+    assert image_of(provision(objects, *flags)) == image_of(provision(objects, *flags)) == image
+    objects[2]["metadata"]["name"] = "copy"
+    assert f"it belongs to the claim 1e3/{name}/{uid}" in provision(objects, *flags, status=1)
+    assert image in nbd(*store, "ls")
+
+
+def test_two_claims_with_one_uid_share_no_image(objects, provision, name):
+    objects[2]["metadata"]["uid"] = uid = str(uuid.uuid4())
+    copy = {**objects[2], "metadata": {"name": "copy", "uid": uid}}
+    assert "its own metadata.uid" in provision([*objects, copy], status=1) and uid not in rbd("ls")
+    assert rbd("image-meta", "get", image_of(provision(objects)), "nbd.claim").strip() == f"1e3/{name}/{uid}"
 
 
 def test_a_static_volume_for_ceph_csi(objects, provision):
@@ -167,6 +220,9 @@ def test_a_wrong_manifest_is_named_by_file_and_field(objects, provision, index, 
 def test_broken_files_are_refused_without_quoting_them(objects, provision):
     message = provision("kind: Secret\nstringData:\n  key: AQBsecret==\n other: [", status=1)
     assert re.match(r"nbd: in.yaml: .*line \d", message) and "secret" not in message
+    for value in "*KEY", "!!int KEY", "!!binary KEY", "!KEY! x", "{KEY, KEY}":
+        text = f"kind: Secret\nstringData:\n  key: {value}\n".replace("KEY", "AQBSdFhcMZ0ZDRAAsecret+SMc/Q2wtEjo4Q==")
+        assert "secret" not in provision(text, status=1)
     assert "no object with `kind: PersistentVolumeClaim` in in.yaml" in provision(objects[:2], status=1)
     assert "in.yaml: kind: " in provision("just words", status=1)
     assert "at most 4 MiB" in provision("#" * (4 * MIB + 1), status=1)

@@ -9,7 +9,7 @@ use super::manifest::{Field, Manifests};
 use super::quantity;
 use super::source::image_spec;
 use crate::error::{Context, Error, Kind, Result, bail};
-use crate::image::{self, Blueprint, Sighting};
+use crate::image::{self, Blueprint, Inspection, Sighting};
 use crate::limits::MIB;
 use crate::spec::{Spec, human_size};
 use crate::store::Store;
@@ -26,6 +26,8 @@ const CLAIM_FIELDS: [&str; 9] = [
     "volumeAttributesClassName",
 ];
 const ACCESS_MODES: [&str; 2] = ["ReadWriteOnce", "ReadOnlyMany"];
+/// The image's metadata that says which claim it is for, as `NAMESPACE/NAME/UID`.
+const OWNER: &str = "nbd.claim";
 
 /// Which kind of PersistentVolume to describe.
 pub enum Flavor {
@@ -50,13 +52,12 @@ pub async fn provision(manifests: &Manifests, base: &Store, flavor: &Flavor, not
     }
     let (mut created, mut documents) = (Vec::new(), Vec::new());
     let mut fulfil = async |plan| {
-        if Plan::create(plan).await? {
-            created.push(plan);
-        } else {
-            note(&format!(
-                "{} exists already, for a claim named {}/{}; it keeps its data",
-                plan.spec, plan.namespace, plan.name
-            ));
+        let is_new = Plan::create(plan).await?;
+        created.extend(is_new.then_some(plan));
+        let claim = format!("{}/{}", plan.namespace, plan.name);
+        plan.adopt(is_new).await.context(|| format!("cannot give {} to the claim {claim}", plan.spec))?;
+        if !is_new {
+            note(&format!("{} exists already, and is used for the claim {claim}", plan.spec));
         }
         documents.push(plan.describe(flavor).await?);
         Result::<()>::Ok(())
@@ -77,6 +78,10 @@ struct Plan<'a> {
     name: &'a str,
     namespace: &'a str,
     uid: Option<&'a str>,
+    /// In the image's name.
+    id: Uuid,
+    /// Whether the claim asks for this image's volume by name.
+    names_volume: bool,
     volume_name: String,
     access_modes: Vec<&'a str>,
     volume_mode: &'a str,
@@ -117,37 +122,73 @@ impl<'a> Plan<'a> {
             || Ok(by_name()),
             |uid| uid.parse().or_else(|_| claim.get("metadata.uid").fail("is no UUID")),
         )?;
-        let volume_name = spec.get("volumeName").text()?.map_or_else(|| format!("pvc-{id}"), Into::into);
+        let (asked, usual) = (spec.get("volumeName").text()?, format!("pvc-{id}"));
+        let (names_volume, volume_name) = (asked == Some(&usual), asked.map_or(usual, Into::into));
         if claim.get("status.phase").text()?.is_some_and(|phase| phase != "Pending") {
             return claim.get("status.phase").fail(format!("the claim has its volume already, {volume_name}"));
         }
         let volume_mode = one_of(&spec.get("volumeMode"), &["Filesystem", "Block"])?;
         let spec = image_spec(&pool, "", &format!("kubernetes-dynamic-pvc-{id}"), &pool)?;
-        Ok(Self { name, namespace, uid, volume_name, access_modes, volume_mode, mebibytes, class, store, spec })
+        Ok(Self {
+            name,
+            namespace,
+            uid,
+            id,
+            names_volume,
+            volume_name,
+            access_modes,
+            volume_mode,
+            mebibytes,
+            class,
+            store,
+            spec,
+        })
     }
 
     /// False if the image was there already.
     async fn create(&self) -> Result<bool> {
         let Self { store, spec, .. } = self;
         let (size, features) = (self.mebibytes * MIB, store.directory().is_none().then_some(self.class.features));
-        if image::create(store, spec, Blueprint { size, features, ..Blueprint::default() })
-            .await
-            .unless(Kind::Exists)?
-            .is_some()
-        {
-            return Ok(true);
+        let created = image::create(store, spec, Blueprint { size, features, ..Blueprint::default() }).await;
+        Ok(created.unless(Kind::Exists)?.is_some())
+    }
+
+    /// Makes sure that the image gives the claim nobody else's data, and records whose it is.
+    async fn adopt(&self, is_new: bool) -> Result<()> {
+        let Self { namespace, name, id, spec, .. } = self;
+        // Without a uid, nothing tells this claim from a later one of the same name.
+        let ours = self.uid.map(|_| format!("{namespace}/{name}/{id}"));
+        if is_new && ours.is_none() {
+            return Ok(());
         }
-        let found = image::info(store, spec).await?.size;
-        if found != size {
-            let (found, size) = (human_size(found), human_size(size));
+        let image = Inspection::of(&self.store, spec).await?;
+        let owner = image.metadata(OWNER).await?;
+        if let Some(owner) = owner.as_ref().filter(|owner| Some(*owner) != ours.as_ref()) {
+            bail!(Exists, "it belongs to the claim {owner}; give each claim its own metadata.uid");
+        }
+        if ours.is_none()
+            && !self.names_volume
+            && let Some(sign) = image.sign_of_use().await?
+        {
             bail!(
                 Exists,
-                "{spec} exists, for a claim named {}/{}, with {found} and not {size}; `rbd resize` changes that",
-                self.namespace,
-                self.name
+                "it {sign}, and the claim has no metadata.uid to tell it from an earlier one of that name; \
+                 give it a uid for a new image, or `volumeName: pvc-{id}` for this one and its data"
             );
         }
-        Ok(false)
+        let (found, size) = (image.size().await?, self.mebibytes * MIB);
+        if found != size {
+            bail!(
+                Exists,
+                "it exists with {} and not {}; `rbd resize` changes that",
+                human_size(found),
+                human_size(size)
+            );
+        }
+        match (owner, ours) {
+            (None, Some(ours)) => image.add_metadata(OWNER, &ours).await,
+            _ => Ok(()),
+        }
     }
 
     async fn describe(&self, flavor: &Flavor) -> Result<String> {

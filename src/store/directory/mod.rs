@@ -2,6 +2,7 @@
 //!
 //! `docs/formats.md` describes it. An image appears and disappears by one rename, so none is ever half there.
 
+mod metadata;
 mod objects;
 
 use std::fs::{self, DirBuilder, File, TryLockError};

@@ -10,6 +10,7 @@ mod header;
 mod heir;
 mod lock;
 mod map;
+mod metadata;
 mod notify;
 mod objects;
 mod settings;
