@@ -10,7 +10,9 @@ pub const MIB: u64 = 1 << 20;
 /// The largest READ or WRITE: the most that the kernel sends, and the protocol's default.
 pub const PAYLOAD_BYTES_MAX: u32 = 32 * MIB as u32;
 /// One that is too large to hold beside a small cache is cut at multiples of this, so through no page of a database.
-pub const PIECE_BYTES: u64 = 4 * MIB;
+pub const PIECE_BYTES_MIN: u64 = MIB;
+/// The longest piece.
+pub const PIECE_BYTES_MAX: u64 = 4 * MIB;
 /// The largest handshake option: room for a few of the protocol's 4 KiB strings.
 pub const OPTION_BYTES_MAX: u32 = 64 * KIB as u32;
 /// Options in one handshake. Real clients send fewer than ten.
@@ -30,6 +32,8 @@ pub const STALL_TIME_MAX: Duration = Duration::from_secs(10);
 
 /// The smallest `--cache-size`.
 pub const CACHE_BYTES_MIN: u64 = MIB;
+/// A smaller cache has little to give way with, so large requests get less memory beside it.
+pub const SMALL_CACHE_BELOW: u64 = 64 * MIB;
 /// The largest `--cache-size`.
 pub const CACHE_BYTES_MAX: u64 = 64 << 30;
 
@@ -48,6 +52,8 @@ pub const COOKIE_BYTES_MAX: usize = 1024;
 
 /// How deep `--fs-group` goes into folders. Each level holds two descriptors.
 pub const FOLDER_DEPTH_MAX: usize = 400;
+/// The memory for what the replay of a journal changes on a read-only device. It is taken as it is used.
+pub const REPLAY_BYTES_MAX: u64 = 1024 * MIB;
 /// One file of Kubernetes manifests.
 pub const MANIFEST_BYTES_MAX: u64 = 4 * MIB;
 

@@ -3,11 +3,12 @@
 import json
 import random
 import stat
+import uuid
 
 import nbd as libnbd
 import pytest
 
-from support import KIB, MIB, Server, allocation, nbd, run
+from support import KIB, MIB, Server, allocation, clone, nbd, rbd, run
 
 SIZE = 48 * MIB
 
@@ -56,6 +57,7 @@ def test_dirty_data_is_no_hole(server):
     assert found == [8 * MIB, 3]
 
 
+@pytest.mark.ceph16
 def test_nbdcopy(server, sparse_file, tmp_path):
     server.connect().pwrite(b"old" * MIB, 30 * MIB)
     run("nbdcopy", "--connections=4", "--threads=4", "--flush", sparse_file, server.uri)
@@ -85,6 +87,7 @@ def test_the_largest_requests_pass_through_a_small_cache(server):
     assert client.pread(len(data), 512) == data
 
 
+@pytest.mark.ceph16
 def test_flushed_and_fua_writes_outlive_the_server_and_sigterm_flushes(store, name):
     nbd(*store, "create", name, "--size", "48M")
     with Server(name, *store) as server:
@@ -135,6 +138,30 @@ def test_the_cache_gives_way_to_large_requests_and_many_clients(directory, load,
         run(*fio, "--rw=write", "--bs=1m")
         run(*fio, *load.split())
         assert server.peak_memory() < (megabytes + 48) * MIB
+
+
+@pytest.fixture(scope="module")
+def full_snapshot(cluster):
+    rbd("create", name := f"full-{uuid.uuid4().hex[:6]}", "--size", "128M")
+    rbd("bench", name, "--io-type", "write", "--io-size", "4M", "--io-total", "128M")
+    rbd("snap", "create", "--no-progress", f"{name}@full")
+    return f"{name}@full"
+
+
+@pytest.mark.parametrize("megabytes", [1, 16, pytest.param(32, marks=pytest.mark.ceph16)])
+def test_memory_is_bounded_on_a_cluster_and_for_a_clone(full_snapshot, name, megabytes):
+    def peak_under(*loads):
+        with Server(name, "--cache-size", f"{megabytes}M") as server:
+            for load in loads:
+                run("fio", "--ioengine=nbd", f"--uri={server.uri}", *load.split())
+            return server.peak_memory() / MIB
+
+    clone(full_snapshot, name)
+    # This copies up every object.
+    assert peak_under("--name=scattered --rw=write:4092k --bs=4k --iodepth=32") < megabytes + 48 + 4 * 4
+    small = "--name=small --rw=randrw --bs=64k --iodepth=64 --numjobs=56 --io_size=2m"
+    large = "--name=large --rw=randrw --bs=16m --iodepth=2 --numjobs=4 --io_size=32m"
+    assert peak_under(small, large, f"{small} {large}") < megabytes + 48
 
 
 @pytest.mark.parametrize("structured, flags", [(True, 0), (True, libnbd.CMD_FLAG_DF), (False, 0)])

@@ -4,11 +4,12 @@ import contextlib
 import random
 import socket
 import struct
+from pathlib import Path
 
 import nbd as libnbd
 import pytest
 
-from support import MIB, Server, nbd, wait_for
+from support import KIB, MIB, Server, nbd, paused_cluster, wait_for
 
 SIZE = 64 * MIB
 ACK, UNSUP, INVALID, UNKNOWN, TOO_BIG = 1, *(2**31 + code for code in (1, 3, 6, 9))
@@ -37,7 +38,8 @@ class Raw:
         self.socket = socket.socket(socket.AF_UNIX)
         self.socket.connect(str(server.socket))
         self.socket.settimeout(20)
-        self.send, self.receive = self.socket.sendall, self.socket.makefile("rb").read
+        self.file = self.socket.makefile("rb")
+        self.send, self.receive = self.socket.sendall, self.file.read
         assert self.receive(18) == b"NBDMAGICIHAVEOPT\0\3"
         self.send(struct.pack(">I", flags))
 
@@ -62,6 +64,11 @@ class Raw:
         magic, error, cookie = struct.unpack(">IIQ", self.receive(16))
         assert magic == 0x67446698
         return error, cookie
+
+    def hang_up_after(self, requests):
+        self.transmit().send(requests)
+        self.file.close()
+        self.socket.close()
 
     def is_closed(self):
         with contextlib.suppress(ConnectionResetError):
@@ -124,6 +131,44 @@ def test_connections_are_limited(server):
     clients[0].send(request(2))
     assert clients[0].is_closed()
     assert server.connect().get_size() == SIZE
+
+
+@pytest.mark.ceph16
+def test_clients_that_hang_up_in_a_stall_keep_no_slot_and_bounded_memory(name):
+    nbd("create", name, "--size", "64M")
+    with Server(name, "--cache-size", "8M") as server:
+        client = server.connect()
+        client.pwrite(b"cached" * MIB, 0, libnbd.CMD_FLAG_FUA)
+        client.pread(6, 0)
+        with paused_cluster(server):
+            for number in range(100):
+                Raw(server).hang_up_after(request(0, MIB + number * 8 * KIB, 512))
+            assert server.connect().pread(6, 0) == b"cached"
+            for number in range(1500):
+                Raw(server).hang_up_after(request(0, MIB + number % 50 * 64 * KIB, 16 * KIB) * 20)
+            late = Raw(server).transmit()
+            late.send(request(0, length=6))
+            wait_for(lambda: "clients that have hung up" in server.log())
+            assert len(list(Path(f"/proc/{server.process.pid}/fd").iterdir())) < 300
+        assert late.reply() == (0, 1) and late.receive(6) == b"cached"
+        clients = [server.connect() for _ in range(60)]
+        assert {client.pread(6, 0) == b"cached" for client in clients} == {True}
+        assert "refusing" not in server.log() and server.peak_memory() < (8 + 48) * MIB
+
+
+def test_writes_of_clients_that_have_hung_up_never_land_on_later_ones(name):
+    nbd("create", name, "--size", "64M")
+    with Server(name, "--cache-size", "1M") as server:
+        with paused_cluster(server):
+            # The first are started, and the rest wait for memory.
+            for number in range(100):
+                Raw(server).hang_up_after(request(1, number * 512, 512, flags=1) + b"o" * 512)
+            last = Raw(server).transmit()
+            last.send(request(1, length=100 * 512, flags=1) + b"n" * 100 * 512)
+            wait_for(lambda: "clients that have hung up" in server.log())
+        assert last.reply() == (0, 1)
+    with Server(name) as server:
+        assert server.connect().pread(100 * 512, 0) == b"n" * 100 * 512
 
 
 @pytest.mark.parametrize("flags", [0, libnbd.HANDSHAKE_FLAG_NO_ZEROES])

@@ -90,16 +90,26 @@ async fn open(child: &Header, spec: &ParentSpec, operations: Rc<Operations>) -> 
 pub struct Copies {
     running: RefCell<BTreeMap<u64, Rc<OnceCell<Result<()>>>>>,
     room: Semaphore,
+    /// Takes the number of copies that run or wait.
+    make_room: OnceCell<Box<dyn Fn(u64)>>,
 }
 
 impl Copies {
     pub fn new(layout: Layout) -> Self {
         let at_once = (COPY_BYTES_MAX / layout.object_bytes()).clamp(1, 128);
-        Self { running: RefCell::default(), room: Semaphore::new(at_once as usize) }
+        Self { running: RefCell::default(), room: Semaphore::new(at_once as usize), make_room: OnceCell::new() }
     }
 }
 
 impl Image {
+    /// Copies up no more than `bytes_max` or one object at a time. `make_room` is told of the bytes before each copy.
+    pub fn limit_copies(&self, bytes_max: u64, make_room: impl Fn(u64) + 'static) {
+        let (Copies { room, .. }, object_bytes) = (&self.copies, self.layout.object_bytes());
+        room.forget_permits(room.available_permits().saturating_sub((bytes_max / object_bytes).max(1) as usize));
+        let at_once = room.available_permits() as u64;
+        let _ = self.copies.make_room.set(Box::new(move |copies| make_room(copies.min(at_once) * object_bytes)));
+    }
+
     /// The parent, if any of it shows through `object`.
     pub(super) fn parent_behind(&self, object: u64) -> Option<Rc<Parent>> {
         self.parent.borrow().clone().filter(|parent| self.layout.bytes_below(object, parent.overlap) > 0)
@@ -147,6 +157,9 @@ impl Image {
 
     async fn copy(&self, object: u64) -> Result<()> {
         let _room = self.copies.room.acquire().await;
+        if let Some(make_room) = self.copies.make_room.get() {
+            make_room(self.copies.running.borrow().len() as u64);
+        }
         self.check_readable()?;
         // If a flatten has overtaken us, the object exists or held only zeros, and either way the copy is harmless.
         let extents = match self.parent_behind(object) {

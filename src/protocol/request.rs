@@ -6,7 +6,7 @@ use bytes::{Buf, Bytes, BytesMut};
 
 use super::{Code, Export, Refusal, Session, Violation};
 use crate::disk::{Clear, Durability, Extent};
-use crate::limits::{PAYLOAD_BYTES_MAX, PIECE_BYTES};
+use crate::limits::{PAYLOAD_BYTES_MAX, PIECE_BYTES_MAX, PIECE_BYTES_MIN};
 
 pub(super) const MAGIC: u32 = 0x2560_9513;
 const HEADER_BYTES: usize = 28;
@@ -164,7 +164,8 @@ impl Decoder {
         let is_long = matches!(header.kind, READ | WRITE) && header.length > self.whole_bytes_max;
         let length = match command {
             Ok(_) if is_long || self.rest.is_some() => {
-                header.length.min((PIECE_BYTES - header.offset % PIECE_BYTES) as u32)
+                let unit = 1 << u64::from(self.whole_bytes_max).clamp(PIECE_BYTES_MIN, PIECE_BYTES_MAX).ilog2();
+                header.length.min((unit - header.offset % unit) as u32)
             }
             _ => return (command, header.payload_bytes(), self.rest.map(|_| Header { length: 0, ..header })),
         };

@@ -8,6 +8,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{BufMut, BytesMut};
+use futures_util::future::LocalBoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -22,11 +23,13 @@ use super::relay::{Relay, Step};
 use super::terms::Terms;
 use crate::disk::{Clear, Disk};
 use crate::error::{Error, Kind, Result};
-use crate::limits::{CONNECTION_REQUESTS_MAX, MIB};
+use crate::limits::{CONNECTION_REQUESTS_MAX, KIB, MIB};
 use crate::protocol::{Code, Command, Decoder, Export, Frame, Handshake, Outcome, Refusal, Reply, Request, Session};
 
 /// How long a client that has stopped reading can hold up our exit, once its requests are done.
 const LAST_REPLIES_TIME_MAX: Duration = Duration::from_secs(5);
+/// What a connection, or a request on its way through all layers, is taken to need beside its payload.
+const BOOKKEEPING_BYTES: u64 = 8 * KIB;
 
 /// Lets a Unix socket hold a large reply whole, which spares both sides many wake-ups.
 pub fn widen_socket(socket: &impl AsFd) {
@@ -81,6 +84,8 @@ pub enum Halt {
     Now,
     /// After the request that has begun to arrive, which only the kernel can be trusted to finish.
     BetweenRequests,
+    /// At once, and the socket is closed with no more replies, since the client has hung up.
+    Abandon,
 }
 
 /// How a connection has ended.
@@ -108,6 +113,23 @@ pub async fn transmit(
     stop: impl Future<Output = Halt>,
     is_superseded: &dyn Fn() -> bool,
 ) -> Parting {
+    match transmit_or_abandon(socket, input, session, disk, budget, stop, is_superseded).await {
+        Ok(parting) => parting,
+        Err((_, requests)) => requests.map(|()| Parting::Broken).await,
+    }
+}
+
+/// The same, but after [`Halt::Abandon`] it closes the socket and returns. The caller must then wait for the requests
+/// that are still running, and is told how many bytes they hold.
+pub(super) async fn transmit_or_abandon<'a>(
+    socket: impl AsyncRead + AsyncWrite + Unpin,
+    input: BytesMut,
+    session: Session,
+    disk: &'a dyn Disk,
+    budget: &'a Budget,
+    stop: impl Future<Output = Halt>,
+    is_superseded: &'a dyn Fn() -> bool,
+) -> Result<Parting, (u64, LocalBoxFuture<'a, ()>)> {
     let mut connection = Connection {
         socket,
         disk,
@@ -118,6 +140,7 @@ pub async fn transmit(
         input_bytes: 0,
         running: FuturesUnordered::new(),
         running_bytes: 0,
+        pins_input: false,
         outbox: Outbox::default(),
         terms: budget.terms,
         share: budget.share(),
@@ -130,21 +153,25 @@ pub async fn transmit(
         is_superseded,
     };
     let mut stop = pin!(stop.fuse());
-    poll_fn(|cx| {
+    let is_abandoned = poll_fn(|cx| {
         match stop.as_mut().poll(cx) {
             Poll::Ready(Halt::Now) => connection.reading = false,
             Poll::Ready(Halt::BetweenRequests) => connection.halting = true,
+            Poll::Ready(Halt::Abandon) => return Poll::Ready(true),
             Poll::Pending => {}
         }
-        connection.poll(cx, |request| execute(disk, request, budget.terms))
+        connection.poll(cx, |request| execute(disk, request, budget.terms)).map(|()| false)
     })
     .await;
+    if is_abandoned {
+        return Err(connection.abandon());
+    }
     let Connection { mut socket, mut outbox, parting, unheard, .. } = connection;
     let sent = tokio::time::timeout(LAST_REPLIES_TIME_MAX, poll_fn(|cx| outbox.poll_send(&mut socket, cx))).await;
-    match parting {
+    Ok(match parting {
         Parting::Halted if unheard || !matches!(sent, Ok(Ok(()))) => Parting::Broken,
         parting => parting,
-    }
+    })
 }
 
 /// A finished request: its cookie, the bytes that were set aside for it, and its reply.
@@ -171,6 +198,8 @@ struct Connection<'a, S, F> {
     input_bytes: usize,
     running: FuturesUnordered<F>,
     running_bytes: u64,
+    /// A write may be running, which keeps the whole input buffer.
+    pins_input: bool,
     outbox: Outbox,
     terms: Terms,
     share: Share<'a>,
@@ -186,7 +215,24 @@ struct Connection<'a, S, F> {
     is_superseded: &'a dyn Fn() -> bool,
 }
 
-impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection<'_, S, F> {
+impl<'a, S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished> + 'a> Connection<'a, S, F> {
+    /// Drops all but the running requests. Gives the bytes that they hold, and the future that runs them to their end.
+    fn abandon(self) -> (u64, LocalBoxFuture<'a, ()>) {
+        let Self { mut running, mut running_bytes, mut share, mut claim, .. } = self;
+        let pinned = if self.pins_input { self.terms.private.max(self.input_bytes as u64) } else { 0 };
+        let bytes = running_bytes.max(pinned) + (running.len() as u64 + 1) * BOOKKEEPING_BYTES;
+        claim.withdraw();
+        let requests = async move {
+            loop {
+                share.set(running_bytes.max(pinned));
+                claim.shrink_to(running_bytes);
+                let Some((_, bytes, _)) = running.next().await else { break };
+                running_bytes -= bytes;
+            }
+        };
+        (bytes, requests.boxed_local())
+    }
+
     /// Moves requests along as far as they go. It is ready when none is left and no more will come.
     fn poll(&mut self, cx: &mut Context<'_>, start: impl Fn(Request) -> F) -> Poll<()> {
         loop {
@@ -308,6 +354,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished>> Connection
 
     fn run(&mut self, request: Request, start: impl Fn(Request) -> F) {
         self.running_bytes += request.command.as_ref().map_or(0, |command| weight(command, self.terms));
+        self.pins_input &= !self.running.is_empty();
+        self.pins_input |= matches!(request.command, Ok(Command::Write(..)));
         self.running.push(start(request));
     }
 

@@ -4,15 +4,15 @@ use std::cell::Cell;
 use std::fmt;
 use std::fs;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::BytesMut;
 
-use futures_util::FutureExt;
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr, setsockopt, sockopt};
 use nix::sys::stat::{Mode, fchmod};
 
@@ -20,11 +20,12 @@ use tokio::net::{TcpListener, UnixListener};
 use tokio::task::JoinSet;
 use tracing::warn;
 
-use super::connection::{Halt, has_gone, negotiate, transmit, widen_socket};
+use super::admission::{Admission, Slot};
+use super::connection::{Halt, negotiate, transmit_or_abandon, widen_socket};
 use super::{Budget, Socket, Stop};
 use crate::disk::Disk;
 use crate::error::{Context, Kind, Result, bail};
-use crate::limits::{CONNECTIONS_MAX, HANDSHAKE_TIME_MAX};
+use crate::limits::HANDSHAKE_TIME_MAX;
 
 /// Where to listen.
 #[derive(Clone, Debug)]
@@ -78,7 +79,8 @@ impl Listener {
 
     /// Serves `disk` under `name` until `stop` fires and all that was started on the disk has ended.
     pub async fn serve(self, name: String, disk: Rc<dyn Disk>, budget: Budget, stop: Stop) {
-        let (mut clients, service) = (JoinSet::new(), Rc::new(Service { name, disk, budget, served: 0.into() }));
+        let (mut clients, admission) = (JoinSet::new(), Admission::new(budget.terms.private));
+        let service = Rc::new(Service { name, disk, budget, admission, served: 0.into() });
         loop {
             let accepted = tokio::select! {
                 biased;
@@ -87,10 +89,10 @@ impl Listener {
                 accepted = self.accept() => accepted,
             };
             match accepted {
-                Ok(_) if clients.len() >= CONNECTIONS_MAX => {
-                    warn!("refusing a client: {CONNECTIONS_MAX} are connected")
-                }
-                Ok(socket) => drop(clients.spawn_local(client(socket, service.clone(), stop.clone()))),
+                Ok(socket) => match service.admission.admit(&socket) {
+                    Ok(slot) => drop(clients.spawn_local(client(socket, slot, service.clone(), stop.clone()))),
+                    Err(error) => warn!("refusing a client: {error}"),
+                },
                 Err(error) => {
                     warn!("cannot accept a client: {error}");
                     tokio::time::sleep(Duration::from_secs(1)).await;
@@ -158,31 +160,45 @@ struct Service {
     name: String,
     disk: Rc<dyn Disk>,
     budget: Budget,
+    admission: Admission,
     /// Counts the connections that have got past their handshake.
     served: Cell<u64>,
 }
 
-async fn client(mut socket: Socket, service: Rc<Service>, stop: Stop) {
-    let Service { name, disk, budget, served } = &*service;
-    let Ok(probe) = socket.as_fd().try_clone_to_owned() else {
-        return warn!("dropping a client: out of file descriptors");
-    };
+async fn client(mut socket: Socket, slot: Rc<Slot>, service: Rc<Service>, stop: Stop) {
+    let Service { name, disk, budget, admission, served } = &*service;
+    let mut halt = pin!(async {
+        tokio::select! {
+            () = stop.wait() => Halt::Now,
+            () = slot.evicted() => Halt::Abandon,
+        }
+    });
     let mut input = BytesMut::new();
     let handshake = tokio::time::timeout(HANDSHAKE_TIME_MAX, negotiate(&mut socket, &mut input, name, &**disk));
     let outcome = tokio::select! {
         outcome = handshake => outcome,
-        () = stop.clone().wait() => return,
+        _ = &mut halt => return,
     };
-    match outcome {
-        Ok(Ok(Some(session))) => {
-            served.update(|count| count + 1);
-            let number = served.get();
-            let halt = stop.wait().map(|()| Halt::Now);
-            transmit(socket, input, session, &**disk, budget, halt, &|| served.get() > number && has_gone(&probe))
-                .await;
-        }
-        Ok(Ok(None)) => {}
-        Ok(Err(error)) => warn!("dropping a client: {error}"),
-        Err(_) => warn!("dropping a client: no handshake within {HANDSHAKE_TIME_MAX:?}"),
+    let session = match outcome {
+        Ok(Ok(Some(session))) => session,
+        Ok(Ok(None)) => return,
+        Ok(Err(error)) => return warn!("dropping a client: {error}"),
+        Err(_) => return warn!("dropping a client: no handshake within {HANDSHAKE_TIME_MAX:?}"),
+    };
+    served.update(|count| count + 1);
+    let number = served.get();
+    let is_superseded = || served.get() > number && slot.has_gone();
+    let mut memory = tokio::select! {
+        memory = admission.private_memory() => memory,
+        _ = &mut halt => return,
+    };
+    // What it has sent while it waited must not land on top of what it has sent since, on another connection.
+    if is_superseded() {
+        return;
+    }
+    let ending = transmit_or_abandon(socket, input, session, &**disk, budget, halt, &is_superseded).await;
+    if let Err((bytes, requests)) = ending {
+        drop(memory.split(memory.num_permits().saturating_sub(bytes as usize)));
+        requests.await;
     }
 }

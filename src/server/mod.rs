@@ -1,5 +1,6 @@
 //! Serves a [`Disk`](crate::disk::Disk) over sockets. All connections run on the thread that owns the disk.
 
+mod admission;
 mod budget;
 mod connection;
 mod listener;

@@ -1,6 +1,8 @@
 //! How much memory payloads may take. A small cache has little to give way with, so they get less beside it.
 
-use crate::limits::{KIB, MIB, PAYLOAD_BYTES_MAX, PIECE_BYTES, PRIVATE_BYTES_MAX, SERVER_BYTES_MAX};
+use crate::limits::{
+    KIB, MIB, PAYLOAD_BYTES_MAX, PIECE_BYTES_MIN, PRIVATE_BYTES_MAX, SERVER_BYTES_MAX, SMALL_CACHE_BELOW,
+};
 
 /// In bytes. `docs/usage.md` states these as limits.
 #[derive(Clone, Copy)]
@@ -18,8 +20,8 @@ pub(super) struct Terms {
 impl Terms {
     pub fn beside(cache_bytes: u64) -> Self {
         let usual = (2 * MIB + cache_bytes / 8).min(SERVER_BYTES_MAX);
-        let private = (cache_bytes / 512).clamp(64 * KIB, PRIVATE_BYTES_MAX);
-        let whole = (cache_bytes / 2).clamp(PIECE_BYTES, PAYLOAD_BYTES_MAX.into()) as u32;
-        Self { usual, private, whole, pool: usual + (cache_bytes / 4).min(PAYLOAD_BYTES_MAX.into()) }
+        let private = (cache_bytes / 512).clamp(48 * KIB, PRIVATE_BYTES_MAX);
+        let large = (cache_bytes / if cache_bytes < SMALL_CACHE_BELOW { 8 } else { 4 }).min(PAYLOAD_BYTES_MAX.into());
+        Self { usual, private, whole: large.max(PIECE_BYTES_MIN) as u32, pool: usual + large }
     }
 }

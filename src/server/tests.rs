@@ -18,7 +18,7 @@ use super::*;
 use crate::disk::{Disk, Durability, Extent, Geometry, total_bytes};
 use crate::error::bail;
 use crate::limits::{
-    CONNECTION_REQUESTS_MAX, MIB, PAYLOAD_BYTES_MAX as LARGEST, PIECE_BYTES, PRIVATE_BYTES_MAX, SERVER_BYTES_MAX,
+    CONNECTION_REQUESTS_MAX, MIB, PAYLOAD_BYTES_MAX as LARGEST, PIECE_BYTES_MIN, PRIVATE_BYTES_MAX, SERVER_BYTES_MAX,
     STALL_TIME_MAX,
 };
 use crate::protocol::Session;
@@ -246,18 +246,18 @@ fn a_request_in_pieces_has_one_reply_and_fails_if_any_piece_does() {
         let mut data = vec![1; LARGEST as usize];
         client.read_exact(&mut data).await.unwrap();
         assert_eq!((data == vec![0; data.len()], error(&mut client).await), (true, 0));
-        assert_eq!(ask(&mut client, WRITE, LARGEST).await.as_secs(), u64::from(LARGEST) / PIECE_BYTES);
-        assert_eq!(service.disk.peak.get(), PIECE_BYTES);
+        assert_eq!(ask(&mut client, WRITE, LARGEST).await.as_secs(), u64::from(LARGEST) / PIECE_BYTES_MIN);
+        assert_eq!(service.disk.peak.get(), PIECE_BYTES_MIN);
 
-        for bad in [u64::from(LARGEST) - 1, PIECE_BYTES, 0] {
+        for bad in [u64::from(LARGEST) - 1, PIECE_BYTES_MIN, 0] {
             service.disk.bad.set(Some(bad));
             client.write_all(&[&request(WRITE, LARGEST)[..], &data].concat()).await.unwrap();
             assert_eq!(error(&mut client).await, 28);
         }
         client.write_all(&request(READ, LARGEST)).await.unwrap();
         assert_eq!(error(&mut client).await, 28);
-        service.disk.bad.set(Some(PIECE_BYTES));
+        service.disk.bad.set(Some(PIECE_BYTES_MIN));
         client.write_all(&[request(READ, LARGEST), request(FLUSH, 0)].concat()).await.unwrap();
-        assert_eq!(client.read_to_end(&mut Vec::new()).await.unwrap() as u64, 16 + PIECE_BYTES);
+        assert_eq!(client.read_to_end(&mut Vec::new()).await.unwrap() as u64, 16 + PIECE_BYTES_MIN);
     });
 }

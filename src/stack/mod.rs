@@ -1,5 +1,6 @@
 //! An image with its cache, its decryption, its limits and its meters on top: what `serve` and a mapping's worker export.
 
+mod memory;
 mod sampler;
 mod tuning;
 
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::timeout;
 
+pub use self::memory::budget;
 use crate::cache::{Cache, Mode, Slots, Tuning};
 use crate::crypt::{Crypt, Encryption, Key, unlock};
 use crate::disk::Disk;
@@ -17,11 +19,9 @@ use crate::error::{Context, Kind, Result};
 use crate::image::{self, Access, Client, Identity, Image, Opened};
 use crate::log::Sparse;
 use crate::qos::{Limits, Throttle};
-use crate::server::Budget;
 use crate::spec::Spec;
 use crate::stats::{Metered, Requests};
 use crate::store::Store;
-use crate::store::rados::fit_heap;
 use crate::store::rbd::{Settings, SettingsSource};
 
 /// Nobody announces a change of a pool's options, or of the monitors'.
@@ -87,8 +87,8 @@ impl Stack {
                 (tuning.mode, tuning.origin) = (config.cache_mode, "--cache or NBD_CACHE says so");
             }
             let slots = slots(&mut tuning)?;
-            fit_heap(tuning.bytes);
             let cache = Cache::start(image.clone(), events, tuning, slots);
+            memory::fit(&image, &cache);
             if exclusive { image.claim().await.map(|()| cache) } else { Ok(cache) }
         };
         match cache.await.context(|| format!("cannot open {}", config.spec)) {
@@ -181,12 +181,6 @@ async fn follow_limits(image: Rc<Image>, source: SettingsSource, throttle: Rc<Th
             Err(error) => complaints.warn(format_args!("cannot read the QoS limits: {error}")),
         }
     }
-}
-
-/// A server's budget, for which `cache` gives way. A payload may exist three times on its way to or from the store.
-pub fn budget(cache: &Rc<Cache>) -> Budget {
-    let cache = cache.clone();
-    Budget::new(cache.size(), move |bytes| cache.give_way(3 * bytes))
 }
 
 /// Runs `work` on this thread's event loop, which owns the image, the cache and every connection.

@@ -24,5 +24,5 @@ pub use backend::Cluster as Librados;
 #[cfg(not(test))]
 pub use backend::{Cluster, Notification, Pool, Registration, Watch, WatchEvent};
 pub use options::{Options, bare_key};
-pub use process::{exit, fit_heap, tune_heap};
+pub use process::{exit, fit_heap, trim_heap, tune_heap};
 pub use terms::{Call, Lane, Locker, SnapContext, Step, View};

@@ -17,13 +17,23 @@ pub fn tune_heap() {
 /// Beside a small cache there is no room for the holes that buffers of a mebibyte leave, so those go back too.
 pub fn fit_heap(cache_bytes: u64) {
     let reused_max = (cache_bytes / 16).clamp(256 << 10, 3 << 19) as i32;
+    // Each of librados's threads has an arena, which keeps this much at its top.
+    let kept_max = (cache_bytes / 8).clamp(512 << 10, 12 << 20) as i32;
     #[cfg(not(target_env = "gnu"))]
-    let _ = reused_max;
+    let _ = (reused_max, kept_max);
     #[cfg(target_env = "gnu")]
-    for (parameter, bytes) in [(nix::libc::M_MMAP_THRESHOLD, reused_max), (nix::libc::M_TRIM_THRESHOLD, 8 * reused_max)]
-    {
+    for (parameter, bytes) in [(nix::libc::M_MMAP_THRESHOLD, reused_max), (nix::libc::M_TRIM_THRESHOLD, kept_max)] {
         // SAFETY: each of these sets one word, and other threads may go by its old value or its new one.
         unsafe { nix::libc::mallopt(parameter, bytes) };
+    }
+}
+
+/// Gives the heap's free pages back to the system.
+pub fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    {
+        // SAFETY: `malloc_trim` takes a plain number, and locks each arena while it works on it.
+        unsafe { nix::libc::malloc_trim(0) };
     }
 }
 

@@ -1,0 +1,51 @@
+//! Keeps a server within its memory bound: the cache gives way to payloads and to a clone's copy-ups.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use crate::cache::Cache;
+use crate::image::Image;
+use crate::limits::SMALL_CACHE_BELOW;
+use crate::server::Budget;
+use crate::store::rados::{fit_heap, trim_heap};
+
+/// How many times a payload or an object may exist on its way to or from the store.
+const COPIES: u64 = 3;
+/// The heap is trimmed no more often, since what is then used again costs a fault for each page.
+const TRIM_PERIOD: Duration = Duration::from_millis(100);
+
+thread_local! {
+    static TRIMMED: Cell<Option<Instant>> = const { Cell::new(None) };
+}
+
+/// Large buffers are mapped on their own, so they cannot use the holes that small ones have left in the heap.
+fn trim_heap_for(bytes: u64, cache: &Cache) {
+    if bytes > cache.size() / 4 && TRIMMED.get().is_none_or(|time| time.elapsed() >= TRIM_PERIOD) {
+        trim_heap();
+        TRIMMED.set(Some(Instant::now()));
+    }
+}
+
+/// Fits the heap and the copy-ups of `image` to the size of its cache.
+pub(super) fn fit(image: &Image, cache: &Rc<Cache>) {
+    fit_heap(cache.size());
+    let (bytes_max, cache) = (cache.size() / 4, Rc::downgrade(cache));
+    image.limit_copies(bytes_max, move |bytes| {
+        let Some(cache) = cache.upgrade() else { return };
+        trim_heap_for(COPIES * bytes, &cache);
+        // Dirty pages are not waited for, since their write-back may need this very copy.
+        drop(cache.give_way(COPIES * bytes));
+    });
+}
+
+/// A server's budget, for which `cache` gives way.
+pub fn budget(cache: &Rc<Cache>) -> Budget {
+    // What a small cache leaves free does not cover a full budget, so at an overdraft it makes room for that too.
+    let (shortfall, cache) = (if cache.size() < SMALL_CACHE_BELOW { cache.size() / 4 } else { 0 }, cache.clone());
+    Budget::new(cache.size(), move |overdraft| {
+        let bytes = COPIES * overdraft + shortfall;
+        trim_heap_for(bytes, &cache);
+        cache.give_way(bytes)
+    })
+}
