@@ -13,6 +13,7 @@ mod mount;
 mod ownership;
 mod provision;
 mod quantity;
+mod replay;
 mod secret;
 mod source;
 

@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::attach::{Attach, Attachment, backoff, wait_until_unused};
 use super::ledger::{Entry, Ledger};
-use super::{Node, Volume, file_system, ownership};
+use super::{Node, Volume, file_system, ownership, replay};
 use crate::error::{Context, Error, Kind, Result, bail};
 use crate::image::Sighting;
 use crate::kernel;
@@ -17,9 +17,12 @@ use crate::mapping::advise;
 use crate::stack::event_loop;
 use crate::system::tool;
 
+const WITHOUT_REPLAY: &str = "`-o norecovery` mounts it without the changes in the journal";
+
 /// The topmost mount at a place.
 #[derive(Deserialize)]
 struct Mount {
+    /// The device, or for a snapshot of `replay`'s the one below it.
     source: PathBuf,
     fstype: String,
     options: String,
@@ -34,7 +37,9 @@ impl Mount {
         let mut findmnt = Command::new("findmnt");
         findmnt.args(["--json", "--nofsroot", "--output=SOURCE,FSTYPE,OPTIONS", "--mountpoint"]).arg(place);
         let found = tool::run(&mut findmnt, "", &[0, 1])?;
-        Ok(if found.status == 0 { serde_json::from_str::<Table>(&found.output)?.filesystems.pop() } else { None })
+        let top =
+            if found.status == 0 { serde_json::from_str::<Table>(&found.output)?.filesystems.pop() } else { None };
+        Ok(top.map(|top| Self { source: replay::origin(&top.source).unwrap_or(top.source), ..top }))
     }
 
     fn is_read_only(&self) -> bool {
@@ -154,6 +159,7 @@ impl Flow<'_> {
         if attachment.is_read_only() && !read_only {
             bail!(ReadOnly, "it is mapped read-only on {}; unmap that first, or give --read-only", device.display());
         }
+        replay::release(&device);
         let is_claimed = kernel::is_claimed(&device);
         if !read_only && !is_claimed {
             // Another node may have looked at the same moment as we did. Then neither must wait for the other.
@@ -185,7 +191,31 @@ impl Flow<'_> {
         DirBuilder::new().recursive(true).mode(0o700).create(global).context(|| global.display()).map_err(advise)?;
         // A clone has its parent's UUID. And a bind starts with this mount's flags, but each user gives their own.
         let extra = if kind == "xfs" { "nouuid,exec,suid,dev" } else { "exec,suid,dev" };
-        self.run_mount(Command::new("mount").args(["--types", &kind]), extra, &device, global)
+        let mount =
+            |source: &Path| self.run_mount(Command::new("mount").args(["--types", &kind]), extra, source, global);
+        match mount(&device) {
+            Err(_) if attachment.is_read_only() && replay::is_needed(&device, &kind, global)? => {
+                self.check_unchanging(image, attachment)?;
+                replay::with_snapshot(&device, mount)
+                    .context(|| format!("its {kind} journal needs replay, which has failed in memory"))
+                    .map_err(|error| error.advise(WITHOUT_REPLAY))
+            }
+            mounted => mounted,
+        }
+    }
+
+    /// A journal that another node is writing cannot be replayed.
+    fn check_unchanging(&self, image: &Sighting, attachment: &Attachment) -> Result<()> {
+        // A read-only mapping of krbd's has no watch.
+        let own = usize::from(matches!(attachment, Attachment::Nbd { .. }));
+        if !self.volume.spec.is_snapshot() && event_loop(image.watchers())?.len() > own {
+            bail!(
+                Busy,
+                "its journal needs replay, and another client has the image open and may be writing; \
+                 mount a snapshot of it; {WITHOUT_REPLAY}"
+            );
+        }
+        Ok(())
     }
 
     /// *SetUp*.
@@ -236,6 +266,9 @@ fn release(node: &Node, ledger: &Ledger, mut entry: Entry, dir: &Path, unmap: bo
         unmount(&ledger.global)?;
     }
     let _ = fs::remove_dir(&ledger.global);
+    if attachment.is_mapped() {
+        replay::release(&attachment.path());
+    }
     match unmap && attachment.is_mapped() {
         true if attachment.is_in_use() => {
             (node.note)(&format!("{} stays mapped, since another program is using it", attachment.path().display()));

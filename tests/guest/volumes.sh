@@ -10,16 +10,16 @@ write_manifests() {
 apiVersion: v1
 kind: Secret
 metadata: {name: ceph}
-stringData: {key: "$(user_key)"}
+stringData: {key: "$(user_key legacy)"}
 END
   cat >claim.yaml <<END
 kind: StorageClass
 metadata: {name: fast}
 provisioner: kubernetes.io/rbd
-parameters: {monitors: "$(monitors)", adminId: user, adminSecretName: ceph, userSecretName: ceph, fsType: $2}
+parameters: {monitors: "$(monitors)", adminId: legacy, adminSecretName: ceph, userSecretName: ceph, fsType: $2}
 ---
 kind: PersistentVolumeClaim
-metadata: {name: $1}
+metadata: {name: $1, uid: $(</proc/sys/kernel/random/uuid)}
 spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 320M}}}
 END
 }
@@ -83,6 +83,7 @@ END
 
 test_auto_falls_back_and_mappings_are_reused() {
   local image=auto$BOOT device
+  export CEPH_ARGS="--id legacy"
   nbd create "$image" --size 32M
   rmmod rbd || true
   mount --bind /dev/null "$(modinfo -n rbd)"
@@ -115,6 +116,94 @@ test_auto_falls_back_and_mappings_are_reused() {
   umount theirs
   nbd unmap "$image"
   is_unmapped
+}
+
+test_a_key_that_krbd_cannot_use_leads_to_nbd_and_is_never_shown() {
+  local image=key$BOOT key
+  key=$(user_key)
+  nbd create "$image" --size 32M
+  [[ $(nbd mount "$image" mnt 2>notes) == /dev/nbd* ]]
+  grep "using nbd, since krbd cannot: this kernel does not know the key's type" notes
+  nbd umount mnt
+
+  # Ceph 16's rbd cannot parse the key, and quotes it.
+  mkdir old
+  ln -s /usr/bin/rbd old/rbd
+  { cat "$CEPH_CONF" && printf '[client]\nlog file = %s\n' "$PWD/ceph.log"; } >ceph.conf
+  { cat ceph.conf && echo "key = $key"; } >keyed.conf
+  (old/rbd ls -c keyed.conf --log-file= 2>&1 || true) | grep -F "$key"
+  old_rbd() {
+    PATH=$PWD/old:$PATH refused "rbd does not know the key's type" nbd mount "$image" mnt --driver krbd "$@" >>notes
+  }
+  old_rbd -c ceph.conf
+  old_rbd -c keyed.conf
+  old_rbd -c ceph.conf --key "$key"
+  CEPH_ARGS="--id user --key $key" old_rbd -c ceph.conf
+
+  echo "echo \"\$CEPH_ARGS, not today\" >&2; cat $PWD/keyed.conf >&2; false" >hook
+  chmod +x hook
+  CEPH_ARGS="--id user --key $key" nbd map "$image" --quiesce --quiesce-hook hook
+  if rbd snap create --no-progress "$image@refused"; then false; fi
+  nbd unmap "$image"
+  grep -F -- "--id user --key [key hidden]" log
+  if grep -rF "${key:16:12}" notes log ceph.log state; then false; fi
+}
+
+# Makes the snapshots `quiesced` and `crashed` of a mounted file system. The latter has a file in its journal alone.
+#   make_snapshots IMAGE MKFS...
+make_snapshots() {
+  local device
+  rbd create "$1" --size 320M
+  device=$(nbd map "$1" --quiesce)
+  "${@:2}" "$device"
+  mount "$device" mnt
+  echo first >mnt/quiesced
+  rbd snap create --no-progress "$1@quiesced"
+  echo second >mnt/synced
+  sync mnt/synced
+  rbd snap create --no-progress "$1@crashed" --skip-quiesce
+  umount mnt
+  nbd unmap "$1"
+}
+
+has_no_replay_devices() { [[ -z $(losetup) && $(ls /dev/mapper) == control && ! -e /dev/dm-0 ]]; }
+
+test_a_snapshot_of_xfs_is_replayed_in_memory() {
+  local image=xfs$BOOT device
+  export CEPH_ARGS="--id legacy"
+  make_snapshots "$image" mkfs.xfs -qK
+  device=$(nbd mount "$image@quiesced" mnt --driver nbd)
+  [[ $(nbd mount "$image@quiesced" other) == "$device" && ! -e mnt/synced ]]
+  if touch mnt/file; then false; fi
+  nbd umount mnt
+  grep first other/quiesced
+  nbd umount other
+  nbd mount "$image@crashed" mnt --driver krbd
+  grep second mnt/synced
+  nbd umount mnt
+  is_unmapped
+  has_no_replay_devices
+}
+
+thorough_a_journal_is_replayed_only_while_nobody_can_write() {
+  local image=ext4$BOOT
+  export CEPH_ARGS="--id legacy"
+  make_snapshots "$image" mkfs.ext4 -q -Enodiscard
+  rbd snap rollback --no-progress "$image@crashed"
+  nbd serve "$image" --socket socket &
+  wait_for test -S socket
+  refused "another client has the image open" nbd mount "$image" mnt --read-only
+  kill $! && wait $!
+  mkdir bin && ln -s /bin/false bin/dmsetup
+  PATH=$PWD/bin:$PATH refused "ext4 journal needs replay" nbd mount "$image" mnt --read-only --driver nbd
+  nbd mount "$image" mnt --read-only -o norecovery --driver nbd
+  [[ -e mnt/quiesced && ! -e mnt/synced ]]
+  nbd umount mnt
+  nbd mount "$image" mnt --read-only --driver nbd
+  grep second mnt/synced
+  nbd umount mnt
+  is_unmapped
+  has_no_replay_devices
 }
 
 test_only_a_blank_device_is_formatted() {
