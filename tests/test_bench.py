@@ -32,6 +32,7 @@ def scratch_images(store):
     return [line for line in nbd("ls", *store).split() if line.startswith("nbd-bench-")]
 
 
+@pytest.mark.ceph16
 def test_every_path_is_measured_and_the_image_is_left_alone(name, store, filled):
     for pattern in (["read"], ["write", "--sequential", "--block-size", "192K"], ["mixed", "--flush-every", "3"]):
         report = json.loads(nbd("bench", name, *store, *QUICK, "--format", "json", "--pattern", *pattern))

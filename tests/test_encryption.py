@@ -18,7 +18,8 @@ PASSPHRASE = "correct horse"
 SIZE = 28 * MIB
 QUICK_PBKDF2 = "--pbkdf pbkdf2 --pbkdf-force-iterations 1000"
 QUICK_ARGON2 = "--pbkdf argon2id --pbkdf-force-iterations 4 --pbkdf-memory 64"
-LUKS1, LUKS2 = f"--type luks1 {QUICK_PBKDF2}", f"--type luks2 --sector-size 4096 {QUICK_PBKDF2}"
+# librbd 20 opens an image only if its data begins with an object.
+LUKS1, LUKS2 = f"--type luks1 --offset 8192 {QUICK_PBKDF2}", f"--type luks2 --sector-size 4096 {QUICK_PBKDF2}"
 
 
 @pytest.fixture
@@ -76,7 +77,7 @@ def refusal(spec, tmp_path, *flags):
     ("rbd", 2, ""),
     ("cryptsetup", 1, f"{LUKS1} --key-size 512 --key-slot 7 --hash sha1"),
     ("cryptsetup", 2, f"--type luks2 --key-size 256 --sector-size 512 --key-slot 31 {QUICK_ARGON2}"),
-    ("cryptsetup", 2, f"{LUKS2} --luks2-metadata-size 4M"),
+    pytest.param("cryptsetup", 2, f"{LUKS2} --luks2-metadata-size 4M", marks=pytest.mark.ceph16),
 ])
 def test_we_and_librbd_read_each_other(name, passphrase, unlock, encrypted, decrypted, maker, version, flags):
     if maker == "rbd":
@@ -93,7 +94,16 @@ def test_we_and_librbd_read_each_other(name, passphrase, unlock, encrypted, decr
         assert image.read(image.size() - len(ours), len(ours)) == ours
 
 
-@pytest.mark.parametrize("version, flags", [(1, LUKS1), (2, LUKS2)])
+def test_the_data_may_begin_inside_an_object(name, encrypted, unlock, decrypted):
+    data = os.urandom(5 * MIB)
+    with Server(encrypted(f"--type luks1 --offset 4096 {QUICK_PBKDF2}"), *unlock) as server:
+        server.connect().pwrite(data, 0)
+    rbd("cp", "--no-progress", "--object-size", "2M", "--stripe-unit", "2M", "--stripe-count", "1", name, f"{name}-2")
+    with decrypted(f"{name}-2", 1) as image:
+        assert image.read(0, len(data)) == data
+
+
+@pytest.mark.parametrize("version, flags", [pytest.param(1, LUKS1, marks=pytest.mark.ceph16), (2, LUKS2)])
 def test_edges_behave_as_in_librbd(name, encrypted, unlock, decrypted, version, flags):
     rbd("cp", "--no-progress", encrypted(flags), twin := f"{name}-twin")
     # Each is in an object that has never been written: a part of a sector, zeroes, and a discard.
@@ -233,11 +243,13 @@ def test_the_passphrase_is_wiped_and_the_store_has_no_plain_text(directory, head
         server.connect().pwrite(header().read_bytes()[:MIB], 0)
     with Server("disk", *directory, *unlock) as server:
         server.connect().pwrite(b"plain text" * 1000, 5)
-        process, memory = Path(f"/proc/{server.process.pid}"), b""
+        process, memory = Path(f"/proc/{server.process.pid}"), bytearray()
         with (process / "mem").open("rb") as file:
             for start, end in re.findall(r"^(\w+)-(\w+) rw-p", (process / "maps").read_text(), re.MULTILINE):
-                file.seek(int(start, 16))
-                memory += file.read(int(end, 16) - int(start, 16))
+                for page in range(int(start, 16), int(end, 16), 4 * KIB):
+                    # A stack's guard page cannot be read.
+                    with contextlib.suppress(OSError):
+                        memory += os.pread(file.fileno(), 4 * KIB, page)
     # Freeing memory overwrites only its start.
     assert str(passphrase).encode() in memory and secret[-20:].encode() not in memory
     stored = b"".join(path.read_bytes() for path in directory[1].glob("rbd/disk/rbd_data.*"))

@@ -1,6 +1,7 @@
 """Where the rbd_qos_* limits come from, and that they hold requests back. Unit tests judge the rates."""
 
 import nbd as libnbd
+import pytest
 
 from support import KIB, Server, block, rbd, run, wait_for
 
@@ -9,6 +10,7 @@ def limits(server):
     return server.log().rpartition("QoS limits: ")[2].partition("\n")[0]
 
 
+@pytest.mark.ceph16
 def test_the_image_beats_the_pool_which_beats_the_configuration(name, cluster):
     run("ceph", "osd", "pool", "create", name, "1")
     rbd("create", spec := f"{name}/disk", "--size", "4M")

@@ -32,6 +32,7 @@ def send_write(client):
     client.aio_pwrite(libnbd.Buffer.from_bytearray(bytearray(block(1))), 0, flags=libnbd.CMD_FLAG_FUA)
 
 
+@pytest.mark.ceph16
 def test_the_counts_are_what_the_client_has_done(name):
     rbd("create", name, "--size", "64M")
     with Server(name, "--rbd-cache-max-dirty-age=600") as server:
