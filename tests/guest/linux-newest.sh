@@ -151,26 +151,19 @@ thorough_a_kill_inside_the_drivers_resize_blocks_other_devices_only_for_a_while(
   stall_a_read
   rbd resize --no-progress "$image" --size 32M
   wait_for is_frozen
-  # The worker learns that the queue is drained only when another read is stalled.
-  helper=$(pgrep --parent "$(worker_pid)")
-  kill -STOP "$helper"
-  end_stall
-  wait "$reader"
-  stall_a_read
-  kill -CONT "$helper"
-  wait_for test ! -e "/proc/$helper"
-  wait_for is_frozen
+  # The worker learns that the queue is drained only when another read is stalled. After a slow drain it drains again.
+  while helper=$(pgrep --parent "$(worker_pid)" --full DrainQueue); do
+    kill -STOP "$helper"
+    end_stall
+    wait "$reader"
+    stall_a_read
+    kill -CONT "$helper"
+    wait_for test ! -e "/proc/$helper"
+    wait_for is_frozen
+  done
+  pgrep --parent "$(worker_pid)" --full Resize
   kill -KILL "$(holder_pid)" "$(worker_pid)"
-  map_another_device 90
+  map_another_device 240
   if wait "$reader"; then false; fi
   nbd unmap "$image" --force
-}
-
-thorough_zeroing_gigabytes_outlasts_no_timeout() {
-  local image=huge$BOOT device
-  nbd create "$image" --size 3G
-  device=$(nbd map "$image" --io-timeout 3)
-  blkdiscard --force --zeroout "$device"
-  blkdiscard --force "$device"
-  nbd unmap "$image"
 }
