@@ -104,10 +104,17 @@ pub trait Disk {
     /// The shape.
     fn geometry(&self) -> Geometry;
 
-    /// False while it is unknown whether the last [`Sharing`] still holds. Copies of the data must not be used then.
+    /// False while it is unknown whether the last [`Sharing`] still holds. Copies of the data must not be used then,
+    /// and no write may be answered.
     #[doc(hidden)]
     fn is_current(&self) -> bool {
         true
+    }
+
+    /// Waits until it is current again, or gives the reason why writes must fail instead.
+    #[doc(hidden)]
+    async fn confirm(&self) -> Result<()> {
+        Ok(())
     }
 
     /// Exactly the bytes of `range`.

@@ -47,18 +47,29 @@ pub enum Kind {
 pub struct Error {
     kind: Kind,
     message: Arc<str>,
+    #[serde(skip)]
+    is_eio: bool,
 }
 
 impl Error {
     /// An error that says `message`.
     pub fn new(kind: Kind, message: impl Display) -> Self {
-        Self { kind, message: message.to_string().into() }
+        Self { kind, message: message.to_string().into(), is_eio: false }
     }
 
     /// Adds the next step, unless a layer below has.
     pub(crate) fn advise(self, step: impl Display) -> Self {
         let step = format!("; {step}");
-        if self.message.ends_with(&step) { self } else { Self::new(self.kind, format_args!("{self}{step}")) }
+        if self.message.ends_with(&step) { self } else { self.reworded(format_args!("{self}{step}")) }
+    }
+
+    fn reworded(&self, message: impl Display) -> Self {
+        Self { message: message.to_string().into(), ..self.clone() }
+    }
+
+    /// Whether the system or the cluster has said EIO, which unlike other errors of its kind is meant to last.
+    pub(crate) fn is_eio(&self) -> bool {
+        self.is_eio
     }
 
     /// What went wrong.
@@ -90,7 +101,7 @@ impl From<Errno> for Error {
             Errno::ETIMEDOUT => Kind::TimedOut,
             _ => Kind::Io,
         };
-        Self::new(kind, errno.desc())
+        Self { is_eio: errno == Errno::EIO, ..Self::new(kind, errno.desc()) }
     }
 }
 
@@ -129,8 +140,8 @@ pub trait Context<T> {
 impl<T, E: Into<Error>> Context<T> for Result<T, E> {
     fn context<M: Display>(self, doing: impl FnOnce() -> M) -> Result<T> {
         self.map_err(|cause| {
-            let cause = cause.into();
-            Error::new(cause.kind, format_args!("{}: {cause}", doing()))
+            let cause: Error = cause.into();
+            cause.reworded(format_args!("{}: {cause}", doing()))
         })
     }
 

@@ -183,7 +183,7 @@ impl Run<'_> {
         // Every path then meets objects that exist, and that the object map knows of.
         let filled = layers::measure(Path::Image, &config, &Load::filling(self.area, self.audience));
         let measured = filled.and_then(|_| self.measure_all(&config, None));
-        let removed = event_loop(image::remove(store, &config.spec, |_, _| {}));
+        let removed = event_loop(image::remove_own(store, &config.spec));
         removed.unwrap_or_else(|error| (self.audience.note)(&format!("{error}; remove it with `nbd rm`")));
         measured
     }

@@ -25,6 +25,18 @@ pub struct BatchId {
     pub span: u64,
 }
 
+/// When a batch's writes are answered. The two kinds never share one, since they fare differently if it fails.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Answer {
+    /// Before they are stored. They must outlive this process, and are sent until they land.
+    Early,
+    /// With the result of the one attempt to store them.
+    OnLanding,
+}
+
+/// Gives that result.
+pub type Landing = oneshot::Receiver<Result<()>>;
+
 pub struct Page {
     pub slot: Slot,
     pub sectors: Sectors,
@@ -32,8 +44,9 @@ pub struct Page {
 
 pub struct Batch {
     pub id: BatchId,
+    pub answer: Answer,
     pub pages: BTreeMap<u64, Page>,
-    /// Writes that are answered when the batch lands, or when an attempt fails.
+    /// Its writes, unless they were answered early.
     pub waiters: Vec<oneshot::Sender<Result<()>>>,
     pub credit: Credit,
 }
@@ -44,7 +57,7 @@ impl Batch {
         self.pages.range(blocks(range, PAGE_BYTES)).next().is_some()
     }
 
-    pub fn answer(&mut self, result: &Result<()>) {
+    pub fn tell_waiters(&mut self, result: &Result<()>) {
         for waiter in self.waiters.drain(..) {
             let _ = waiter.send(result.clone());
         }

@@ -6,7 +6,8 @@
 //! - A batch is not sealed while it shares a page with a sealed one. So versions of a page land oldest first.
 //! - A batch is not sealed while it has a page in a *held* range, which is being changed around the cache.
 //!
-//! A batch whose write fails stays sealed until a later attempt succeeds.
+//! If a batch's write fails, it stays sealed until a later attempt succeeds. But one whose writes have not been answered
+//! is dropped, and they fail: sent again, it could land on what another client has written since.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -14,7 +15,7 @@ use std::ops::Range;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::batch::{Batch, BatchId, Page};
+use super::batch::{Answer, Batch, BatchId, Landing, Page};
 use super::page::{PAGE_BYTES, Sectors};
 use super::probe::{Bug, is_planted};
 use super::slots::Slots;
@@ -111,14 +112,16 @@ impl Dirty {
         self.by_age.values().copied().find(|opened| Some(*opened) > time)
     }
 
-    /// Takes whole sectors from the front of `data`, up to the span's end or until `slots_max` slots are in use.
-    /// Returns how many bytes it took.
-    pub fn stage(&mut self, offset: u64, data: &[u8], slots_max: u64) -> usize {
-        let number = offset / self.span_bytes;
-        let end = (offset + data.len() as u64).min((number + 1) * self.span_bytes);
-        let mut taken = 0;
-        for (page, part) in split(&(offset..end), PAGE_BYTES) {
-            let Some(slot) = (self.slots.used() < slots_max).then(|| self.slots.take()).flatten() else { break };
+    /// Whether a write of this kind may join the open batches in `range`.
+    pub fn accepts(&self, range: &Range<u64>, answer: Answer) -> bool {
+        let spans = self.spans.range(blocks(range, self.span_bytes));
+        spans.flat_map(|(_, span)| &span.open).all(|open| open.answer == answer)
+    }
+
+    /// Takes a write of whole sectors that it `accepts`, and whose slots are reserved. Gives what to wait for.
+    pub fn stage(&mut self, extent: &Extent, answer: Answer) -> Vec<Landing> {
+        let mut landings = Vec::new();
+        for (number, range) in split(&extent.range(), self.span_bytes) {
             let span = self.spans.entry(number).or_default();
             let open = span.open.get_or_insert_with(|| {
                 let id = BatchId { number: self.next_number, span: number };
@@ -126,42 +129,38 @@ impl Dirty {
                 let now = Instant::now();
                 self.unlanded.insert(id, now);
                 self.by_age.insert(id, now);
-                Batch { id, pages: BTreeMap::new(), waiters: Vec::new(), credit: self.slots.credit() }
+                Batch { id, answer, pages: BTreeMap::new(), waiters: Vec::new(), credit: self.slots.credit() }
             });
-            if taken == 0 {
-                self.by_size.remove(&(open.pages.len(), open.id));
-            }
-            let within = relative(&part, page * PAGE_BYTES);
-            let mut sectors = Sectors::touching(&within);
-            taken += within.len();
-            self.slots.data_mut(&slot)[within].copy_from_slice(&data[relative(&part, offset)]);
-            if let Some(older) = open.pages.get(&page) {
-                self.slots.copy(&older.slot, &slot, older.sectors.without(sectors));
-                sectors = sectors.with(older.sectors);
-                if is_planted(Bug::SlotFreedTooEarly) {
-                    self.slots.unpublish(&older.slot);
+            self.by_size.remove(&(open.pages.len(), open.id));
+            for (page, part) in split(&range, PAGE_BYTES) {
+                let (slot, within) = (self.slots.take(), relative(&part, page * PAGE_BYTES));
+                let mut sectors = Sectors::touching(&within);
+                self.slots.data_mut(&slot)[within].copy_from_slice(&extent.data[relative(&part, extent.offset)]);
+                if let Some(older) = open.pages.get(&page) {
+                    self.slots.copy(&older.slot, &slot, older.sectors.without(sectors));
+                    sectors = sectors.with(older.sectors);
+                    if is_planted(Bug::SlotFreedTooEarly) {
+                        self.slots.unpublish(&older.slot);
+                    }
                 }
+                // The kernel repeats what a dead worker has not answered, so the next need not recover that.
+                if answer == Answer::Early {
+                    self.slots.publish(&slot, page, sectors);
+                }
+                if let Some(older) = open.pages.insert(page, Page { slot, sectors }) {
+                    self.slots.release(older.slot);
+                }
+                span.collides |= span.sealed.iter().any(|batch| batch.pages.contains_key(&page));
             }
-            self.slots.publish(&slot, page, sectors);
-            if let Some(older) = open.pages.insert(page, Page { slot, sectors }) {
-                self.slots.release(older.slot);
-            }
-            span.collides |= span.sealed.iter().any(|batch| batch.pages.contains_key(&page));
-        }
-        if let Some(open) = self.spans.get(&number).and_then(|span| span.open.as_ref()) {
             self.by_size.insert((open.pages.len(), open.id));
+            if answer == Answer::OnLanding {
+                let (waiter, landing) = oneshot::channel();
+                open.waiters.push(waiter);
+                self.awaited.insert(open.id);
+                landings.push(landing);
+            }
         }
-        taken
-    }
-
-    /// Tells when what was just staged at `offset` has landed.
-    pub fn landing(&mut self, offset: u64) -> oneshot::Receiver<Result<()>> {
-        let open = self.spans.get_mut(&(offset / self.span_bytes)).and_then(|span| span.open.as_mut());
-        let open = open.expect("staged data is in an open batch");
-        let (waiter, landed) = oneshot::channel();
-        open.waiters.push(waiter);
-        self.awaited.insert(open.id);
-        landed
+        landings
     }
 
     fn batches(&self, range: &Range<u64>) -> impl Iterator<Item = &Batch> {
@@ -226,19 +225,38 @@ impl Dirty {
         self.sealed(id).extents(&self.slots, self.span_bytes)
     }
 
+    fn take_sealed(&mut self, id: BatchId) -> Batch {
+        let sealed = &mut self.span_mut(id).sealed;
+        sealed.remove(sealed.iter().position(|batch| batch.id == id).expect("the batch is sealed"))
+    }
+
     /// Forgets a sealed batch, which the store now has.
     pub fn land(&mut self, id: BatchId) {
-        let sealed = &mut self.span_mut(id).sealed;
-        let batch = sealed.remove(sealed.iter().position(|batch| batch.id == id).expect("the batch is sealed"));
+        let batch = self.take_sealed(id);
         if is_planted(Bug::LandingCleansNewerVersions) {
             batch.pages.keys().for_each(|page| self.supersede(&(page * PAGE_BYTES..(page + 1) * PAGE_BYTES), None));
         }
-        self.retire(batch);
+        self.retire(batch, &Ok(()));
     }
 
-    fn retire(&mut self, mut batch: Batch) {
+    /// Forgets a sealed batch whose writes have not been answered, and fails them.
+    pub fn abandon(&mut self, id: BatchId, error: &Error) {
+        let batch = self.take_sealed(id);
+        self.retire(batch, &Err(error.clone()));
+    }
+
+    /// The same for the span's open batch, if it is of that kind. It could wait for ever behind one that is refused.
+    pub fn abandon_open(&mut self, span: u64, error: &Error) {
+        let open = self.spans.get(&span).and_then(|span| span.open.as_ref());
+        if let Some(id) = open.filter(|open| open.answer == Answer::OnLanding).map(|open| open.id) {
+            let batch = self.take_open(id);
+            self.retire(batch, &Err(error.clone()));
+        }
+    }
+
+    fn retire(&mut self, mut batch: Batch, result: &Result<()>) {
         assert!(batch.credit.is_repaid(), "the store has kept the data of a write that has ended");
-        batch.answer(&Ok(()));
+        batch.tell_waiters(result);
         self.unlanded.remove(&batch.id);
         for page in batch.pages.into_values() {
             self.slots.release(page.slot);
@@ -250,10 +268,10 @@ impl Dirty {
         }
     }
 
-    /// Fails the writes that wait in these spans. Their data stays.
-    pub fn fail_waiters(&mut self, spans: Range<u64>, error: &Error) {
-        for (_, span) in self.spans.range_mut(spans) {
-            span.sealed.iter_mut().chain(&mut span.open).for_each(|batch| batch.answer(&Err(error.clone())));
+    /// Fails every write that waits. Nothing may be sent afterwards.
+    pub fn fail_all_waiters(&mut self, error: &Error) {
+        for span in self.spans.values_mut() {
+            span.sealed.iter_mut().chain(&mut span.open).for_each(|batch| batch.tell_waiters(&Err(error.clone())));
         }
     }
 
@@ -304,7 +322,7 @@ impl Dirty {
         }
         for id in emptied {
             let batch = self.take_open(id);
-            self.retire(batch);
+            self.retire(batch, &Ok(()));
         }
     }
 }

@@ -112,6 +112,8 @@ struct State {
     admitted: usize,
     /// Those among them that take data around the cache.
     direct_writes: usize,
+    /// One of them is waiting for dirty pages to be stored.
+    awaits_room: bool,
     /// Flushes, or one that is foreseen, have asked for all batches numbered below this.
     flushed_before: u64,
     /// How many write-backs have failed, and the latest cause.
@@ -168,6 +170,7 @@ impl Cache {
             draining: false,
             admitted: 0,
             direct_writes: 0,
+            awaits_room: false,
             flushed_before: 0,
             failures: None,
             fenced: None,
@@ -266,7 +269,7 @@ impl Cache {
         if state.fenced.is_none() {
             tracing::error!("all I/O fails from now on: {error}");
             state.fenced = Some(error.clone());
-            state.dirty.fail_waiters(0..u64::MAX, error);
+            state.dirty.fail_all_waiters(error);
             self.fencing.notify_waiters();
             self.progress.notify_waiters();
         }
@@ -291,7 +294,7 @@ impl Disk for Cache {
     }
 
     async fn clear(&self, range: Range<u64>, how: Clear, durability: Durability) -> Result<()> {
-        self.bypass(&range, None, self.disk.clear(range.clone(), how, durability)).await
+        self.clear_below(&range, self.disk.clear(range.clone(), how, durability)).await
     }
 
     async fn flush(&self) -> Result<()> {

@@ -30,6 +30,11 @@ impl Pace {
         self.limit
     }
 
+    /// The most that the limit can be.
+    pub fn pages_max(&self) -> u64 {
+        self.pages_max
+    }
+
     /// Notes that `pages` have landed. The store shows its speed only while it is `saturated`.
     pub fn landed(&mut self, pages: u64, saturated: bool) {
         let now = Instant::now();

@@ -32,6 +32,8 @@ pub struct Tuning {
     pub dirty_bytes_max: u64,
     /// How long a write may wait for neighbours.
     pub dirty_age_max: Duration,
+    /// Whether only the lock lets `Auto` answer early, since without it such a write might not be recovered.
+    pub early_answers_need_lock: bool,
     /// Keep clean data as if we held the lock. Only a benchmark that writes nothing can afford this.
     pub stale_reads: bool,
 }
@@ -44,6 +46,7 @@ impl Default for Tuning {
             bytes: 128 << 20,
             dirty_bytes_max: u64::MAX,
             dirty_age_max: Duration::from_secs(1),
+            early_answers_need_lock: false,
             stale_reads: false,
         }
     }
@@ -67,13 +70,13 @@ pub(super) struct Policy {
 }
 
 impl Policy {
-    pub fn new(Tuning { mode, stale_reads, .. }: Tuning, sharing: Sharing) -> Self {
+    pub fn new(Tuning { mode, stale_reads, early_answers_need_lock, .. }: Tuning, sharing: Sharing) -> Self {
         let (writes, keeps_clean) = match (mode, sharing) {
             (Mode::None, _) | (_, Sharing::Yielded) => (Writes::Through, false),
             (Mode::Writethrough, _) => (Writes::Through, sharing == Sharing::Exclusive),
             (Mode::Writeback, _) | (Mode::Auto, Sharing::Exclusive) => (Writes::Back, true),
-            (Mode::Auto, Sharing::Unwatched) => (Writes::Around, false),
-            (Mode::Auto, Sharing::Watched) => (Writes::Through, false),
+            (Mode::Auto, Sharing::Unwatched) if !early_answers_need_lock => (Writes::Around, false),
+            (Mode::Auto, Sharing::Unwatched | Sharing::Watched) => (Writes::Through, false),
         };
         Self { writes, keeps_clean: keeps_clean || (stale_reads && sharing == Sharing::Yielded && mode != Mode::None) }
     }

@@ -16,7 +16,7 @@ const GIVING_WAY_TIME_MAX: Duration = Duration::from_secs(3);
 
 impl State {
     /// How many slots fit, with their copies in flight, in what large payloads have left.
-    fn dirty_room(&self) -> u64 {
+    pub(super) fn dirty_room(&self) -> u64 {
         let room = self.pages.saturating_sub(self.ceded).max(self.pages / 4);
         room.div_ceil(2).max(room.saturating_sub(COPIED_PAGES_MAX))
     }

@@ -84,18 +84,24 @@ impl Slots {
         self.ceiling
     }
 
-    /// A free slot. There is none if `used` has reached `ceiling`, which this call may lower.
-    pub(super) fn take(&mut self) -> Option<Slot> {
-        if self.free.is_empty()
-            && self.reserved < self.ceiling
-            && let Err(error) = self.grow()
-        {
-            if !std::mem::replace(&mut self.has_warned, true) {
-                tracing::warn!("no room for more dirty pages, so writes wait sooner: {error}");
+    /// Whether `count` slots are free, or could be added. If not, `ceiling` may have been lowered.
+    pub(super) fn reserve(&mut self, count: u64) -> bool {
+        while (self.free.len() as u64) < count && self.reserved < self.ceiling {
+            if let Err(error) = self.grow() {
+                if !std::mem::replace(&mut self.has_warned, true) {
+                    tracing::warn!("no room for more dirty pages, so writes wait sooner: {error}");
+                }
+                self.ceiling = self.reserved;
             }
-            self.ceiling = self.reserved;
         }
-        self.free.pop_first().inspect(|slot| self.reach = self.reach.max(slot + 1)).map(Slot)
+        self.free.len() as u64 >= count
+    }
+
+    /// One of the slots that `reserve` has found.
+    pub(super) fn take(&mut self) -> Slot {
+        let slot = self.free.pop_first().expect("it was reserved");
+        self.reach = self.reach.max(slot + 1);
+        Slot(slot)
     }
 
     /// How many slots are reserved at a time.

@@ -41,6 +41,9 @@ impl Cache {
             (_, Sharing::Yielded) => "the lock is not ours",
             (Mode::Writethrough | Mode::Writeback, _) => origin,
             (Mode::Auto, Sharing::Exclusive) => "nobody else can write",
+            (Mode::Auto, Sharing::Unwatched) if self.tuning.early_answers_need_lock => {
+                "the image has no exclusive-lock feature, which a late `attach` needs to recover writes"
+            }
             (Mode::Auto, Sharing::Unwatched) => "the image has no exclusive-lock feature",
             (Mode::Auto, Sharing::Watched) => "the image has no exclusive-lock feature, and another client has it open",
         };
@@ -67,9 +70,7 @@ impl Cache {
         let state = self.state();
         let (cause, text) = match () {
             () if state.draining => ("drain", "all writes are being stored, for a snapshot, a hand-over or the end"),
-            () if state.admitted > 0 && state.dirty.slots.used() >= state.dirty_limit() => {
-                ("cache-full", "writes arrive faster than the store takes them")
-            }
+            () if state.awaits_room => ("cache-full", "writes arrive faster than the store takes them"),
             () => return None,
         };
         Some(Wait::new(cause, text))

@@ -68,6 +68,13 @@ impl Disk for FaultyDisk {
         self.current.get()
     }
 
+    async fn confirm(&self) -> Result<()> {
+        while !self.current.get() {
+            self.delay().await;
+        }
+        Ok(())
+    }
+
     async fn read(&self, range: Range<u64>) -> Result<Bytes> {
         self.reads.set(self.reads.get() + 1);
         self.delay().await;
@@ -125,6 +132,13 @@ struct Rig {
 impl Rig {
     async fn write(&self, offset: u64, byte: u8, length: usize) -> Result<()> {
         self.cache.write(vec![Extent { offset, data: vec![byte; length].into() }], Durability::OnFlush).await
+    }
+
+    /// In writes that are small enough to be cached.
+    async fn burst(&self, length: u64) {
+        for offset in (0..length).step_by(SPAN as usize / 2) {
+            self.write(offset, 1, SPAN as usize / 2).await.unwrap();
+        }
     }
 
     fn stable(&self, offset: usize) -> u8 {
@@ -332,6 +346,73 @@ fn a_failed_write_back_fails_flushes_and_stays_dirty() {
 }
 
 #[test]
+fn a_write_that_has_failed_is_never_sent_again() {
+    use Durability::{Now, OnFlush};
+    // The writes that are answered before it, and then the one that fails.
+    for (mode, answered, durability, length) in [
+        (Mode::None, 0, OnFlush, 4096),
+        (Mode::Writethrough, 0, OnFlush, 512),
+        (Mode::Auto, 0, Now, 4096),
+        (Mode::Auto, 1, Now, 4096),
+        (Mode::Auto, 11, OnFlush, 2 * SPAN),
+        (Mode::Auto, 0, OnFlush, MIB),
+    ] {
+        run(0, mode, Sharing::Exclusive, async |rig| {
+            rig.disk.fault.set(Some(Kind::TimedOut));
+            rig.burst(answered * SPAN / 2).await;
+            let failing = vec![Extent { offset: 8192, data: vec![2; length as usize].into() }];
+            assert!(rig.cache.write(failing, durability).await.is_err(), "{mode:?} {length}");
+            rig.disk.fault.set(None);
+            sleep(Duration::from_secs(1)).await;
+            rig.cache.flush().await.unwrap();
+            assert!(!rig.disk.data.borrow().contains(&2), "{mode:?} {length}");
+            assert_eq!(rig.cache.read(8192..8193).await.unwrap()[0], u8::from(answered > 0));
+        });
+    }
+}
+
+#[test]
+fn a_write_that_waits_behind_a_refused_one_fails_and_is_dropped() {
+    run_alone(async |rig| {
+        rig.disk.fault.set(Some(Kind::NoSpace));
+        rig.write(0, 1, 4096).await.unwrap();
+        assert!(rig.cache.flush().await.is_err());
+        assert!(rig.cache.write(vec![Extent { offset: 0, data: vec![2; 512].into() }], Durability::Now).await.is_err());
+        rig.disk.fault.set(None);
+        rig.cache.flush().await.unwrap();
+        assert_eq!(rig.stable(0), 1);
+    });
+}
+
+#[test]
+fn only_answered_writes_are_left_to_recover() {
+    run(0, Mode::Auto, Sharing::Watched, async |rig| {
+        rig.disk.full.set(true);
+        let looked = async {
+            sleep(Duration::from_secs(1)).await;
+            assert_eq!(rig.dirty_bytes(), 0);
+            rig.disk.full.set(false);
+            Ok(())
+        };
+        tokio::try_join!(rig.write(0, 1, 4096), looked).unwrap();
+    });
+}
+
+#[test]
+fn no_write_is_answered_while_the_lock_is_in_doubt() {
+    run_alone(async |rig| {
+        rig.disk.current.set(false);
+        let confirmed = async {
+            sleep(Duration::from_secs(5)).await;
+            assert_eq!(rig.dirty_bytes(), 0);
+            rig.disk.current.set(true);
+            Ok(())
+        };
+        tokio::try_join!(rig.write(0, 1, 4096), confirmed).unwrap();
+    });
+}
+
+#[test]
 fn a_fence_is_for_good() {
     run_alone(async |rig| {
         rig.write(0, 1, 4096).await.unwrap();
@@ -421,7 +502,8 @@ fn a_batch_gives_the_same_bytes_however_its_slots_lie() {
             let longest = random.choice([8, 400, 4000]).unwrap();
             let range = start..(start + 512 * random.usize(1..longest)).min(model.len());
             model[range.clone()].fill(random.u8(1..));
-            assert_eq!(dirty.stage(start as u64, &model[range.clone()], u64::MAX), range.len());
+            assert!(dirty.slots.reserve(range.len() as u64 / PAGE_BYTES + 2));
+            dirty.stage(&Extent { offset: start as u64, data: model[range].to_vec().into() }, batch::Answer::Early);
         }
         let id = dirty.pick(&dirty::Due { flushed_before: u64::MAX, opened_by: None, crowded: false }).unwrap();
         dirty.seal(id);
@@ -440,7 +522,7 @@ fn giving_way_frees_slots_once_their_pages_are_stored_and_does_not_wait_for_ever
     run_alone(async |rig| {
         let allocated = || rig.file.metadata().unwrap().blocks() * 512;
         rig.disk.full.set(true);
-        rig.write(0, 1, BURST_BYTES as usize).await.unwrap();
+        rig.burst(BURST_BYTES).await;
         rig.cache.give_way(MIB).unwrap().await;
         assert_eq!((rig.dirty_bytes(), rig.stable(0)), (BURST_BYTES, 0));
         assert!(rig.cache.give_way(MIB).is_none());
@@ -457,7 +539,7 @@ fn giving_way_frees_slots_once_their_pages_are_stored_and_does_not_wait_for_ever
 fn the_memory_of_a_burst_goes_back_while_a_trickle_goes_on() {
     run_alone(async |rig| {
         let allocated = || rig.file.metadata().unwrap().blocks() * 512;
-        rig.write(0, 1, 2 * MIB as usize).await.unwrap();
+        rig.burst(2 * MIB).await;
         assert!(allocated() >= BURST_BYTES);
         for step in 0..40 {
             rig.write(step * 4096, 2, 4096).await.unwrap();

@@ -4,10 +4,11 @@ use std::ops::Range;
 
 use tokio::task::coop::unconstrained;
 
-use super::page::SECTOR_BYTES;
+use super::batch::{Answer, Landing};
+use super::page::{PAGE_BYTES, SECTOR_BYTES};
 use super::policy::Writes;
 use super::{Cache, State};
-use crate::disk::{Durability, Extent};
+use crate::disk::{Durability, Extent, blocks, finish_all};
 use crate::error::{Result, bail};
 use crate::limits::KIB;
 use crate::turns::Turn;
@@ -64,6 +65,21 @@ impl State {
     fn writes_through(&self) -> bool {
         self.hurried || self.policy.writes == Writes::Through
     }
+
+    /// How many slots there are for dirty pages, however fast the store is.
+    fn dirty_capacity(&self) -> u64 {
+        self.dirty_room().min(self.dirty.slots.ceiling()).min(self.pace.pages_max())
+    }
+
+    /// A smaller write that finds no room has found the cache crowded, so room is being made.
+    fn is_too_large(&self, pages: u64) -> bool {
+        pages > self.dirty_capacity() / 2
+    }
+
+    fn has_room_for(&self, pages: u64) -> bool {
+        let used = self.dirty.slots.used();
+        used < self.dirty_limit() && used + pages <= self.dirty_capacity()
+    }
 }
 
 impl Cache {
@@ -72,49 +88,77 @@ impl Cache {
         let must_wait = || durability == Durability::Now || self.state().writes_through();
         let is_aligned = range.start.is_multiple_of(SECTOR_BYTES) && range.end.is_multiple_of(SECTOR_BYTES);
         let is_large = range.end - range.start >= DIRECT_BYTES_MIN.max(self.state().dirty.span_bytes / 8);
-        if !is_aligned || (is_large && must_wait()) {
-            return self.bypass(&range, Some(&extent.data), self.disk.write(vec![extent.clone()], durability)).await;
-        }
         let mut ticket = Ticket::take(self, &range).await?;
-        // A forced yield here would let a later write take this one's place in the queue.
-        let turn = unconstrained(self.staging.lock()).await;
-        ticket.admit(true).await?;
-        let waits = must_wait();
-        let (mut landings, mut done) = (Vec::new(), 0);
-        while done < extent.data.len() {
-            self.wait(|state| state.dirty.slots.used() < state.dirty_limit()).await?;
-            let mut state = self.state();
-            let (offset, limit) = (range.start + done as u64, state.dirty_limit());
-            let taken = state.dirty.stage(offset, &extent.data[done..], limit);
-            if waits && taken > 0 {
-                landings.push(state.dirty.landing(offset));
-            }
-            done += taken;
-            state.rebalance();
-            self.work.notify_one();
-        }
-        drop((ticket, turn, extent));
+        let may_stage = is_aligned && !(is_large && must_wait());
+        let staged = if may_stage { self.stage(&mut ticket, &extent, must_wait).await? } else { None };
+        let Some(landings) = staged else {
+            return self.commit(ticket, Some(&extent.data), self.disk.write(vec![extent.clone()], durability)).await;
+        };
+        drop((ticket, extent));
         if self.state().rhythm.write() {
             self.send_answered();
         }
-        for landing in landings {
-            landing.await.expect("a batch answers its waiters before it goes")?;
-        }
+        // No part of it may be left to send once it has failed.
+        finish_all(landings.into_iter().map(async |landing| landing.await.expect("a batch answers its waiters")))
+            .await?;
         match durability {
             Durability::Now => self.vet(self.disk.flush().await),
             Durability::OnFlush => Ok(()),
         }
     }
 
-    /// Runs `commit`, which puts `data` or zeros in `range` of the disk below, in order with the dirty pages there.
-    pub(super) async fn bypass(
+    /// Puts all of a write in dirty pages, or none of it, so that one that fails leaves nothing behind. Gives what to
+    /// wait for before answering it, or `None` if it must go around the cache.
+    async fn stage(
         &self,
-        range: &Range<u64>,
+        ticket: &mut Ticket<'_>,
+        extent: &Extent,
+        must_wait: impl Fn() -> bool,
+    ) -> Result<Option<Vec<Landing>>> {
+        // A forced yield here would let a later write take this one's place in the queue.
+        let _turn = unconstrained(self.staging.lock()).await;
+        ticket.admit(true).await?;
+        let pages = blocks(&ticket.range, PAGE_BYTES).count() as u64;
+        loop {
+            self.state().awaits_room = true;
+            let waited = self.wait(|state| state.is_too_large(pages) || state.has_room_for(pages)).await;
+            self.state().awaits_room = false;
+            waited?;
+            if !self.disk.is_current() {
+                self.vet(self.disk.confirm().await)?;
+                continue;
+            }
+            let answer = if must_wait() { Answer::OnLanding } else { Answer::Early };
+            let mut state = self.state();
+            if state.is_too_large(pages) || !state.dirty.accepts(&ticket.range, answer) {
+                return Ok(None);
+            }
+            if state.dirty.slots.reserve(pages) {
+                let landings = state.dirty.stage(extent, answer);
+                state.rebalance();
+                self.work.notify_one();
+                return Ok(Some(landings));
+            }
+            self.work.notify_one();
+        }
+    }
+
+    /// Runs `clear`, which puts zeros in `range` of the disk below, in order with the dirty pages there.
+    pub(super) async fn clear_below(&self, range: &Range<u64>, clear: impl Future<Output = Result<()>>) -> Result<()> {
+        self.commit(Ticket::take(self, range).await?, None, clear).await
+    }
+
+    /// Runs `commit`, which puts `data` or zeros in the ticket's range of the disk below.
+    async fn commit(
+        &self,
+        mut ticket: Ticket<'_>,
         data: Option<&[u8]>,
         commit: impl Future<Output = Result<()>>,
     ) -> Result<()> {
-        let mut ticket = Ticket::take(self, range).await?;
-        ticket.admit(data.is_some()).await?;
+        if !ticket.admitted {
+            ticket.admit(data.is_some()).await?;
+        }
+        let range = &ticket.range;
         self.state().dirty.hold(range);
         self.state().direct_writes += usize::from(data.is_some());
         let result = match self.wait(|state| !state.dirty.is_sealed(range)).await {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep_until};
 
-use super::batch::BatchId;
+use super::batch::{Answer, BatchId};
 use super::dirty::Due;
 use super::page::PAGE_BYTES;
 use super::policy::Writes;
@@ -98,7 +98,13 @@ impl State {
     fn finish(&mut self, id: BatchId, load: Load, result: Result<()>) {
         self.traffic.account(load, |sum, less| sum - less);
         if let Err(error) = result {
-            self.dirty.fail_waiters(id.span..id.span + 1, &error);
+            if self.dirty.sealed(id).answer == Answer::OnLanding {
+                // Part of it may have landed.
+                let span_bytes = self.dirty.span_bytes;
+                self.forget(&(id.span * span_bytes..(id.span + 1) * span_bytes));
+                return self.dirty.abandon(id, &error);
+            }
+            self.dirty.abandon_open(id.span, &error);
             self.failures = Some((self.failure_count() + 1, error));
             self.traffic.retries.push_back((Instant::now() + RETRY_AFTER, id));
             self.traffic.refused.insert(id);

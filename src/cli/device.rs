@@ -136,6 +136,7 @@ pub fn map(store: StoreArgs, args: MapArgs, attach: Option<bool>) -> Result<()> 
         // The holder must never wait for its own device.
         mapping::hold(&request, &|device| show(device).inspect(|()| drop(std::thread::spawn(move || device.scan()))))
     } else {
+        log::listen(note);
         show(mapping::map(&request, &process::command_line("self"))?)
     }
 }

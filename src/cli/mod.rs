@@ -29,7 +29,7 @@ use crate::error::{Result, bail};
 use crate::spec::Spec;
 use crate::stack::event_loop;
 use crate::store::{Store, rados};
-use crate::{image, mapping};
+use crate::{image, log, mapping};
 
 /// Runs the `nbd` command with this process's arguments, and ends the process: with status 0, or 1 on any failure.
 pub fn main() -> ! {
@@ -102,12 +102,25 @@ fn run(arguments: &[OsString]) -> Result<i32> {
     store::hide_key(arguments)?;
     let Cli { command, store, .. } = match parse(arguments.get(1..).unwrap_or_default())? {
         Ok(cli) => cli,
+        Err(version) if version.kind() == ErrorKind::DisplayVersion => {
+            let library = rados::Librados::blank().map_or("no librados".into(), |cluster| cluster.library());
+            return print(&format!("{version}{library}\n")).map(|()| 0);
+        }
         Err(help) => return Ok(help.print().map(|()| help.use_stderr().into())?),
     };
     let locate = |store: store::StoreArgs, spec: Spec| -> Result<(Store, Spec)> {
         let store = store.resolve()?;
         spec.in_pool(|| store.default_pool()).map(|spec| (store, spec))
     };
+    if let Command::Create { .. }
+    | Command::Info { .. }
+    | Command::Ls { .. }
+    | Command::Rm { .. }
+    | Command::Provision(_)
+    | Command::Mount(_) = command
+    {
+        log::only_listen(note);
+    }
     match command {
         Command::Map(args) => device::map(store, args, None)?,
         Command::Attach { args, force } => device::map(store, args, Some(force))?,

@@ -11,7 +11,7 @@ use crate::spec::Spec;
 use crate::store::Store;
 use crate::store::directory::{self, Folder};
 use crate::store::rados::{Cluster, Options};
-use crate::store::rbd::{Catalog, HEAD, Header, Message};
+use crate::store::rbd::{Catalog, HEAD, Header, Message, SettingsSource};
 
 /// A description of an image. The fields are named as in `rbd info --format json`.
 #[derive(Serialize)]
@@ -91,20 +91,40 @@ pub async fn list(store: &Store, pool: &str, namespace: &str) -> Result<Vec<Stri
 
 /// Removes an image that nobody is using. `progress` is told how many objects are done, and of how many.
 pub async fn remove(store: &Store, spec: &Spec, progress: impl Fn(u64, u64)) -> Result<()> {
+    remove_as(Owner::User, store, spec, progress).await
+}
+
+/// The same for one that this process has created, and that is of no use in the trash.
+pub async fn remove_own(store: &Store, spec: &Spec) -> Result<()> {
+    remove_as(Owner::Process, store, spec, |_, _| {}).await
+}
+
+#[derive(PartialEq, Eq)]
+enum Owner {
+    User,
+    Process,
+}
+
+async fn remove_as(owner: Owner, store: &Store, spec: &Spec, progress: impl Fn(u64, u64)) -> Result<()> {
     let removed = async {
         check_head(spec)?;
         match store {
             Store::Directory(root) => Folder::locate(root, spec)?.remove(progress),
-            Store::Ceph(options) => remove_from_cluster(options, spec, progress).await,
+            Store::Ceph(options) => remove_from_cluster(owner, options, spec, progress).await,
         }
     };
     removed.await.context(|| format!("cannot remove {spec}"))
 }
 
-async fn remove_from_cluster(options: &Options, spec: &Spec, progress: impl Fn(u64, u64)) -> Result<()> {
-    let (catalog, header) = find(options, spec).await?;
+async fn remove_from_cluster(owner: Owner, options: &Options, spec: &Spec, progress: impl Fn(u64, u64)) -> Result<()> {
+    let catalog = Catalog::open(Cluster::connect(options).await?, &spec.pool, &spec.namespace).await?;
+    let header = catalog.find_listed(&spec.image).await?;
     // Without a header, this finishes a removal that was cut short.
     if check_removable(&header).await.unless(Kind::NotFound)?.is_some() {
+        let settings = SettingsSource(catalog.clone(), header.clone()).read().await?;
+        if owner == Owner::User && settings.flag(c"rbd_move_to_trash_on_remove")? {
+            bail!(Unsupported, "rbd_move_to_trash_on_remove is set, and only `rbd rm` can move it to the trash");
+        }
         let (image, events) = Steward::start(header.clone(), HEAD, Access::default()).await?;
         drop(events);
         let emptied = async {

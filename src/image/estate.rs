@@ -43,13 +43,33 @@ pub trait Register {
     fn settle(&self, heir: &Client) -> Result<()>;
 }
 
+/// Told our global id after we have taken the lock, and `None` before we give it up. It keeps [`Estate::lock_holder`].
+pub type LockRecord = Box<dyn Fn(Option<u64>) -> Result<()>>;
+
+/// Why a device gets a new server.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Cause {
+    /// The last one has died, and is replaced without anybody being asked.
+    Death,
+    /// Somebody has said that the device is to go on.
+    Attach,
+    /// The last one has made way, with nothing in flight.
+    Restart,
+}
+
 /// The inheritance.
 pub struct Estate {
     /// The last server, and then those that died while taking its place. All are dead.
     pub predecessors: Vec<Client>,
     /// What it had answered and not stored, if anything.
     pub writes: Option<Writes>,
-    /// Give those up, rather than fail, if the image may have had another writer since.
+    /// The last of the device's servers to take the lock, unless it has given it up.
+    pub lock_holder: Option<u64>,
+    /// Why we are here.
+    pub cause: Cause,
+    /// The user vouches that nobody else writes to the image.
+    pub is_sole_user: bool,
+    /// Give up the writes, rather than fail, if the image may have had another writer since.
     pub may_forfeit: bool,
     /// Outlives us.
     pub register: Box<dyn Register>,

@@ -22,9 +22,9 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use tokio::sync::Notify;
 
-pub use catalog::{Info, info, list, remove};
+pub use catalog::{Info, info, list, remove, remove_own};
 pub use create::{Blueprint, create, create_like};
-pub use estate::{Client, Estate, Register};
+pub use estate::{Cause, Client, Estate, LockRecord, Register};
 pub use identity::{Identity, Lookup, Sighting};
 pub use inspection::Inspection;
 pub use layout::Layout;
@@ -98,10 +98,26 @@ impl Image {
         }
     }
 
-    /// Takes the lock, and from now on lends it only for maintenance.
-    pub async fn keep_lock(&self) -> Result<()> {
-        self.steward.iter().for_each(|steward| steward.insist());
+    /// Takes the lock, and from now on lends it only for maintenance. The last server may have left it to us.
+    pub async fn keep_lock(&self, estate: Estate) -> Result<()> {
+        if let Some(steward) = &self.steward {
+            steward.insist();
+            steward.inherit(estate).await?;
+        }
         self.claim().await
+    }
+
+    /// Whether a server with our rights could cut us off if we died, as it must before it writes.
+    pub async fn can_be_succeeded(&self) -> Result<bool> {
+        match self.steward.as_ref().map(|steward| steward.header()) {
+            Some(header) if header.blocklists() => header.cluster().may_blocklist().await,
+            _ => Ok(true),
+        }
+    }
+
+    /// Whether we hold the lock, and keep it from other writers.
+    pub fn keeps_lock(&self) -> bool {
+        self.steward.as_ref().is_some_and(|steward| steward.keeps_lock())
     }
 
     /// Its data objects. A change to them bypasses the object map.
@@ -123,15 +139,6 @@ impl Image {
     /// Ends when another client may have changed the header since the last call.
     pub async fn refreshed(&self) {
         self.refreshed.notified().await;
-    }
-
-    /// Waits until the image is known to be ours to change.
-    async fn confirm(&self) -> Result<()> {
-        match &self.steward {
-            _ if self.read_only => bail!(ReadOnly, "the image is open read-only"),
-            Some(steward) => steward.lease().wait().await,
-            None => Ok(()),
-        }
     }
 
     fn map(&self) -> Option<Rc<ObjectMap>> {
@@ -213,7 +220,7 @@ impl Image {
     async fn apply(&self, object: u64, change: Change, if_absent: IfAbsent) -> Result<bool> {
         let Some(map) = self.map() else { return self.commit(object, change, if_absent).await };
         let removes = matches!(change, Change::Remove);
-        map.set(object, if removes { ObjectState::Removing } else { ObjectState::Written }).await?;
+        map.set(object, if removes { ObjectState::Pending } else { ObjectState::Written }).await?;
         self.confirm().await?;
         let applied = self.commit(object, change, if_absent).await?;
         if removes {
@@ -293,6 +300,14 @@ impl Disk for Image {
 
     fn is_current(&self) -> bool {
         self.steward.as_ref().is_none_or(|steward| steward.lease().is_valid())
+    }
+
+    async fn confirm(&self) -> Result<()> {
+        match &self.steward {
+            _ if self.read_only => bail!(ReadOnly, "the image is open read-only"),
+            Some(steward) => steward.lease().wait().await,
+            None => Ok(()),
+        }
     }
 
     async fn read(&self, range: Range<u64>) -> Result<Bytes> {

@@ -86,7 +86,10 @@ impl ObjectMap {
         for (age, &snapshot) in snapshots.ids.iter().rev().enumerate() {
             let unchanged = age > 0 && features.has(Features::FAST_DIFF);
             let state = if unchanged { ObjectState::Unchanged } else { ObjectState::Written };
-            match MapObject::new(&self.header, snapshot)?.update(object..object + 1, state, None).await {
+            match MapObject::new(&self.header, snapshot)?
+                .update(object..object + 1, state, Some(ObjectState::Absent))
+                .await
+            {
                 Err(error) if matches!(error.kind(), Kind::NotFound | Kind::Invalid) => {
                     self.header.invalidate_map(snapshot, *features).await.unless(Kind::NotFound)?;
                 }
@@ -106,12 +109,18 @@ impl ObjectMap {
             .map(|state| state != ObjectState::Absent)
     }
 
+    /// Whether it says that the object is absent, or was about to come or go.
+    pub fn may_lack(&self, object: u64) -> bool {
+        let state = self.states.borrow().get(object);
+        !self.revision.map_invalid && matches!(state, Some(ObjectState::Absent | ObjectState::Pending))
+    }
+
     /// Stores a new state. Callers never ask for two different states of one object at the same time.
     pub async fn set(self: &Rc<Self>, object: u64, state: ObjectState) -> Result<()> {
         if state == ObjectState::Written && self.states.borrow().get(object) == Some(state) {
             return Ok(());
         }
-        if state == ObjectState::Removing {
+        if state == ObjectState::Pending {
             self.states.borrow_mut().set(object..object + 1, state);
         }
         let (waiter, stored) = oneshot::channel();
@@ -138,7 +147,7 @@ impl ObjectMap {
                 continue;
             }
             let round = stream::iter(updates).for_each_concurrent(UPDATES_IN_FLIGHT_MAX, async |update: Update| {
-                let only_if = (update.state == ObjectState::Absent).then_some(ObjectState::Removing);
+                let only_if = (update.state == ObjectState::Absent).then_some(ObjectState::Pending);
                 let result = self.stored.update(update.objects.clone(), update.state, only_if).await;
                 self.finish(update, &result);
             });

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use super::steward::{Hook, Steward};
-use super::{Client, Estate, Identity, Image, Layout, Lookup};
+use super::{Client, Estate, Identity, Image, Layout, LockRecord, Lookup};
 use crate::disk::{Events, Upstream};
 use crate::error::{Context, Result, bail};
 use crate::limits::IMAGE_BYTES_MAX;
@@ -27,6 +27,8 @@ pub struct Access {
     pub lookup: Lookup,
     /// What to take over before anything else is done.
     pub estate: Option<Estate>,
+    /// Where to keep whether we hold the lock.
+    pub lock_record: Option<LockRecord>,
 }
 
 /// An open image.

@@ -15,7 +15,7 @@ use super::{Image, Layout};
 use crate::disk::{Disk, Extent, concat, finish_all, overlap, relative, split, total_bytes};
 use crate::error::{Context, Result};
 use crate::limits::{KIB, MIB};
-use crate::store::rbd::{Header, ParentSpec, Revision};
+use crate::store::rbd::{Header, ObjectState, ParentSpec, Revision};
 use crate::store::{Change, IfAbsent};
 
 /// The most memory that objects being copied up take, unless a single one is larger.
@@ -134,7 +134,7 @@ impl Image {
         let mut absent = false;
         loop {
             self.confirm().await?;
-            if absent || self.exists(object) == Some(false) {
+            if absent || self.map().is_some_and(|map| map.may_lack(object)) {
                 self.copy_up(object).await?;
             }
             if self.apply(object, change.clone(), IfAbsent::Refuse).await? {
@@ -170,9 +170,16 @@ impl Image {
         if let Some(map) = self.map().filter(|_| !extents.is_empty()) {
             map.mark_in_snapshots(object).await?;
         }
-        // The head's map is marked only afterwards, by the change itself. A flatten skips what that map says exists,
-        // and the copy may wait long for space. Until it is changed, the object reads the same as if it were absent.
-        self.commit(object, Change::CopyUp(extents), IfAbsent::Create).await.map(drop)
+        // Meanwhile the head's map says that the object is pending. A shrink would leave one behind that the map calls
+        // absent, and a flatten would skip one that it calls written.
+        let map = self.map().filter(|map| map.may_lack(object));
+        let mark = async |state: ObjectState| match &map {
+            Some(map) => map.set(object, state).await,
+            None => Ok(()),
+        };
+        mark(ObjectState::Pending).await?;
+        self.commit(object, Change::CopyUp(extents), IfAbsent::Create).await?;
+        mark(ObjectState::Written).await
     }
 
     /// The parent's data behind `object`, at the object's offsets, but for its zeros.

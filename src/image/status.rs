@@ -60,8 +60,7 @@ impl Image {
 
     /// Why requests are waiting for the store, if they are.
     pub fn stall(&self) -> Option<Wait> {
-        let parent = || self.parent.borrow().as_ref()?.image.stall();
-        self.objects.stall().map(|reason| Wait::new("store", reason)).or_else(parent)
+        self.objects.stall().map(|reason| Wait::new("store", reason))
     }
 
     /// Why writes are waiting for other clients or for news of them, if they are.

@@ -31,9 +31,13 @@ impl Channel {
         Ok((&self.0).write_all(&line.get_ref()[..line.position() as usize])?)
     }
 
+    pub fn try_clone(&self) -> Result<Self> {
+        Ok(Self(self.0.try_clone()?))
+    }
+
     /// Has a thread pass on all that arrives, and `None` at the end. What it gives back is for sending.
     pub fn forward<T: DeserializeOwned>(mut self, deliver: impl Fn(Option<T>) + Send + 'static) -> Result<Self> {
-        let sender = Self::new(self.0.try_clone()?);
+        let sender = self.try_clone()?;
         std::thread::spawn(move || {
             // A message that a later release has added is skipped.
             while let Some(message) = self.receive().transpose() {

@@ -161,6 +161,7 @@ impl<'a> Crew<'a> {
             let earlier =
                 self.deferred.iter().position(|event| matches!(event, Event::Report(from, _) if *from == name));
             match earlier.and_then(|index| self.deferred.remove(index)).or_else(|| self.events.recv().ok()) {
+                Some(Event::Report(_, Some(Report::Warning(warning)))) => crate::log::relay(&warning),
                 Some(Event::Report(from, Some(report))) if from == name => return Ok(News::Report(report)),
                 Some(Event::Report(from, None)) if from == name => return Ok(News::Ended(worker.child.wait()?)),
                 Some(Event::Restart(wish, caller)) => return Ok(News::Restart(wish, caller)),

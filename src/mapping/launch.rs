@@ -7,11 +7,20 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 
 use nix::unistd::dup2_stdin;
+use serde::{Deserialize, Serialize};
 
 use super::channel::Channel;
 use super::{HOLDER_VARIABLE, Request, THIS_BINARY, hold, untied};
 use crate::error::{Context, Result, bail};
 use crate::kernel::{self, Device, process};
+use crate::log;
+
+/// What a holder tells the command that has started it.
+#[derive(Serialize, Deserialize)]
+enum Progress {
+    Warning(String),
+    Ended(Result<Device>),
+}
 
 /// Starts a holder, and returns once its device can be used. Callers of rbd-nbd find a mapping by its process, so
 /// that shows `command_line`, which must have no key in it.
@@ -24,8 +33,12 @@ pub fn map(request: &Request, command_line: &[OsString]) -> Result<Device> {
     drop(holder);
     let mut channel = Channel::new(ours);
     channel.send(request)?;
-    let Some(result) = channel.receive::<Result<Device>>()? else {
-        bail!(Io, "the mapping's process died while starting ({})", child.wait()?)
+    let result = loop {
+        match channel.receive()? {
+            Some(Progress::Warning(warning)) => log::relay(&warning),
+            Some(Progress::Ended(result)) => break result,
+            None => bail!(Io, "the mapping's process died while starting ({})", child.wait()?),
+        }
     };
     // A caller that tries again must find the lock and the watch gone.
     result.inspect_err(|_| drop(child.wait())).inspect(|device| device.scan())
@@ -44,8 +57,13 @@ pub fn hold_if_asked() -> Option<Result<()>> {
         let mut caller = Channel::new(io::stdin().as_fd().try_clone_to_owned()?.into());
         dup2_stdin(std::fs::File::open("/dev/null")?)?;
         let Some(request) = caller.receive()? else { bail!(Invalid, "{HOLDER_VARIABLE} is for `nbd map` to set") };
-        let announce = |device| caller.send(&Result::<Device>::Ok(device));
-        hold(&request, &announce).inspect_err(|error| drop(caller.send(&Err::<Device, _>(error))))
+        let listener = caller.try_clone()?;
+        log::listen(move |warning| drop(listener.send(&Progress::Warning(warning.into()))));
+        let end = |result: Result<Device>| {
+            log::stop_listening();
+            caller.send(&Progress::Ended(result))
+        };
+        hold(&request, &|device| end(Ok(device))).inspect_err(|error| drop(end(Err(error.clone()))))
     };
     std::env::var_os(HOLDER_VARIABLE).map(|_| run())
 }

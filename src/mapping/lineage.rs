@@ -1,7 +1,7 @@
 //! A mapping's line of workers: who has had the image open, and whether the file of dirty pages is theirs.
 
 use std::fs::{self, File};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -11,11 +11,13 @@ use super::folder::Folder;
 use super::label::Label;
 use crate::cache::Leftovers;
 use crate::error::{Context, Kind, Result, bail};
-use crate::image::{Client, Estate, Register};
+use crate::image::{Cause, Client, Estate, Register};
 use crate::kernel::Device;
 
 const LINEAGE_FILE: &str = "lineage.json";
 const DIRTY_FILE: &str = "dirty";
+/// A symbolic link to the global id of the worker that holds the image's lock. Unlike a file it needs no room.
+const LOCKED_FILE: &str = "locked";
 /// The name of a worker's file begins with this until it serves.
 const NEXT_DIRTY_PREFIX: &str = "dirty.";
 
@@ -53,7 +55,7 @@ impl Folder {
     }
 
     /// What the last workers have left. With `force`, what cannot be used is given up.
-    pub fn estate(&self, device: Option<Device>, force: bool) -> Result<Estate> {
+    pub fn estate(&self, device: Option<Device>, cause: Cause, force: bool) -> Result<Estate> {
         let read = || match self.obstacle() {
             Some(obstacle) => bail!(Invalid, "{obstacle}"),
             None => self.leftovers(&self.lineage()?, Leftovers::verify),
@@ -73,9 +75,22 @@ impl Folder {
         Ok(Estate {
             predecessors: self.clients(),
             writes: leftovers.map(|leftovers| Box::new(leftovers.into_writes()) as _),
+            lock_holder: fs::read_link(self.0.join(LOCKED_FILE)).ok().and_then(|id| id.to_str()?.parse().ok()),
+            cause,
+            is_sole_user: false,
             may_forfeit: force,
             register: Box::new(Registry { folder: self.clone(), device }),
         })
+    }
+
+    /// Records that a worker has taken the lock, or is about to give it up.
+    pub fn record_lock(&self, holder: Option<u64>) -> Result<()> {
+        let path = self.0.join(LOCKED_FILE);
+        let removed = fs::remove_file(&path).unless(Kind::NotFound);
+        // A device goes on without its folder.
+        let recorded =
+            removed.and_then(|_| holder.map_or(Ok(()), |id| symlink(id.to_string(), &path)).unless(Kind::NotFound));
+        recorded.map(drop).context(|| format!("cannot change {}", path.display()))
     }
 
     /// Makes the file for a worker's dirty pages. It counts only after `enthrone`.
@@ -136,7 +151,7 @@ impl Register for Registry {
     }
 
     fn forfeit(&self) -> Result<()> {
-        self.folder.restart_line(self.folder.clients())
+        self.folder.restart_line(self.folder.clients()).and_then(|()| self.folder.record_lock(None))
     }
 
     fn settle(&self, heir: &Client) -> Result<()> {

@@ -65,6 +65,8 @@ pub enum Report {
     Serving,
     /// The answer to a `MakeWay` that has failed.
     Staying(crate::error::Error),
+    /// What it has logged before `Opened`.
+    Warning(String),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -31,15 +31,18 @@ use crate::cache::{Cache, Mode, Slots, Tuning};
 use crate::crypt::{Encryption, has_header};
 use crate::disk::{Disk, Geometry};
 use crate::error::{Context, Error, Kind, Result, bail};
-use crate::image::{Access, Hook, Lookup};
+use crate::image::{Access, Cause, Estate, Hook, LockRecord, Lookup};
 use crate::kernel::process;
 use crate::log;
 use crate::protocol::Session;
 use crate::server::{Halt, Parting, Socket, Stop, transmit};
 use crate::stack::{Stack, budget, event_loop};
+use crate::store::rbd::WATCH_TIMEOUT;
 
 /// How long a worker that is told to stop may go on opening the image and recovering.
 const OPEN_GRACE: Duration = Duration::from_secs(10);
+const MAY_NOT_BLOCKLIST: &str = "this Ceph user may not blocklist, so the device fails for good if its worker ever dies; \
+                                 give it `profile rbd` on the monitors";
 
 /// Runs the worker of the mapping in `folder`, and gives its exit status.
 pub fn work(folder: PathBuf, encrypted: bool) -> Result<i32> {
@@ -104,6 +107,8 @@ impl Worker {
             Role::Heir { .. } if !self.folder.clients().is_empty() => restarts.unplanned = 1,
             Role::Heir { .. } | Role::Relief => restarts.planned = 1,
         }
+        let holder = self.holder.try_clone()?;
+        log::listen(move |warning| drop(holder.send(&Report::Warning(warning.into()))));
         // A directory store's image has one writer at a time, and opens at once.
         let opens_early = !is_relief || self.order.config.store.directory().is_none();
         let opened = tokio::select! {
@@ -111,6 +116,7 @@ impl Worker {
             // This is no worse than a kill.
             () = stop.clone().wait().then(|()| tokio::time::sleep(OPEN_GRACE)) => Err(Error::new(Kind::Io, "stopped while waiting for the store")),
         };
+        log::stop_listening();
         let ready = |stack: &Stack| {
             let Geometry { size, read_only, .. } = stack.top.geometry();
             Ready {
@@ -135,10 +141,10 @@ impl Worker {
             None => self.open().await?,
         };
         let _ = std::env::set_current_dir("/");
-        self.folder.enthrone(&stack.client, self.dirty_file.get().map(AsRef::as_ref))?;
         if is_relief && self.order.config.exclusive {
-            stack.keep_lock().await?;
+            stack.keep_lock(self.folder.estate(Some(record.device), Cause::Restart, false)?).await?;
         }
+        self.folder.enthrone(&stack.client, self.dirty_file.get().map(AsRef::as_ref))?;
         self.label(&record, self.dirty_file.get().is_some());
         drop(starting);
         super::link::publish_after_holder(*record.clone(), link_socket);
@@ -163,21 +169,30 @@ impl Worker {
     async fn open(&self) -> Result<Stack> {
         let Order { config, role, lookup, device, .. } = &self.order;
         let estate = match role {
-            Role::Heir { force } => Some(self.folder.estate(*device, *force)?),
+            Role::Heir { force } => {
+                // Only a holder that has been there all along knows the image for certain.
+                let cause = if matches!(lookup, Lookup::ByIdentity(_)) { Cause::Death } else { Cause::Attach };
+                let is_sole_user = config.cache_mode == Mode::Writeback;
+                Some(Estate { is_sole_user, ..self.folder.estate(*device, cause, *force)? })
+            }
             Role::First | Role::Relief => None,
         };
         let (hook, lookup) = (self.hook.clone().map(|hook| hook as Rc<dyn Hook>), lookup.clone());
         // A relief leaves the lock to the worker that is still serving.
         let exclusive = config.exclusive && *role != Role::Relief;
-        let open = Stack::open(config, Access { hook, lookup, estate, exclusive, ..config.access() }, |tuning| {
-            self.slots(tuning)
-        });
+        let folder = self.folder.clone();
+        let lock_record: Option<LockRecord> = Some(Box::new(move |holder| folder.record_lock(holder)));
+        let access = Access { hook, lookup, estate, exclusive, lock_record, ..config.access() };
+        let open = Stack::open(config, access, |tuning| self.slots(tuning));
         let stack = open.await.inspect_err(|error| {
             if error.kind() == Kind::Fenced && matches!(role, Role::Heir { .. }) {
                 let _ = self.folder.mark_fenced(error);
             }
         });
         let stack = stack?.complete(&config.spec, self.encryption.take()).await?;
+        if !stack.cache.geometry().read_only && stack.can_be_succeeded().await.is_ok_and(|can| !can) {
+            warn!("{MAY_NOT_BLOCKLIST}");
+        }
         if matches!((role, &self.order.lookup), (Role::Heir { .. }, Lookup::ByName)) {
             // If that cannot be read, the stricter check applies.
             self.is_luks.set(has_header(&*stack.cache).await.unwrap_or(true));
@@ -188,6 +203,8 @@ impl Worker {
     /// The place for dirty pages. Only those of answered writes need to outlive us.
     fn slots(&self, tuning: &mut Tuning) -> Result<Slots> {
         let may_write = !self.order.config.read_only && !self.order.config.spec.is_snapshot();
+        // Without a lock, the proof that lets an heir replay lasts only as long as our watch.
+        tuning.early_answers_need_lock = self.order.reattach_timeout.is_none_or(|time| time > WATCH_TIMEOUT);
         if self.order.state_is_fleeting && tuning.mode == Mode::Auto && may_write {
             info!("writing through; for write-back, set NBD_STATE_DIR to a tmpfs folder that outlives this container");
             (tuning.mode, tuning.origin) =
@@ -206,7 +223,7 @@ impl Worker {
                 "no room for dirty pages in {}, so every write waits for the store: {error}; make room or set NBD_STATE_DIR, and run `nbd restart`",
                 self.folder.0.display()
             );
-(tuning.mode, tuning.origin) = (Mode::Writethrough, "the state folder has no room for dirty pages");
+            (tuning.mode, tuning.origin) = (Mode::Writethrough, "the state folder has no room for dirty pages");
             Slots::anonymous(tuning.bytes)
         })
     }
@@ -246,7 +263,10 @@ impl Worker {
                 ending.set(Ending::Stopped);
             }
             thaw().await;
-            stack.close().await
+            match (ending.get(), parting.get()) {
+                (Ending::MadeWay, Parting::Halted) => stack.make_way().await,
+                _ => stack.close().await.map(|()| false),
+            }
         };
         let mut served = pin!(served);
         let closed = tokio::select! {
@@ -260,12 +280,13 @@ impl Worker {
         match cache.fenced().now_or_never() {
             Some(fence) => self.mark_fenced(record, &fence),
             None if closed.is_ok() => {
-                self.folder.end_line()?;
+                let leaves_lock = matches!(closed, Ok(true));
+                if leaves_lock { self.folder.restart_line(self.folder.clients()) } else { self.folder.end_line() }?;
                 self.label(record, ending.get() == Ending::MadeWay && self.dirty_file.get().is_some());
             }
             None => {}
         }
-        match (closed, ending.get()) {
+        match (closed.map(drop), ending.get()) {
             (Ok(()), Ending::MadeWay) if parting.get() == Parting::Goodbye => Ok(Ending::Disconnected),
             (Ok(()), Ending::MadeWay) if parting.get() == Parting::Broken => {
                 bail!(Io, "the socket cannot be handed over")

@@ -92,7 +92,7 @@ impl Image {
     /// Keeps the object for the snapshots that its writer knows of, and checks that the map has announced the change.
     pub fn prepare(&mut self, name: &str, sequence: u64) -> bool {
         let Some(number) = Self::number(name) else { return false };
-        let is_announced = [ObjectState::Written as u8, ObjectState::Removing as u8].contains(&self.map[number]);
+        let is_announced = [ObjectState::Written as u8, ObjectState::Pending as u8].contains(&self.map[number]);
         assert!(is_announced || !self.features.has(Features::OBJECT_MAP), "the map hides a change of {name}");
         let object = &mut self.objects[number];
         if sequence > object.sequence {
@@ -119,7 +119,7 @@ impl Image {
         let key = |object: &str, name: &std::ffi::CString| (object.to_owned(), name.to_string_lossy().into_owned());
         match *step {
             Step::AssertExists => on_data(|head| if head.is_some() { Ok(()) } else { bail!(NotFound, "absent") }),
-            Step::Touch => write(0, Vec::new()),
+            Step::Hint(_) => write(0, Vec::new()),
             Step::Write(offset, data) => write(offset, data.into()),
             Step::WriteZeros(ref range) | Step::Zero(ref range) => {
                 write(range.start, vec![0; (range.end - range.start) as usize])

@@ -1,10 +1,11 @@
 //! A deterministic simulation of the real cache, image and RBD code over a cluster that delays, reorders and fails
-//! operations, among peers that take the lock and snapshots, with the server killed at any step.
+//! operations, among peers that take the lock and snapshots, with the server cut off or killed at any step.
 //!
 //! `SEEDS=0..100000 cargo test --release simulation::every_seed` runs any range, and a failure names its seed.
 
 mod classes;
 mod history;
+mod link;
 mod peers;
 pub mod rados;
 mod server;
@@ -26,6 +27,11 @@ const SECTORS: u64 = 192;
 /// The simulated time.
 pub fn now() -> Duration {
     World::current().began.elapsed()
+}
+
+/// The simulated machine is never suspended.
+pub fn time_asleep() -> Duration {
+    Duration::ZERO
 }
 
 fn runtime() -> tokio::runtime::Runtime {
@@ -71,6 +77,8 @@ fn every_seed_keeps_the_promises() {
             "refused successions",
             "kills between stores",
             "hand-overs",
+            "resumptions",
+            "expired blocklist entries",
             "checked snapshots",
             "maps stored whole",
         ] {

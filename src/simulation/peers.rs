@@ -17,7 +17,7 @@ use crate::disk::{Disk, Durability, Extent};
 use crate::error::Result;
 use crate::stack::Stack;
 use crate::store::Store;
-use crate::store::rbd::{Answer, Catalog, Features, Header, Message, Peer, RequestId};
+use crate::store::rbd::{Answer, Catalog, Features, Header, Message, Peer, RequestId, WATCH_TIMEOUT};
 
 pub async fn run(world: &Rc<World>) {
     let has_lock = world.image.borrow().features.has(Features::EXCLUSIVE_LOCK);
@@ -26,6 +26,9 @@ pub async fn run(world: &Rc<World>) {
         sleep(world.pause(&[patience])).await;
         if robs {
             rob(world);
+        }
+        if let Some(server) = world.server.get().filter(|_| has_lock && world.one_in(6)) {
+            world.cut(server, Duration::from_secs(world.choose(&[3, 26, 35, 61])));
         }
         let client = world.next_id();
         match (world.pick(0..8), world.server.get()) {
@@ -73,8 +76,8 @@ async fn snapshot(world: &World, client: u64, has_lock: bool) -> Result<()> {
     let (began, server) = (world.history.borrow_mut().tick(), world.server.get());
     let Store::Ceph(options) = config(world, client, Mode::None).store else { unreachable!() };
     let header = Catalog::open(Cluster::connect(&options).await?, "pool", "").await?.find("disk").await?;
-    let (watch, mut events) = header.watch();
-    let me = Peer { instance: client, handle: watch.register(&header.object()).await?.handle() };
+    let (watch, mut events) = header.watch()?;
+    let me = Peer { instance: client, handle: watch.register(&header.object(), WATCH_TIMEOUT).await?.handle() };
     spawn_local(async move {
         while let Some(WatchEvent::Notified(notification)) = events.recv().await {
             watch.acknowledge(&notification, &[]);

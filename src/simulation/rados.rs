@@ -14,8 +14,8 @@ use tokio::sync::oneshot;
 
 use super::classes::{HEADER, Image};
 use super::world::World;
-use crate::error::{Result, bail};
-use crate::store::rados::{Call, Lane, Locker, Options, Step, View};
+use crate::error::{Error, Result, bail};
+use crate::store::rados::{Call, Lane, Locker, Options, ReadPolicy, Step, View};
 use crate::store::rbd::{Encoder, Features, Peer};
 
 /// A client. Its id is the name in its options, and also its address.
@@ -35,7 +35,9 @@ impl Cluster {
 
     pub fn setting(&self, option: &CStr) -> Result<String> {
         let value = match option.to_bytes() {
-            b"rbd_cache" => "true",
+            b"rbd_cache" | b"rbd_blocklist_on_break_lock" => "true",
+            b"rbd_blocklist_expire_seconds" => "0",
+            name if name.ends_with(b"_reads") => "false",
             b"rbd_cache_size" => "32M",
             b"rbd_cache_max_dirty" => "24M",
             b"rbd_cache_max_dirty_age" => World::current().choose(&["0.01", "0.1", "1"]),
@@ -64,10 +66,11 @@ impl Cluster {
         Ok(1)
     }
 
-    pub async fn blocklist(&self, address: &str) -> Result<()> {
+    pub async fn blocklist(&self, address: &str, _: u32) -> Result<()> {
         let (me, victim) = (self.0, address.parse().unwrap());
         let add = move |world: &World| {
             world.blocklist.borrow_mut().entry(victim).or_insert(me);
+            world.link(victim, |link| link.is_pardoned = false);
             world.drop_watches(victim);
             Ok(())
         };
@@ -76,11 +79,44 @@ impl Cluster {
 
     pub async fn is_blocklisted(&self, address: &str) -> Result<bool> {
         let client = address.parse().unwrap();
-        self.submit(move |world| Ok(world.blocklist.borrow().contains_key(&client))).await
+        self.submit(move |world| Ok(world.is_blocklisted(client))).await
     }
 
-    pub async fn is_full(&self, _: i64) -> Result<bool> {
-        Ok(false)
+    pub async fn may_blocklist(&self) -> Result<bool> {
+        self.submit(|_| Ok(true)).await
+    }
+
+    pub async fn second_client(&self) -> Result<&'static Self> {
+        while World::current().link(self.0, |link| link.cut_since.is_some()) {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+        Ok(Box::leak(Self(World::current().next_id()).into()))
+    }
+
+    pub fn suspend(&self) -> Result<()> {
+        World::current().set_suspended(self.0, true);
+        Ok(())
+    }
+
+    pub fn resume(&self) -> Result<()> {
+        World::current().set_suspended(self.0, false);
+        Ok(())
+    }
+
+    pub fn fence(&self, _: &Error) {
+        World::current().fence(self.0);
+    }
+
+    pub fn stall(&self) -> Option<String> {
+        None
+    }
+
+    pub fn read_policy(&self) -> ReadPolicy {
+        ReadPolicy::Primary
+    }
+
+    pub fn has_current_replicas(&self) -> bool {
+        true
     }
 
     pub async fn enter(&self, _: Lane, _: u64) {}
@@ -126,7 +162,7 @@ impl Pool {
         self.write(object, steps).await
     }
 
-    pub async fn read(&self, object: &CStr, range: Range<u64>) -> Result<Bytes> {
+    pub async fn read(&self, object: &CStr, range: Range<u64>, _: ReadPolicy) -> Result<Bytes> {
         let object = text(object);
         let read = move |world: &World| {
             let Some(mut data) = world.image.borrow().read(&object).map(Vec::from) else { bail!(NotFound, "absent") };
@@ -145,7 +181,7 @@ impl Pool {
     }
 
     pub async fn probe(&self, object: &CStr) -> Result<()> {
-        self.read(object, 0..0).await.map(drop)
+        self.read(object, 0..0, ReadPolicy::Primary).await.map(drop)
     }
 
     pub async fn call<const N: usize>(&self, object: &CStr, calls: [Call; N]) -> Result<[Bytes; N]> {
@@ -167,9 +203,8 @@ impl Pool {
         self.cluster.submit(move |world| Ok(world.image.borrow().locker(&object, &name))).await
     }
 
-    pub async fn break_lock(&self, object: &CStr, name: &CStr, locker: &Locker) -> Result<()> {
-        let (object, name, Locker { client, cookie, .. }) = (text(object), text(name), locker.clone());
-        self.cluster.submit(move |world| world.image.borrow_mut().break_lock(&object, &name, &client, &cookie)).await
+    pub async fn modified(&self, _: &CStr) -> Result<i64> {
+        self.cluster.submit(|_| Ok(0)).await
     }
 
     pub fn notify(&self, _: &CStr, message: &[u8], time: Duration) -> impl Future<Output = Result<Bytes>> + use<> {
@@ -238,13 +273,20 @@ impl Watch {
         (Self(pool.cluster, sink), events)
     }
 
-    pub async fn register(&self, _: &CStr) -> Result<Registration> {
+    pub async fn register(&self, _: &CStr, _: Duration) -> Result<Registration> {
         let (watch, sink) = (Peer { instance: self.0.0, handle: World::current().next_id() }, self.1.clone());
         let registered = self.0.submit(move |world| Ok(_ = world.watches.borrow_mut().insert(watch, sink))).await;
         // librados cancels a watch that it could not confirm.
         registered
             .inspect_err(|_| drop(World::current().watches.borrow_mut().remove(&watch)))
             .map(|()| Registration(watch.handle))
+    }
+
+    pub fn age(&self, registration: &Registration) -> Option<Duration> {
+        let watch = Peer { instance: self.0.0, handle: registration.0 };
+        let world = World::current();
+        let silence = world.link(watch.instance, |link| link.cut_since).map(|since| since.elapsed());
+        silence.or_else(|| world.watches.borrow().contains_key(&watch).then_some(Duration::ZERO))
     }
 
     pub async fn unregister(&self, registration: Registration) -> Result<()> {

@@ -19,7 +19,7 @@ use crate::cache::probe::BEFORE_STORE;
 use crate::cache::{Cache, Leftovers, Mode, Slots};
 use crate::disk::{Clear, Disk, Durability, Extent};
 use crate::error::{Error, Kind, Result};
-use crate::image::{Access, Client, Estate, Register};
+use crate::image::{Access, Cause, Client, Estate, Register};
 use crate::stack::{Config, Stack};
 use crate::store::Store;
 use crate::store::rados::Options;
@@ -27,9 +27,9 @@ use crate::store::rbd::Features;
 
 const WORKERS: usize = 5;
 
-/// What the state folder would hold.
+/// What the state folder would hold: the line of workers, their dirty pages, and which has the lock.
 #[derive(Clone, Default)]
-struct Folder(Rc<RefCell<(Vec<Client>, Option<File>)>>);
+struct Folder(Rc<RefCell<(Vec<Client>, Option<File>)>>, Rc<Cell<Option<u64>>>);
 
 impl Register for Folder {
     fn add(&self, heir: &Client) -> Result<()> {
@@ -39,6 +39,7 @@ impl Register for Folder {
 
     fn forfeit(&self) -> Result<()> {
         self.0.borrow_mut().1 = None;
+        self.1.set(None);
         World::current().history.borrow_mut().excuse_unflushed();
         World::current().count("forced successions");
         Ok(())
@@ -60,7 +61,15 @@ impl Folder {
         let leftovers = file.as_ref().map(|file| Leftovers::open(file.try_clone().unwrap()).unwrap());
         let writes =
             leftovers.filter(|leftovers| leftovers.bytes() > 0).map(|leftovers| Box::new(leftovers.into_writes()) as _);
-        Estate { predecessors: predecessors.clone(), writes, may_forfeit: false, register: Box::new(self.clone()) }
+        Estate {
+            predecessors: predecessors.clone(),
+            writes,
+            lock_holder: self.1.get(),
+            cause: Cause::Attach,
+            is_sole_user: false,
+            may_forfeit: false,
+            register: Box::new(self.clone()),
+        }
     }
 
     /// Keeps the dirty pages as they are now, although their worker runs on until it next waits.
@@ -96,7 +105,7 @@ pub async fn run(world: &Rc<World>) {
                 // Refusing is safe, but must have its reason.
                 let was_evicted =
                     world.blocklist.borrow().iter().any(|(id, by)| (is_ours(id) || *id == client) && !is_ours(by));
-                let was_robbed = had_writes && world.robbed.borrow().iter().any(is_ours);
+                let was_robbed = world.robbed.borrow().iter().any(is_ours);
                 let has_lock = world.image.borrow().features.has(Features::EXCLUSIVE_LOCK);
                 let is_watched =
                     world.watches.borrow().keys().any(|watch| watch.instance != client && is_ours(&watch.instance));
@@ -165,7 +174,13 @@ async fn live(world: &Rc<World>, client: u64, mode: Mode, folder: &Folder) -> Op
 async fn work(world: &World, client: u64, mode: Mode, folder: &Folder) -> Result<()> {
     let (config, estate, file) = (config(world, client, mode), folder.estate(), memory_file());
     let had_writes = estate.writes.is_some();
-    let access = Access { estate: Some(Estate { may_forfeit: world.one_in(4), ..estate }), ..Access::default() };
+    let recorded = folder.1.clone();
+    let record = move |holder| {
+        recorded.update(|last| if World::current().is_dead(client) { last } else { holder });
+        Ok(())
+    };
+    let estate = Some(Estate { may_forfeit: world.one_in(4), ..estate });
+    let access = Access { estate, lock_record: Some(Box::new(record)), ..Access::default() };
     let stack = Stack::open(&config, access, |tuning| Slots::in_file(file.try_clone()?, tuning.bytes)).await;
     let stack = stack.inspect_err(|error| {
         world.count(if error.kind() == Kind::Fenced { "refused successions" } else { "failed starts" })

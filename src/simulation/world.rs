@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::classes::Image;
 use super::history::History;
+use super::link::Link;
 use super::rados::WatchEvent;
 use super::{SECTOR, SECTORS};
 use crate::error::{Error, Kind, Result};
@@ -24,7 +25,7 @@ thread_local! {
     static CURRENT: RefCell<Option<Rc<World>>> = None.into();
 }
 
-type Action = Box<dyn FnOnce(&World)>;
+pub type Action = Box<dyn FnOnce(&World)>;
 
 pub struct World {
     pub began: Instant,
@@ -43,6 +44,7 @@ pub struct World {
     /// Whose locks were broken without that.
     pub robbed: RefCell<Vec<u64>>,
     pub dead: RefCell<BTreeSet<u64>>,
+    pub links: RefCell<BTreeMap<u64, Link>>,
 
     pub history: RefCell<History>,
     /// The server, while it is serving.
@@ -69,6 +71,7 @@ impl World {
             blocklist: RefCell::default(),
             robbed: RefCell::default(),
             dead: RefCell::default(),
+            links: RefCell::default(),
             history: History::new().into(),
             server: None.into(),
             calm: false.into(),
@@ -156,10 +159,10 @@ impl World {
     {
         let (reply, replied) = oneshot::channel();
         if !self.is_dead(client) {
-            self.on_arrival(move |world| {
+            self.send(client, move |world| {
                 let fails = !world.calm.get() && world.one_in(world.failure_rate.get());
                 let result = match () {
-                    () if world.blocklist.borrow().contains_key(&client) => {
+                    () if world.is_blocklisted(client) || world.link(client, |link| link.is_fenced) => {
                         Err(Error::new(Kind::Fenced, "blocklisted"))
                     }
                     () if !fails => operation(world),

@@ -16,7 +16,7 @@ use crate::cache::{Cache, Mode, Slots, Tuning};
 use crate::crypt::{Crypt, Encryption, Key, unlock};
 use crate::disk::Disk;
 use crate::error::{Context, Kind, Result};
-use crate::image::{self, Access, Client, Identity, Image, Opened};
+use crate::image::{self, Access, Client, Estate, Identity, Image, Opened};
 use crate::log::Sparse;
 use crate::qos::{Limits, Throttle};
 use crate::spec::Spec;
@@ -151,9 +151,23 @@ impl Stack {
         }
     }
 
-    /// Takes the lock, and from now on keeps it from other writers.
-    pub async fn keep_lock(&self) -> Result<()> {
-        self.image.keep_lock().await.context(|| "cannot have the image exclusively")
+    /// Takes the lock, and from now on keeps it from other writers. The last server may have left it to us.
+    pub async fn keep_lock(&self, estate: Estate) -> Result<()> {
+        self.image.keep_lock(estate).await.context(|| "cannot have the image exclusively")
+    }
+
+    /// Whether a server with our rights could take our place if we died.
+    pub async fn can_be_succeeded(&self) -> Result<bool> {
+        self.image.can_be_succeeded().await
+    }
+
+    /// As `close`, but a lock that is kept from other writers stays, for the next server to inherit. It says whether so.
+    pub async fn make_way(self) -> Result<bool> {
+        if !self.image.keeps_lock() {
+            return self.close().await.map(|()| false);
+        }
+        self.limit_lifter()();
+        self.cache.close().await.map(|()| true)
     }
 
     /// Writes everything back, then lets go of the image. An error means that answered writes may be lost.

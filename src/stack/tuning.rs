@@ -20,11 +20,7 @@ pub fn of(settings: &Settings) -> Result<Tuning> {
         Ok((bytes != built_in || settings.is_overridden(option)).then_some(bytes))
     };
     let (bytes, dirty) = (size(c"rbd_cache_size", CEPH_CACHE_BYTES)?, size(c"rbd_cache_max_dirty", CEPH_DIRTY_BYTES)?);
-    let enabled = settings.parsed(c"rbd_cache", |text| match text.to_ascii_lowercase().as_str() {
-        "false" | "0" => Ok(false),
-        "true" | "1" => Ok(true),
-        _ => bail!(Invalid, "{text:?} is neither true nor false"),
-    })?;
+    let enabled = settings.flag(c"rbd_cache")?;
     let dirty_age_max = settings.parsed(c"rbd_cache_max_dirty_age", |text| match text.parse() {
         Ok(seconds @ 0.0..) => Ok(Duration::from_secs_f64(f64::min(seconds, 3600.0))),
         _ => bail!(Invalid, "{text:?} is not a number of seconds"),

@@ -114,7 +114,7 @@ pub trait Objects {
     }
 
     /// Why operations have been waiting for seconds, if they have.
-    fn stall(&self) -> Option<&'static str> {
+    fn stall(&self) -> Option<String> {
         None
     }
 

@@ -65,7 +65,7 @@ pub async fn provision(manifests: &Manifests, base: &Store, flavor: &Flavor, not
     for plan in &plans {
         if let Err(error) = fulfil(plan).await {
             for Plan { store, spec, .. } in created {
-                image::remove(store, spec, |_, _| {}).await.unwrap_or_else(|error| note(&error.to_string()));
+                image::remove_own(store, spec).await.unwrap_or_else(|error| note(&error.to_string()));
             }
             return Err(error);
         }

@@ -4,14 +4,17 @@
 //! and is simply run again if it fails. Writes are paused from any failure until a run succeeds.
 
 mod grow;
-mod lease;
 mod presence;
 mod quiesce;
 mod refresh;
+mod renewal;
+mod request;
 mod responder;
 mod standing;
 mod succession;
+mod suspension;
 mod tenure;
+mod watchers;
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -21,22 +24,21 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, Shared};
 use tokio::sync::{mpsc, oneshot};
-use tokio::task::spawn_local;
+use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{Instant, timeout_at};
 
 pub use quiesce::Hook;
 
-use self::lease::{Lease, ends_waiting};
 use self::presence::Presence;
 use self::quiesce::{Frost, Quiesce};
 use self::responder::Responder;
 use self::tenure::Tenure;
 use super::open::{Access, check_supported, objects};
-use super::{Client, Image};
+use super::{Client, Estate, Image};
 use crate::disk::{Event, Events, Sharing, Upstream};
 use crate::error::{Error, Kind, Result, bail};
 use crate::store::rados::Notification;
-use crate::store::rbd::{Features, HEAD, Header, Job, Message, RequestId, Revision};
+use crate::store::rbd::{Features, HEAD, Header, Job, Lease, Message, RequestId, Revision, ends_waiting};
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 const PROBE_EVERY: Duration = Duration::from_secs(2);
@@ -48,6 +50,10 @@ pub enum News {
     /// A write is waiting.
     Claim(Waiter),
     Close(Waiter),
+    /// The last server has made way, and left us its lock.
+    Inherit(Box<Estate>, Waiter),
+    /// The lock that we have asked for is free, or else why we cannot have it.
+    Asked(Result<()>),
     /// From another client, with its notification if that is still to be answered.
     Message(Message, Option<Notification>),
     /// We have promised to grow the image to this size.
@@ -71,8 +77,16 @@ impl Handle {
         &self.0.lease
     }
 
+    pub fn header(&self) -> &Header {
+        &self.0.header
+    }
+
     pub fn insist(&self) {
         self.0.exclusive.set(true);
+    }
+
+    pub fn keeps_lock(&self) -> bool {
+        self.0.exclusive.get() && self.0.owns_lock.get()
     }
 
     pub async fn claim(&self) -> Result<()> {
@@ -83,7 +97,11 @@ impl Handle {
         self.ask(News::Close).await
     }
 
-    async fn ask(&self, news: fn(Waiter) -> News) -> Result<()> {
+    pub async fn inherit(&self, estate: Estate) -> Result<()> {
+        self.ask(|waiter| News::Inherit(estate.into(), waiter)).await
+    }
+
+    async fn ask(&self, news: impl FnOnce(Waiter) -> News) -> Result<()> {
         let (waiter, answered) = oneshot::channel();
         let _ = self.0.steward.send(news(waiter));
         answered.await.unwrap_or_else(|_| Err(Error::new(Kind::Fenced, "the image is closed")))
@@ -114,6 +132,9 @@ pub(super) struct Steward {
     sharing: Sharing,
 
     claims: Vec<Waiter>,
+    /// The task that asks for the lock.
+    request: Option<JoinHandle<()>>,
+    estate: Option<(Box<Estate>, Waiter)>,
     growths: VecDeque<(u64, RequestId)>,
     /// Notifications to answer after the next refresh.
     awaiting_refresh: Vec<Notification>,
@@ -122,27 +143,34 @@ pub(super) struct Steward {
 impl Steward {
     /// Opens the image. The lock is taken if it is free.
     pub async fn start(header: Header, snapshot: u64, access: Access) -> Result<(Rc<Image>, Events)> {
+        let lease = Rc::new(Lease::default());
+        let header = header.under(lease.clone());
         let revision = header.revision(snapshot).await?;
         check_supported(&revision, access.read_only)?;
         if access.exclusive && !revision.features.has(Features::EXCLUSIVE_LOCK) {
             bail!(Unsupported, "--exclusive needs the exclusive-lock feature; `rbd feature enable` turns it on");
         }
         let (layout, data) = objects(&header, snapshot, &revision).await?;
-        let ((sender, inbox), (watch, notifications)) = (mpsc::unbounded_channel(), header.watch());
+        let ((sender, inbox), (watch, notifications)) = (mpsc::unbounded_channel(), header.watch()?);
         let image = Rc::new_cyclic(|image| {
             let presence = Presence {
                 header,
                 snapshot,
+                read_only: access.read_only,
                 image: image.clone(),
                 features: revision.features.into(),
                 data: data.clone(),
                 watch,
-                lease: Lease::new(),
+                lease,
                 steward: sender,
                 exclusive: access.exclusive.into(),
                 owns_lock: false.into(),
                 tenures: 0.into(),
-                watch_lost: false.into(),
+                lock_record: access.lock_record,
+                is_lockless: false.into(),
+                watchers: Default::default(),
+                is_rewatching: false.into(),
+                has_given_up: false.into(),
                 seat: Default::default(),
                 standing: Default::default(),
                 complaints: Default::default(),
@@ -172,26 +200,31 @@ impl Steward {
             company: true,
             sharing: Sharing::Yielded,
             claims: Vec::new(),
+            request: None,
+            estate: None,
             growths: VecDeque::new(),
             awaiting_refresh: Vec::new(),
         };
         let mut estate = access.estate;
         let inherits_writes = estate.as_ref().is_some_and(|estate| estate.writes.is_some());
+        let mut has_cut_off = true;
         let started = async {
             presence.renew().await?;
             spawn_local(presence.clone().keep());
+            spawn_local(presence.clone().guard());
             image.check_readable()?;
             let Some(estate) = &mut estate else { return steward.reconcile().await };
             // No news is heard before this is done, so nobody gets the lock or a snapshot in between.
             let me = Client::of(&presence.header)?;
-            steward.succeed(estate, &me).await?;
+            steward.succeed(estate, &me).await.inspect_err(|_| has_cut_off = false)?;
             steward.reconcile().await?;
             steward.check_writable().or_else(|refusal| if estate.writes.is_some() { Err(refusal) } else { Ok(()) })?;
             estate.settle(&image, &me).await
         };
         if let Err(error) = started.await {
-            // Our lock and our watch are the next heir's proof.
-            if !inherits_writes || error.kind() == Kind::Fenced {
+            // Our lock and our watch are the next heir's proof, and a free lock would let others write at once.
+            let must_stay = inherits_writes || (!has_cut_off && presence.may_hold_lock().await);
+            if !must_stay || error.kind() == Kind::Fenced {
                 let _ = steward.close().await;
             }
             return Err(error);
@@ -233,6 +266,8 @@ impl Steward {
         match news {
             News::Close(waiter) => return Some(waiter),
             News::Claim(waiter) => self.claims.push(waiter),
+            News::Inherit(estate, waiter) => self.estate = Some((estate, waiter)),
+            News::Asked(answer) => self.note_answer(answer),
             News::Grow(size, request) => self.growths.push_back((size, request)),
             News::Seen(revision) => self.stale |= revision != self.revision,
             News::Rewatched => {
@@ -270,6 +305,7 @@ impl Steward {
     }
 
     async fn reconcile(&mut self) -> Result<()> {
+        self.relieve().await;
         self.presence.lease.fence().map_or(Ok(()), Err)?;
         self.hold_still().await?;
         self.refresh().await?;
@@ -300,7 +336,8 @@ impl Steward {
     async fn fail(&mut self, error: Error) -> Option<Instant> {
         let event = if error.kind() == Kind::Fenced {
             self.presence.owns_lock.set(false);
-            self.presence.lease.conclude(self.presence.lease.begin(), Err(error.clone()));
+            self.presence.give_up(&error);
+            self.stop_asking();
             self.probing.set(false);
             Event::Fenced(error.clone())
         } else {
@@ -337,6 +374,7 @@ impl Steward {
 
     async fn close(&mut self) -> Result<()> {
         self.probing.set(false);
+        self.stop_asking();
         let released = self.release().await;
         released.and(self.presence.leave().await)
     }
@@ -347,6 +385,7 @@ async fn probe(presence: Rc<Presence>, probing: Rc<Cell<bool>>) {
     while !presence.steward.is_closed() {
         if probing.get() {
             let replies = presence.header.notify(Message::Progress).await;
+            replies.iter().for_each(|replies| presence.watchers.note(replies));
             let alone = replies.is_ok_and(|replies| replies.other_than(presence.header.instance()).is_none());
             let _ = presence.steward.send(News::Company(!alone));
         }

@@ -1,6 +1,4 @@
-//! Our watch and our lock as the cluster records them, and the task that keeps confirming both.
-//!
-//! It runs apart from the steward, which may be waiting for a drain that in turn waits for the lease.
+//! Our watch and our lock as the cluster records them.
 
 use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
@@ -8,32 +6,33 @@ use std::time::Duration;
 
 use tokio::sync::Mutex;
 use tokio::sync::mpsc::UnboundedSender;
-use tokio::time::timeout;
-use tracing::info;
+use tokio::task::spawn_local;
 
-use super::lease::Lease;
+use super::News;
 use super::standing::Standing;
-use super::{News, RETRY_AFTER};
-use crate::error::{Context, Kind, Result, bail};
+use super::watchers::Watchers;
+use crate::error::{Context, Error, Kind, Result, bail};
 use crate::image::Image;
+use crate::image::estate::LockRecord;
 use crate::image::open::check_supported;
 use crate::image::parent::Parent;
 use crate::log::Sparse;
 use crate::store::rados::{Locker, Registration, Watch};
-use crate::store::rbd::{DataObjects, Features, HEAD, Header, Message, Peer, Revision};
+use crate::store::rbd::{DataObjects, Features, HEAD, Header, Lease, Message, Peer, Revision};
 
-const CONFIRM_EVERY: Duration = Duration::from_secs(5);
+pub const LOCK_TAKEN: &str = "the image's lock was taken from us; unmap it and map it again";
 
-/// What the steward, the responder and the confirming task share.
+/// What the steward and the tasks beside it share.
 pub struct Presence {
     pub header: Header,
     pub snapshot: u64,
+    pub read_only: bool,
     pub image: Weak<Image>,
     /// The features as last read. It is held while the header is read and applied, so that no older reading wins.
     pub features: Mutex<Features>,
     pub data: Rc<DataObjects>,
     pub watch: Watch,
-    pub lease: Lease,
+    pub lease: Rc<Lease>,
     pub steward: UnboundedSender<News>,
     /// Whether the lock is kept from other writers.
     pub exclusive: Cell<bool>,
@@ -41,7 +40,13 @@ pub struct Presence {
     pub owns_lock: Cell<bool>,
     /// How often we have taken the lock.
     pub tenures: Cell<u64>,
-    pub watch_lost: Cell<bool>,
+    pub lock_record: Option<LockRecord>,
+    /// Whether we write to an image that has no lock, or did when our watch was last confirmed.
+    pub is_lockless: Cell<bool>,
+    pub watchers: Watchers,
+    /// We may have two watches, and have missed what was sent before the new one.
+    pub is_rewatching: Cell<bool>,
+    pub has_given_up: Cell<bool>,
     /// Held during each operation on the watch or the lock, since the lock's cookie must name the watch.
     pub seat: Mutex<Seat>,
     /// For onlookers.
@@ -51,16 +56,19 @@ pub struct Presence {
 
 #[derive(Default)]
 pub struct Seat {
-    registration: Option<Registration>,
+    pub registration: Option<Registration>,
+    /// Earlier ones that have not been ended.
+    pub replaced: Vec<Registration>,
+    /// How long the machine had been suspended when the watch began. librados does not notice more of that.
+    pub time_asleep: Duration,
+    pub may_not_watch: bool,
     /// The watch handle in the cookie of a lock that is ours, or may be after an operation that failed.
-    cookie: Option<u64>,
-    /// The watch is new, and whatever was sent before it was missed.
-    rewatched: bool,
-    closed: bool,
+    pub cookie: Option<u64>,
+    pub closed: bool,
 }
 
 impl Presence {
-    fn peer(&self, seat: &Seat) -> Result<Peer> {
+    pub fn peer(&self, seat: &Seat) -> Result<Peer> {
         let Some(registration) = &seat.registration else { bail!(Io, "the image's header is not being watched") };
         Ok(Peer { instance: self.header.instance(), handle: registration.handle() })
     }
@@ -93,7 +101,13 @@ impl Presence {
         image.unreadable.replace(check_supported(&revision, true).and(readable).err());
         image.size.set(revision.size);
         *features = revision.features;
+        self.is_lockless.update(|was| was || self.lacks_lock(&revision));
         Ok(revision)
+    }
+
+    /// Whether only our watch keeps other writers away.
+    pub fn lacks_lock(&self, revision: &Revision) -> bool {
+        !self.read_only && !revision.features.has(Features::EXCLUSIVE_LOCK)
     }
 
     /// Takes the lock if it is free, and tells the others.
@@ -111,6 +125,7 @@ impl Presence {
         let me = self.peer(&seat)?;
         seat.cookie = Some(me.handle);
         if attempt(me.handle).await? {
+            self.record_lock(true);
             self.owns_lock.set(true);
             self.tenures.update(|count| count + 1);
             drop(self.header.notify(Message::AcquiredLock(me)));
@@ -118,6 +133,15 @@ impl Presence {
             seat.cookie = None;
         }
         Ok(self.owns_lock.get())
+    }
+
+    /// A failure only makes an heir stricter, or leaves it one proof fewer.
+    fn record_lock(&self, is_held: bool) {
+        if let Some(Err(error)) =
+            self.lock_record.as_ref().map(|record| record(is_held.then(|| self.header.instance())))
+        {
+            self.complaints.warn(error);
+        }
     }
 
     pub async fn may_hold_lock(&self) -> bool {
@@ -128,6 +152,7 @@ impl Presence {
     pub async fn unlock(&self) -> Result<()> {
         let mut seat = self.seat.lock().await;
         if let Some(handle) = seat.cookie {
+            self.record_lock(false);
             self.header.unlock(handle).await?;
             seat.cookie = None;
             drop(self.header.notify(Message::ReleasedLock(Peer { instance: self.header.instance(), handle })));
@@ -135,72 +160,29 @@ impl Presence {
         Ok(())
     }
 
+    /// Ends all I/O for good.
+    pub fn give_up(self: &Rc<Self>, fence: &Error) {
+        if self.has_given_up.replace(true) {
+            return;
+        }
+        self.lease.revoke(fence);
+        self.stop_changes(fence);
+        let _ = self.steward.send(News::Fenced);
+        // Our watch would keep the next user of the image waiting. With a lock, it tells them to wait for a reason.
+        let this = self.clone();
+        spawn_local(async move {
+            if !this.may_hold_lock().await {
+                let _ = this.leave().await;
+            }
+        });
+    }
+
     /// Ends the watch for good.
     pub async fn leave(&self) -> Result<()> {
         let mut seat = self.seat.lock().await;
         seat.closed = true;
-        self.unwatch(&mut seat).await
-    }
-
-    async fn unwatch(&self, seat: &mut Seat) -> Result<()> {
-        match seat.registration.take() {
-            Some(registration) => self.watch.unregister(registration).await,
-            None => Ok(()),
-        }
-    }
-
-    /// Keeps the lease valid for as long as that is true.
-    pub async fn keep(self: Rc<Self>) {
-        while !self.steward.is_closed() {
-            let pause = if self.lease.is_valid() { CONFIRM_EVERY } else { RETRY_AFTER };
-            let _ = timeout(pause, self.lease.doubted()).await;
-            match self.renew().await {
-                Err(error) if error.kind() == Kind::Fenced => return drop(self.steward.send(News::Fenced)),
-                Err(error) => self.complaints.warn(error),
-                Ok(()) => {}
-            }
-        }
-    }
-
-    /// Watches the header unless that is done, confirms what we know, and extends the lease.
-    pub async fn renew(&self) -> Result<()> {
-        let attempt = self.lease.begin();
-        let result = self.confirm().await;
-        self.lease.conclude(attempt, result.clone());
-        result
-    }
-
-    async fn confirm(&self) -> Result<()> {
-        let mut seat = self.seat.lock().await;
-        if seat.closed {
-            bail!(Fenced, "the image is closed");
-        }
-        if self.watch_lost.take() {
-            seat.rewatched = true;
-            self.unwatch(&mut seat).await?;
-        }
-        if seat.registration.is_none() {
-            // This finds a format 1 header that has moved.
-            self.read_header().await?;
-            let registration = self.watch.register(&self.header.object()).await.unless(Kind::NotFound)?;
-            let Some(registration) = registration else { bail!(Fenced, "the image was removed") };
-            seat.registration = Some(registration);
-        }
-        let me = self.peer(&seat)?;
-        if let Some(cookie) = seat.cookie {
-            seat.cookie = self.header.keep_lock(cookie, me.handle).await?.then_some(me.handle);
-        }
-        if !self.owns_lock.get() {
-            let _ = self.steward.send(News::Seen(self.read_header().await?));
-        } else if seat.cookie.is_none() {
-            // Somebody has had the image since, so neither our dirty data nor a file system above us is current.
-            bail!(Fenced, "the image's lock was taken from us; unmap it and map it again");
-        } else if seat.rewatched {
-            drop(self.header.notify(Message::AcquiredLock(me)));
-        }
-        if std::mem::take(&mut seat.rewatched) {
-            info!("the image's header is watched again");
-            let _ = self.steward.send(News::Rewatched);
+        while let Some(registration) = seat.replaced.pop().or_else(|| seat.registration.take()) {
+            self.watch.unregister(registration).await?;
         }
         Ok(())
     }

@@ -10,7 +10,6 @@ use tracing::warn;
 
 use super::News;
 use super::presence::Presence;
-
 use crate::store::rados::{Notification, WatchEvent};
 use crate::store::rbd::{Answer, Features, Job, Message};
 
@@ -36,7 +35,6 @@ impl Responder {
                 WatchEvent::Notified(notification) => self.respond(notification),
                 WatchEvent::Lost(errno) => {
                     warn!("the watch on the image's header was lost: {}", errno.desc());
-                    self.presence.watch_lost.set(true);
                     self.presence.lease.doubt();
                 }
             }
@@ -60,6 +58,8 @@ impl Responder {
                 (Answer::Seen, None)
             }
             Message::AcquiredLock(_) | Message::ReleasedLock(_) => (Answer::Seen, Some(News::Message(message, None))),
+            // librbd gives up if two watchers answer as the owner, and asks again if none does.
+            _ if presence.is_rewatching.get() => (Answer::Seen, None),
             Message::RequestLock(_) if owner && self.presence.exclusive.get() && !self.may_borrow(sender) => {
                 (Answer::No(Errno::EROFS), None)
             }

@@ -1,50 +1,85 @@
-//! Taking the place of a server that has died, without waiting for its watch to expire.
+//! Taking the place of a server that has ended, without waiting for its watch to expire.
 //!
 //! Its writes may be replayed only if nobody else has written since. The proof is a lock that has been its own all
 //! along and now becomes ours in one step, or on an image without a lock a watch that kept other nodes away until ours
 //! began. A server that dies at any point here leaves that proof to the next.
 
 use super::Steward;
-use crate::error::{Context, Kind, Result};
-use crate::image::estate::{Client, Estate};
+use crate::error::{Context, Kind, Result, bail};
+use crate::image::estate::{Cause, Client, Estate};
 use crate::store::rados::Locker;
 use crate::store::rbd::owner_of;
 
 impl Steward {
     /// Our watch is registered, and we have not tried to lock.
     pub(super) async fn succeed(&mut self, estate: &mut Estate, me: &Client) -> Result<()> {
-        let (header, cluster) = (&self.presence.header, self.presence.header.cluster());
+        let (header, writes) = (&self.presence.header, !self.image.read_only);
+        let Some(last) = estate.predecessors.last() else { return estate.register.add(me) };
         // An heir blocklists only those before it, so the last was not blocklisted by us.
-        if let Some(last) = estate.predecessors.last()
-            && cluster.is_blocklisted(&last.address).await?
-        {
+        if header.cluster().is_blocklisted(&last.address).await? {
             estate.forfeit("the last server was blocklisted: another client may have taken the image")?;
         }
-        if estate.writes.is_some()
-            && !self.needs_lock()
-            && !header.roll_call().await?.watchers().any(|id| estate.includes(id))
-        {
-            estate.forfeit("the last server's watch has expired: another client may have used the image")?;
+        if writes && !self.needs_lock() {
+            self.check_watch(estate, me).await?;
         }
         estate.register.add(me)?;
 
-        if self.needs_lock() && !self.image.read_only {
-            let is_theirs = |locker: &Locker| owner_of(locker).is_some_and(|owner| estate.includes(owner.instance));
-            let mut inherited = false;
-            // It may still move from one of them to the next, by an operation that was on its way.
-            for _ in &estate.predecessors {
-                if !inherited && let Some(locker) = header.locker().await?.filter(is_theirs) {
-                    inherited = self.presence.inherit_lock(&locker).await?;
-                }
-            }
-            if !inherited && estate.writes.is_some() {
-                estate.forfeit("the last server's lock was taken: another client may have written to the image")?;
-            }
+        let must_cut_off = writes && header.blocklists() && estate.cause != Cause::Restart;
+        // Their lock stays theirs if we cannot, so that whoever breaks it blocklists them.
+        if must_cut_off && !header.cluster().may_blocklist().await? {
+            bail!(Denied, "cannot blocklist the last server: this user needs `profile rbd` on the monitors");
+        }
+        if writes && self.needs_lock() {
+            self.inherit_lock(estate).await?;
         }
         // What they had sent must not land on top of what we write.
         for Client { address, .. } in &estate.predecessors {
-            let cut_off = cluster.blocklist(address).await;
-            if self.image.read_only { cut_off.unless(Kind::Denied).map(drop) } else { cut_off }?;
+            let cut_off = header.blocklist(address).await;
+            if must_cut_off { cut_off } else { cut_off.unless(Kind::Denied).map(drop) }?;
+        }
+        Ok(())
+    }
+
+    /// Takes over from a server that has made way for us, after the image was opened.
+    pub(super) async fn relieve(&mut self) {
+        let Some((mut estate, waiter)) = self.estate.take() else { return };
+        let relieved = async {
+            let me = Client::of(&self.presence.header)?;
+            (self.stale, self.map_ready) = (true, false);
+            self.succeed(&mut estate, &me).await?;
+            estate.settle(&self.image, &me).await
+        };
+        let _ = waiter.send(relieved.await);
+    }
+
+    async fn check_watch(&self, estate: &mut Estate, me: &Client) -> Result<()> {
+        let replies = self.presence.header.roll_call().await?;
+        if replies.watchers().any(|id| estate.includes(id)) {
+            return Ok(());
+        }
+        match replies.other_than(me.instance) {
+            Some(client) if estate.writes.is_some() || estate.cause == Cause::Death => {
+                estate.forfeit(&format!("the last server's watch has expired, and client.{client} has the image open"))
+            }
+            None if estate.writes.is_some() && !estate.is_sole_user => {
+                estate.forfeit("the last server's watch has expired: another client may have used the image")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn inherit_lock(&self, estate: &mut Estate) -> Result<()> {
+        let is_theirs = |locker: &Locker| owner_of(locker).is_some_and(|owner| estate.includes(owner.instance));
+        // It may still move from one of them to the next, by an operation that was on its way.
+        for _ in &estate.predecessors {
+            if let Some(locker) = self.presence.header.locker().await?.filter(is_theirs)
+                && self.presence.inherit_lock(&locker).await?
+            {
+                return Ok(());
+            }
+        }
+        if estate.writes.is_some() || estate.lock_holder.is_some_and(|holder| estate.includes(holder)) {
+            estate.forfeit("the last server's lock was taken: another client may have written to the image")?;
         }
         Ok(())
     }

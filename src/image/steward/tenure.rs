@@ -1,20 +1,22 @@
-//! The exclusive lock: taking it, asking for it, breaking a dead owner's, and handing it over.
+//! The exclusive lock: when to take it, to ask for it, and to hand it over.
 
 use std::time::Duration;
 
-use nix::errno::Errno;
+use tokio::task::spawn_local;
 use tokio::time::Instant;
-use tracing::{debug, warn};
+use tracing::debug;
 
-use super::Steward;
+use super::{RETRY_AFTER, Steward};
 use crate::disk::{Event, Sharing};
-use crate::error::{Error, Kind, Result};
-use crate::store::rbd::{Answer, Features, HEAD, MapObject, Message, owner_of};
+use crate::error::{Kind, Result};
+use crate::store::rbd::{Features, HEAD, MapObject, Message, ends_waiting};
 
 /// Of two busy writers, each keeps the lock at least this long.
 const TURN: Duration = Duration::from_millis(100);
-/// How long to wait for a release that was promised before asking again.
-const ASK_AGAIN_AFTER: Duration = Duration::from_secs(1);
+/// How often waiting writes try the lock, since the news of its release may be lost.
+const TRY_EVERY: Duration = Duration::from_millis(250);
+/// How long a lock that we have released is left to the writer that asked for it.
+const HAND_OVER_TIME: Duration = Duration::from_secs(2);
 /// How long a free lock is left to those who need it, before we take it only to be allowed to cache.
 const IDLE_TAKE_AFTER: Duration = Duration::from_secs(1);
 /// A job such as a flatten starts over whenever its client has to return the lock. So the time that our writes wait
@@ -34,6 +36,8 @@ pub(super) struct Tenure {
     next_round_by: Option<Instant>,
     /// The lock is away on loan for a job, ended or not.
     lent: bool,
+    /// We have released it for a writer, and not heard that it was taken.
+    handing_over: bool,
     keep_until: Instant,
     /// Waiting writes do not ask for the lock before this.
     ask_at: Instant,
@@ -52,6 +56,7 @@ impl Tenure {
             job_until: None,
             next_round_by: None,
             lent: false,
+            handing_over: false,
             keep_until: now,
             ask_at: now,
             take_at: Some(now),
@@ -69,7 +74,12 @@ impl Tenure {
             }
             // Jobs end with this, and a client that stays open keeps the lock afterwards.
             Message::HeaderUpdate => self.end_job(now),
-            Message::AcquiredLock(_) => self.take_at = None,
+            Message::AcquiredLock(_) => {
+                self.take_at = None;
+                if std::mem::take(&mut self.handing_over) {
+                    self.ask_at = now + TURN;
+                }
+            }
             Message::ReleasedLock(_) => {
                 self.job_until.take_if(|until| now < *until);
                 self.ask_at = now;
@@ -99,14 +109,14 @@ impl Tenure {
         let turn = if interrupted { self.job_time / 4 } else { TURN };
         self.keep_until = now + if writes_wait { turn } else { Duration::ZERO };
         self.next_round_by = interrupted.then_some(self.keep_until + JOB_TIME_MIN);
-        (self.promised, self.for_job, self.lent) = (false, false, false);
+        (self.promised, self.for_job, self.lent, self.handing_over) = (false, false, false, false);
     }
 
     /// Gives the peer that we are making way for the time that it needs.
     fn stand_back(&mut self, now: Instant) {
-        self.ask_at = now + if self.for_job { self.job_time } else { TURN };
+        self.ask_at = now + if self.for_job { self.job_time } else { HAND_OVER_TIME };
         self.job_until = self.for_job.then_some(self.ask_at);
-        self.lent = self.for_job;
+        (self.lent, self.handing_over) = (self.for_job, !self.for_job);
         self.take_at = Some(self.ask_at + IDLE_TAKE_AFTER);
     }
 }
@@ -154,12 +164,15 @@ impl Steward {
         if !self.presence.try_lock().await? {
             self.tenure.take_at = None;
             if self.wants_lock() {
-                let pause = self.ask().await?;
-                self.tenure.ask_at = Instant::now() + pause;
+                self.tenure.ask_at = Instant::now() + TRY_EVERY;
+                if self.request.as_ref().is_none_or(|request| request.is_finished()) {
+                    self.request = Some(spawn_local(self.presence.clone().request_lock()));
+                }
             }
             return Ok(());
         }
         debug!("took the lock");
+        self.stop_asking();
         self.quiesce.expect_none();
         // The last owner may have changed anything.
         (self.stale, self.map_ready) = (true, false);
@@ -172,36 +185,24 @@ impl Steward {
         prepared
     }
 
-    /// Asks the owner for the lock, and breaks it if the owner is dead. Says how long to wait before trying again.
-    async fn ask(&mut self) -> Result<Duration> {
-        let (header, me) = (&self.presence.header, self.presence.me().await?);
-        let Some(locker) = header.locker().await? else { return Ok(Duration::ZERO) };
-        let client = &locker.client;
-        let Some(owner) = owner_of(&locker) else {
-            return Ok(self.refuse_claims(format!("{client} has locked the image by hand; see `rbd lock ls`")));
-        };
-        Ok(match header.notify(Message::RequestLock(me)).await?.from(owner) {
-            Some(Some(Answer::No(Errno::EROFS))) => {
-                self.refuse_claims(format!("{client} has the image exclusively; `rbd lock ls` shows where to unmap it"))
-            }
-            // It is alive, and between owning the lock and not.
-            Some(Some(Answer::Seen)) => TURN,
-            Some(_) => ASK_AGAIN_AFTER,
-            None => {
-                if header.locker().await?.as_ref() == Some(&locker) {
-                    warn!("{client} holds the image's lock but has stopped watching; blocklisting it");
-                    header.evict(&locker).await?;
-                }
-                Duration::ZERO
-            }
-        })
+    pub(super) fn stop_asking(&mut self) {
+        self.request.take().inspect(|request| request.abort());
     }
 
-    fn refuse_claims(&mut self, reason: String) -> Duration {
-        let refusal = Error::new(Kind::ReadOnly, format!("cannot write: {reason}"));
-        self.answer_claims(&Err(refusal.clone()));
-        self.presence.standing.borrow_mut().refusal = Some(refusal);
-        if self.wants_lock() { ASK_AGAIN_AFTER } else { Duration::ZERO }
+    /// Takes note of how a request for the lock has ended.
+    pub(super) fn note_answer(&mut self, answer: Result<()>) {
+        match &answer {
+            Err(error) if error.kind() == Kind::Fenced => self.presence.give_up(error),
+            _ if self.request.is_none() => return,
+            Err(error) if error.kind() == Kind::ReadOnly || ends_waiting(error) => {
+                self.presence.standing.borrow_mut().refusal = Some(error.clone());
+                self.answer_claims(&answer);
+            }
+            Err(error) => self.presence.complaints.warn(format_args!("cannot ask for the lock: {error}")),
+            Ok(()) => {}
+        }
+        let pause = if answer.is_err() && self.wants_lock() { RETRY_AFTER } else { Duration::ZERO };
+        self.tenure.ask_at = Instant::now() + pause;
     }
 
     /// Gives up the lock if it may be ours. Writes are paused, and nothing is dirty or in flight.
@@ -248,6 +249,17 @@ mod tests {
         round(&mut tenure, &mut now, None);
         now += 2 * JOB_TIME_MIN;
         assert_eq!(round(&mut tenure, &mut now, None), 2);
+    }
+
+    #[test]
+    fn a_released_lock_is_left_to_the_writer_that_asked_until_it_has_had_a_turn() {
+        let now = Instant::now();
+        let mut tenure = Tenure::new(now, false);
+        tenure.note(Message::RequestLock(Peer::default()), now);
+        tenure.stand_back(now);
+        assert_eq!(tenure.ask_at, now + HAND_OVER_TIME);
+        tenure.note(Message::AcquiredLock(Peer::default()), now + TURN);
+        assert_eq!(tenure.ask_at, now + 2 * TURN);
     }
 
     #[test]

@@ -10,8 +10,8 @@ use bytes::Bytes;
 use nix::errno::Errno;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::{Call, Lane, Locker, Options, Step, View};
-use crate::error::{Result, bail};
+use super::{Call, Lane, Locker, Options, ReadPolicy, Step, View};
+use crate::error::{Error, Result, bail};
 
 /// Gives a type methods that can never be called.
 macro_rules! never {
@@ -34,9 +34,17 @@ never!(Cluster {
     instance() -> u64;
     address() -> Result<String>;
     pool_id(&str) -> Ready<Result<i64>>;
-    blocklist(&str) -> Ready<Result<()>>;
+    library() -> String;
+    read_policy() -> ReadPolicy;
+    has_current_replicas() -> bool;
+    stall() -> Option<String>;
+    second_client() -> Ready<Result<&'static Self>>;
+    suspend() -> Result<()>;
+    resume() -> Result<()>;
+    fence(&Error) -> ();
+    blocklist(&str, u32) -> Ready<Result<()>>;
+    may_blocklist() -> Ready<Result<bool>>;
     is_blocklisted(&str) -> Ready<Result<bool>>;
-    is_full(i64) -> Ready<Result<bool>>;
     enter(Lane, u64) -> Ready<()>;
 });
 
@@ -44,18 +52,19 @@ never!(Pool {
     cluster() -> &'static Cluster;
     write(&CStr, &[Step]) -> Ready<Result<()>>;
     write_even_if_full(&CStr, &[Step]) -> Ready<Result<()>>;
-    read(&CStr, Range<u64>) -> Ready<Result<Bytes>>;
+    modified(&CStr) -> Ready<Result<i64>>;
+    read(&CStr, Range<u64>, ReadPolicy) -> Ready<Result<Bytes>>;
     try_snapshot() -> Ready<Result<()>>;
     attribute(&CStr, &CStr) -> Ready<Result<Option<Vec<u8>>>>;
     probe(&CStr) -> Ready<Result<()>>;
     probe_after_writes(&CStr) -> Ready<Result<()>>;
     locker(&CStr, &CStr) -> Ready<Result<Option<Locker>>>;
-    break_lock(&CStr, &CStr, &Locker) -> Ready<Result<()>>;
     notify(&CStr, &[u8], Duration) -> Ready<Result<Bytes>>;
 });
 
 never!(Watch {
-    register(&CStr) -> Ready<Result<Registration>>;
+    age(&Registration) -> Option<Duration>;
+    register(&CStr, Duration) -> Ready<Result<Registration>>;
     unregister(Registration) -> Ready<Result<()>>;
     acknowledge(&Notification, &[u8]) -> ();
 });

@@ -25,4 +25,4 @@ pub use backend::Cluster as Librados;
 pub use backend::{Cluster, Notification, Pool, Registration, Watch, WatchEvent};
 pub use options::{Options, bare_key};
 pub use process::{exit, fit_heap, trim_heap, tune_heap};
-pub use terms::{Call, Lane, Locker, SnapContext, Step, View};
+pub use terms::{Call, Compression, Lane, Locker, ReadPolicy, SnapContext, Step, View};

@@ -28,10 +28,47 @@ pub struct SnapContext {
 pub enum View<'a> {
     /// The head, and writes preserve no snapshot.
     Plain,
+    /// The same, and nothing waits for a full pool. It is for watches, which take no flags of their own.
+    EvenIfFull,
     /// The head, and writes preserve these snapshots.
     Preserving(&'a SnapContext),
     /// This snapshot, for reading only.
     Snapshot(u64),
+}
+
+/// Which copy of an object is read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ReadPolicy {
+    /// The primary OSD's.
+    #[default]
+    Primary,
+    /// Any.
+    Balance,
+    /// The nearest, by `crush_location`.
+    Localize,
+}
+
+impl ReadPolicy {
+    /// As Ceph's options name it.
+    pub fn named(name: &str) -> Self {
+        match name {
+            "balance" => Self::Balance,
+            "localize" => Self::Localize,
+            _ => Self::Primary,
+        }
+    }
+}
+
+/// What an OSD is told to expect of an object's data, by librados's flags.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Compression {
+    /// Nothing.
+    #[default]
+    Unknown = 0,
+    /// It is worth compressing.
+    Compressible = 256,
+    /// It is not.
+    Incompressible = 512,
 }
 
 /// A call of an object class's method.
@@ -51,7 +88,7 @@ pub enum Step<'a> {
     /// Creates the object, and fails if it exists.
     CreateNew,
     /// Changes no data, yet counts as a change, so that snapshots get their own copy. It creates an absent object.
-    Touch,
+    Hint(Compression),
     /// Writes bytes at an offset.
     Write(u64, &'a [u8]),
     /// Writes zeros without sending them.

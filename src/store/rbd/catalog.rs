@@ -5,7 +5,7 @@ use std::ffi::{CStr, CString};
 use super::codec::{Decode, Encoder, object_name};
 use super::{Features, HEAD, Header, MapObject, Settings, format1};
 use crate::error::{Context, Kind, Result, bail};
-use crate::store::rados::{Call, Cluster, Pool, Step, View};
+use crate::store::rados::{Call, Cluster, Pool, ReadPolicy, Step, View};
 
 pub(super) const DIRECTORY: &CStr = c"rbd_directory";
 /// Holds a pool's settings, and in its data the result of checking it.
@@ -30,6 +30,7 @@ pub struct NewImage {
 }
 
 /// A pool's namespace, as a collection of images.
+#[derive(Clone)]
 pub struct Catalog {
     pool: Pool,
     pool_id: i64,
@@ -74,6 +75,21 @@ impl Catalog {
         }
     }
 
+    /// The same, or else what an interrupted creation or removal has left under that name.
+    pub async fn find_listed(&self, name: &str) -> Result<Header> {
+        let found = self.find(name).await;
+        if found.as_ref().is_err_and(|error| error.kind() == Kind::NotFound)
+            && let Some([mut id]) = self
+                .pool
+                .call(DIRECTORY, [Encoder::new().bytes(name).rbd(c"dir_get_id")])
+                .await
+                .unless(Kind::NotFound)?
+        {
+            return self.header(id.take_string()?);
+        }
+        found
+    }
+
     /// The image with this id, or for format 1 this prefix, which was once called `name`.
     pub fn find_again(&self, id: &str, name: &str) -> Result<Header> {
         if !id.contains('.') {
@@ -100,7 +116,8 @@ impl Catalog {
     /// Makes sure that images can keep their data in this pool, and leaves the mark that librbd looks for.
     pub async fn validate_data_pool(&self, id: i64) -> Result<()> {
         let pool = Pool::open(self.pool.cluster(), id, "", View::Plain)?;
-        match pool.read(POOL_INFO, 0..VALIDATED.len() as u64).await.unless(Kind::NotFound).unless(Kind::Denied)? {
+        let mark = pool.read(POOL_INFO, 0..VALIDATED.len() as u64, ReadPolicy::Primary).await;
+        match mark.unless(Kind::NotFound).unless(Kind::Denied)? {
             Some(Some(mark)) if mark == VALIDATED => return Ok(()),
             None => return Ok(()),
             Some(_) => pool.try_snapshot().await.context(|| "it does not allow RBD's snapshots")?,
@@ -135,13 +152,13 @@ impl Catalog {
         Ok(names)
     }
 
-    async fn modify_directory(&self, method: &'static CStr, name: &str, id: &str) -> Result<()> {
+    fn directory_steps(&self, method: &'static CStr, name: &str, id: &str) -> Vec<Step<'static>> {
         let mut steps = vec![Step::Call(Encoder::new().bytes(name).bytes(id).rbd(method))];
         if !self.namespace.is_empty() {
             // Refuses a namespace that is being removed.
             steps.insert(0, Step::Call(Encoder::new().u8(0).rbd(c"dir_state_assert")));
         }
-        self.pool.write_even_if_full(DIRECTORY, &steps).await
+        steps
     }
 
     async fn create_object(&self, object: &CStr, call: Call) -> Result<()> {
@@ -152,9 +169,9 @@ impl Catalog {
     pub async fn create(&self, name: &str, image: &NewImage) -> Result<()> {
         let header = self.header(uuid::Uuid::new_v4().simple().to_string()[18..].into())?;
         let id = &header.id;
-        if self.is_format_1(name).await?
-            || self.modify_directory(c"dir_add_image", name, id).await.unless(Kind::Exists)?.is_none()
-        {
+        // In a full pool this waits, before anything has been made.
+        let entry = self.directory_steps(c"dir_add_image", name, id);
+        if self.is_format_1(name).await? || self.pool.write(DIRECTORY, &entry).await.unless(Kind::Exists)?.is_none() {
             bail!(Exists, "it exists already; choose another name");
         }
         let created = async {
@@ -188,7 +205,7 @@ impl Catalog {
         if self.find(name).await.unless(Kind::NotFound)?.is_some_and(|named| named.id == header.id) {
             self.pool.write_even_if_full(&id_object(name)?, &[Step::Remove]).await?;
         }
-        self.modify_directory(c"dir_remove_image", name, &header.id).await
+        self.pool.write_even_if_full(DIRECTORY, &self.directory_steps(c"dir_remove_image", name, &header.id)).await
     }
 }
 

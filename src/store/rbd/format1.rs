@@ -8,7 +8,7 @@ use super::catalog::DIRECTORY;
 use super::codec::{Decode, object_name};
 use super::{Features, HEAD, Revision};
 use crate::error::{Result, bail};
-use crate::store::rados::{Pool, SnapContext};
+use crate::store::rados::{Pool, ReadPolicy, SnapContext};
 
 /// Enough for some ten thousand snapshots.
 const BYTES_MAX: u64 = 1 << 20;
@@ -39,7 +39,7 @@ pub fn header_name(image: &str) -> Result<CString> {
 
 /// The pool's format 1 images. They are listed in the directory's data, and none at all reads as an empty list.
 pub async fn names(pool: &Pool) -> Result<Vec<String>> {
-    let mut data = pool.read(DIRECTORY, 0..DIRECTORY_BYTES_MAX).await?;
+    let mut data = pool.read(DIRECTORY, 0..DIRECTORY_BYTES_MAX, ReadPolicy::Primary).await?;
     data.take_bytes()?;
     data.take_list(|entry| Ok((entry.take_string()?, entry.take_bytes()?).0))
 }
@@ -53,7 +53,7 @@ fn take_until_nul(data: &mut Bytes) -> Bytes {
 impl Format1 {
     /// Fetches it.
     pub async fn read(pool: &Pool, object: &CStr) -> Result<Self> {
-        Self::decode(pool.read(object, 0..BYTES_MAX).await?)
+        Self::decode(pool.read(object, 0..BYTES_MAX, ReadPolicy::Primary).await?)
     }
 
     /// Reads the header object's data.

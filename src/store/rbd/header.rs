@@ -1,15 +1,16 @@
 //! The header object, which holds all of an image's metadata.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::ffi::CString;
 use std::fmt;
 use std::rc::Rc;
 
 use bytes::{Buf, Bytes};
 
-use super::Features;
 use super::codec::{Decode, Encoder, object_name};
 use super::format1::{self, Format1};
+use super::policy::Policy;
+use super::{Features, Lease};
 use crate::error::{Context, Kind, Result, bail};
 use crate::spec::Spec;
 use crate::store::rados::{Call, Cluster, Pool, SnapContext, Step, View};
@@ -34,6 +35,11 @@ pub struct Header {
     pub(super) prefix: Rc<OnceCell<String>>,
     /// The image's id, which stays the same when it is renamed. A format 1 image has none.
     pub id: String,
+    /// A clone shares its own with its parents.
+    pub(super) policy: Rc<Cell<Policy>>,
+    pub(super) is_parent: bool,
+    /// An open image has one.
+    lease: Option<Rc<Lease>>,
 }
 
 /// What is fixed when an image is created.
@@ -118,7 +124,26 @@ impl Header {
     }
 
     pub(super) fn of_format_1(pool: Pool, pool_id: i64, namespace: String, object: CString) -> Self {
-        Self { pool, pool_id, namespace, object: Rc::new(object.into()), prefix: Rc::default(), id: String::new() }
+        let (object, (prefix, policy)) = (Rc::new(object.into()), Default::default());
+        Self { pool, pool_id, namespace, object, prefix, id: String::new(), policy, is_parent: false, lease: None }
+    }
+
+    /// The same header, whose data, map and size change only under this lease.
+    pub fn under(self, lease: Rc<Lease>) -> Self {
+        Self { lease: Some(lease), ..self }
+    }
+
+    /// Runs such a change.
+    pub(super) async fn leased<T>(&self, change: impl Future<Output = Result<T>>) -> Result<T> {
+        match &self.lease {
+            Some(lease) => lease.send(change).await,
+            None => change.await,
+        }
+    }
+
+    /// The same header, as another client sees it.
+    pub fn through(&self, client: &'static Cluster) -> Result<Self> {
+        Ok(Self { pool: Pool::open(client, self.pool_id, &self.namespace, View::Plain)?, ..self.clone() })
     }
 
     /// Its name in the pool.
@@ -129,7 +154,8 @@ impl Header {
     /// The header of a clone's parent.
     pub fn parent(&self, spec: &ParentSpec) -> Result<Self> {
         let pool = Pool::open(self.pool.cluster(), spec.pool, &spec.namespace, View::Plain)?;
-        Self::new(pool, spec.pool, spec.namespace.clone(), spec.id.clone())
+        let parent = Self::new(pool, spec.pool, spec.namespace.clone(), spec.id.clone())?;
+        Ok(Self { policy: self.policy.clone(), is_parent: true, ..parent })
     }
 
     /// Whether the image has the format of Ceph's first releases.
@@ -241,6 +267,11 @@ impl Header {
         Ok(None)
     }
 
+    /// When a client last changed, watched or unwatched it, in seconds since 1970 by that client's clock.
+    pub async fn modified(&self) -> Result<i64> {
+        self.pool.modified(&self.object()).await
+    }
+
     /// Marks an object map as wrong, until `rbd object-map rebuild`.
     pub async fn invalidate_map(&self, snapshot: u64, features: Features) -> Result<()> {
         let flags = FLAG_MAP_INVALID | if features.has(Features::FAST_DIFF) { FLAG_FAST_DIFF_INVALID } else { 0 };
@@ -249,7 +280,7 @@ impl Header {
 
     /// Changes the head's size, and nothing else.
     pub async fn set_size(&self, size: u64) -> Result<()> {
-        self.modify(Encoder::new().u64(size).rbd(c"set_size")).await.context(|| "cannot grow the image")
+        self.leased(self.modify(Encoder::new().u64(size).rbd(c"set_size"))).await.context(|| "cannot grow the image")
     }
 
     pub(super) async fn modify(&self, call: Call) -> Result<()> {

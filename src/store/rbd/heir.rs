@@ -8,7 +8,6 @@
 use std::ffi::CStr;
 
 use super::Header;
-use super::codec::Encoder;
 use super::lock::{self, Holding};
 use crate::error::{Context, Kind, Result, bail};
 use crate::store::rados::{Locker, Step};
@@ -16,16 +15,12 @@ use crate::store::rados::{Locker, Step};
 const SPARE: &CStr = c"nbd_heir";
 const SPARE_ATTRIBUTE: &CStr = c"lock.nbd_heir";
 const ATTRIBUTE: &CStr = c"lock.rbd_lock";
-/// The type of entity that `client.N` is.
-const CLIENT: u8 = 8;
 
 impl Header {
     /// Makes `locker`'s lock ours, for our watch `handle`. False if that client no longer has it.
     pub async fn inherit_lock(&self, locker: &Locker, handle: u64) -> Result<bool> {
         let (object, holding) = (self.object(), Holding::of_watch(handle));
-        let Some(owner) = lock::owner_of(locker) else {
-            bail!(Invalid, "{} has locked the image by hand", locker.client)
-        };
+        let broken = lock::break_lock(locker)?;
         let inherit = async {
             let write = async |steps: &[Step<'_>]| self.pool.write_even_if_full(&object, steps).await;
             // An heir that died here has left it behind.
@@ -36,9 +31,6 @@ impl Header {
             let Some(ours) = self.pool.attribute(&object, SPARE_ATTRIBUTE).await? else {
                 bail!(Unsupported, "this cluster keeps its locks in a way that nbd does not know");
             };
-            let theirs =
-                Encoder::new().bytes(lock::NAME.to_bytes()).u8(CLIENT).u64(owner.instance).bytes(&locker.cookie);
-            let broken = Step::Call(lock::call(c"break_lock", theirs));
             let swapped = write(&[broken, Step::SetAttribute(ATTRIBUTE, &ours)]).await.unless(Kind::NotFound)?;
             write(&[Step::RemoveAttribute(SPARE_ATTRIBUTE)]).await?;
             Ok(swapped.is_some() && self.keep_lock(handle, handle).await?)

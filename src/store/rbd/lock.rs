@@ -4,12 +4,14 @@ use std::ffi::CStr;
 
 use super::codec::Encoder;
 use super::{Header, Peer};
-use crate::error::{Context, Kind, Result};
-use crate::store::rados::{Call, Locker};
+use crate::error::{Context, Kind, Result, bail};
+use crate::store::rados::{Call, Locker, Step};
 
 pub(super) const NAME: &CStr = c"rbd_lock";
 const EXCLUSIVE: u8 = 1;
 const TAG: &str = "internal";
+/// The type of entity that `client.N` is.
+const CLIENT: u8 = 8;
 
 /// The arguments of the class `lock` that name one holding of `rbd_lock`.
 pub(super) struct Holding {
@@ -49,6 +51,17 @@ pub(super) fn call(method: &'static CStr, arguments: Encoder) -> Call {
     Call { class: c"lock", method, input: arguments.versioned(1).0 }
 }
 
+fn instance_of(locker: &Locker) -> Option<u64> {
+    locker.client.strip_prefix("client.")?.parse().ok()
+}
+
+/// Takes the lock away from `locker`, which is not told.
+pub(super) fn break_lock(locker: &Locker) -> Result<Step<'static>> {
+    let Some(instance) = instance_of(locker) else { bail!(Busy, "{} holds the lock, and is no client", locker.client) };
+    let arguments = Encoder::new().bytes(NAME.to_bytes()).u8(CLIENT).u64(instance).bytes(&locker.cookie);
+    Ok(Step::Call(call(c"break_lock", arguments)))
+}
+
 /// Whether an attempt to lock left us the holder.
 pub(super) fn is_held(attempt: Result<()>) -> Result<bool> {
     Ok(attempt.unless(Kind::Exists).unless(Kind::Busy)?.is_some())
@@ -56,7 +69,7 @@ pub(super) fn is_held(attempt: Result<()>) -> Result<bool> {
 
 /// The client behind a lock that may be asked for and broken. Any other lock belongs to a user of `rbd lock add`.
 pub fn owner_of(locker: &Locker) -> Option<Peer> {
-    let instance = locker.client.strip_prefix("client.")?.parse().ok()?;
+    let instance = instance_of(locker)?;
     let handle = locker.cookie.strip_prefix("auto ")?.parse().ok()?;
     (locker.exclusive && locker.tag == TAG).then_some(Peer { instance, handle })
 }
@@ -92,12 +105,22 @@ impl Header {
         self.pool.locker(&self.object(), NAME).await.context(|| "cannot look up the image's lock")
     }
 
-    /// Cuts a dead holder off from the cluster, so that none of its writes can land after ours, and frees the lock.
+    /// Whether Ceph's options want a dead client blocklisted before its lock is taken, as they do by default.
+    pub fn blocklists(&self) -> bool {
+        !self.policy.get().skips_blocklist
+    }
+
+    /// Cuts a client off from the cluster, so that none of its writes can land after ours.
+    pub async fn blocklist(&self, address: &str) -> Result<()> {
+        self.cluster().blocklist(address, self.policy.get().blocklist_seconds).await
+    }
+
+    /// Frees the lock of a dead holder.
     pub async fn evict(&self, locker: &Locker) -> Result<()> {
-        if owner_of(locker).is_none_or(|owner| owner.instance != self.instance()) {
-            self.pool.cluster().blocklist(&locker.address).await?;
+        if self.blocklists() && instance_of(locker) != Some(self.instance()) {
+            self.blocklist(&locker.address).await?;
         }
-        let broken = self.pool.break_lock(&self.object(), NAME, locker).await;
+        let broken = self.pool.write_even_if_full(&self.object(), &[break_lock(locker)?]).await;
         broken.unless(Kind::NotFound).map(drop).context(|| "cannot break the image's lock")
     }
 }

@@ -9,7 +9,7 @@ use super::codec::{Decode, Encoder, object_name};
 use super::lock::{self, Holding, is_held};
 use super::{HEAD, Header};
 use crate::error::{Context, Kind, Result, bail};
-use crate::store::rados::{Call, Pool, Step};
+use crate::store::rados::{Call, Step};
 
 /// The head's map has a lock of its own, which the owner of the image's lock takes.
 const HOLDING: Holding = Holding { cookie: String::new(), tag: "" };
@@ -21,8 +21,8 @@ pub enum ObjectState {
     Absent = 0,
     /// It was written since the last snapshot.
     Written = 1,
-    /// It is being removed.
-    Removing = 2,
+    /// It is being removed, or copied up from a parent.
+    Pending = 2,
     /// It has not changed since the last snapshot.
     Unchanged = 3,
 }
@@ -63,7 +63,7 @@ impl States {
     pub fn get(&self, object: u64) -> Option<ObjectState> {
         use ObjectState::*;
         let bits = (object < self.count).then(|| self.bits[object as usize / 4] >> shift(object) & 3)?;
-        Some([Absent, Written, Removing, Unchanged][usize::from(bits)])
+        Some([Absent, Written, Pending, Unchanged][usize::from(bits)])
     }
 
     /// Changes the copy. Objects past the end are ignored.
@@ -82,7 +82,7 @@ fn shift(object: u64) -> u64 {
 
 /// The object that holds the map of the head or of a snapshot.
 pub struct MapObject {
-    pool: Pool,
+    header: Header,
     is_head: bool,
     object: CString,
 }
@@ -92,46 +92,47 @@ impl MapObject {
     pub fn new(header: &Header, snapshot: u64) -> Result<Self> {
         let suffix = if snapshot == HEAD { String::new() } else { format!(".{snapshot:016x}") };
         Ok(Self {
-            pool: header.pool.clone(),
+            header: header.clone(),
             is_head: snapshot == HEAD,
             object: object_name(format!("rbd_object_map.{}{suffix}", header.id))?,
         })
     }
 
+    async fn write(&self, steps: &[Step<'_>]) -> Result<()> {
+        self.header.pool.write_even_if_full(&self.object, steps).await
+    }
+
     /// Creates or lengthens the map. The objects that it gains are absent.
     pub async fn resize(&self, count: u64) -> Result<()> {
         let resize = Encoder::new().u64(count).u8(ObjectState::Absent as u8).rbd(c"object_map_resize");
-        self.pool.write_even_if_full(&self.object, &[Step::Call(resize)]).await
+        self.header.leased(self.write(&[Step::Call(resize)])).await
     }
 
     pub(super) async fn remove(&self) -> Result<()> {
-        self.pool.write_even_if_full(&self.object, &[Step::Remove]).await.unless(Kind::NotFound).map(drop)
+        self.write(&[Step::Remove]).await.unless(Kind::NotFound).map(drop)
     }
 
     /// Reads all of it.
     pub async fn load(&self) -> Result<States> {
-        let [data] = self.pool.call(&self.object, [Encoder::new().rbd(c"object_map_load")]).await?;
+        let [data] = self.header.pool.call(&self.object, [Encoder::new().rbd(c"object_map_load")]).await?;
         States::decode(data)
     }
 
     /// Takes the map's lock, from a dead owner of the image if need be. Only the image's owner may call this.
     pub async fn lock(&self) -> Result<()> {
-        while !is_held(self.pool.write_even_if_full(&self.object, &[Step::Call(HOLDING.lock())]).await)? {
-            let Some(locker) = self.pool.locker(&self.object, lock::NAME).await? else {
+        let write = async |step: Step<'_>| self.header.leased(self.write(&[step])).await;
+        while !is_held(write(Step::Call(HOLDING.lock())).await)? {
+            let Some(locker) = self.header.pool.locker(&self.object, lock::NAME).await? else {
                 bail!(Busy, "the object map's lock is changing hands");
             };
-            self.pool.break_lock(&self.object, lock::NAME, &locker).await.unless(Kind::NotFound)?;
+            write(lock::break_lock(&locker)?).await.unless(Kind::NotFound)?;
         }
         Ok(())
     }
 
     /// Gives up the map's lock, if we have it.
     pub async fn unlock(&self) -> Result<()> {
-        self.pool
-            .write_even_if_full(&self.object, &[Step::Call(HOLDING.unlock())])
-            .await
-            .unless(Kind::NotFound)
-            .map(drop)
+        self.write(&[Step::Call(HOLDING.unlock())]).await.unless(Kind::NotFound).map(drop)
     }
 
     /// Sets the state of `objects`, or of those among them that are in the state `only_if`.
@@ -155,7 +156,7 @@ impl MapObject {
         let steps = [Step::Call(HOLDING.assert()), Step::Call(call)];
         // The maps of snapshots have no lock.
         let steps = if self.is_head { &steps[..] } else { &steps[1..] };
-        match self.pool.write_even_if_full(&self.object, steps).await.unless(Kind::Busy) {
+        match self.header.leased(self.write(steps)).await.unless(Kind::Busy) {
             Ok(None) => bail!(Fenced, "another client has taken over the image's object map"),
             result => result.map(drop).context(|| "cannot update the object map"),
         }

@@ -9,7 +9,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use super::codec::{Decode, Encoder};
 use super::{Features, Header};
 use crate::error::{Context, Result};
-use crate::store::rados::{Watch, WatchEvent};
+use crate::store::rados::{View, Watch, WatchEvent};
 
 /// As long as librbd waits.
 const ANSWER_TIME_MAX: Duration = Duration::from_secs(5);
@@ -224,8 +224,8 @@ impl Replies {
 
 impl Header {
     /// A watch on the header, not yet registered.
-    pub fn watch(&self) -> (Watch, UnboundedReceiver<WatchEvent>) {
-        Watch::new(self.pool.clone())
+    pub fn watch(&self) -> Result<(Watch, UnboundedReceiver<WatchEvent>)> {
+        self.open_pool(self.pool_id, View::EvenIfFull).map(Watch::new)
     }
 
     /// Sends a message now, to our own watch too. The future may be dropped if the replies do not matter.

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::ffi::CStr;
 
 use super::codec::{Decode, Encoder};
+use super::policy::Policy;
 use super::{Catalog, Header};
-use crate::error::{Context, Kind, Result};
+use crate::error::{Context, Kind, Result, bail};
 use crate::store::rados::{Cluster, Pool};
 
 const PREFIX: &str = "conf_";
@@ -21,9 +22,12 @@ pub struct Settings {
 pub struct SettingsSource(pub Catalog, pub Header);
 
 impl SettingsSource {
-    /// As they are now.
+    /// As they are now. The header's operations follow them from now on.
     pub async fn read(&self) -> Result<Settings> {
-        self.0.settings(Some(&self.1)).await
+        let Self(catalog, header) = self;
+        let settings = catalog.settings(Some(header)).await?;
+        header.policy.set(Policy::of(&settings, header.cluster())?);
+        Ok(settings)
     }
 }
 
@@ -54,6 +58,15 @@ impl Settings {
     /// An option's value.
     pub fn get(&self, option: &CStr) -> Result<String> {
         self.overrides.get(&*option.to_string_lossy()).cloned().map_or_else(|| self.cluster.setting(option), Ok)
+    }
+
+    /// The value of an option that is true or false.
+    pub fn flag(&self, option: &CStr) -> Result<bool> {
+        self.parsed(option, |text| match text.to_ascii_lowercase().as_str() {
+            "false" | "0" => Ok(false),
+            "true" | "1" => Ok(true),
+            _ => bail!(Invalid, "{text:?} is neither true nor false"),
+        })
     }
 
     /// An option's value, as `parse` reads it.

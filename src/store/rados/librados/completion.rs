@@ -60,10 +60,10 @@ pub(super) struct Submitted<C> {
 }
 
 impl<C> Submitted<C> {
-    /// Its result, and its cells.
-    pub async fn outcome(self) -> (Result<()>, C) {
-        let (code, cells) = self.completed.await.expect("every operation finishes");
-        (self.cluster.check(code), cells)
+    /// Its result, and its cells. A fence does not wait for those.
+    pub async fn outcome(self) -> Result<(Result<()>, C)> {
+        let (code, cells) = self.cluster.unless_fenced(self.completed).await?.expect("every operation finishes");
+        Ok((self.cluster.check(code), cells))
     }
 }
 

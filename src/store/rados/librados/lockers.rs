@@ -1,21 +1,19 @@
-//! Finding and removing the holder of an advisory lock.
+//! Finding the holder of an advisory lock.
 
 use std::ffi::CStr;
 
-use ceph::rados::{rados_break_lock, rados_list_lockers};
+use ceph::rados::rados_list_lockers;
 
 use super::pool::Pool;
-use super::{c_string, text};
+use super::text;
 use crate::error::Result;
 use crate::store::rados::Locker;
-use crate::system::off_loop;
 
 impl Pool {
     /// The first holder of the lock `name` on `object`.
     pub async fn locker(&self, object: &CStr, name: &'static CStr) -> Result<Option<Locker>> {
         const BYTES: usize = 16 << 10;
-        let (pool, object) = (self.clone(), object.to_owned());
-        off_loop(move || {
+        self.blocking(object, move |pool, object| {
             let (mut exclusive, mut lists, mut lengths) = (0, [(); 4].map(|()| vec![0u8; BYTES]), [BYTES; 4]);
             let [tag, clients, cookies, addresses] = lists.each_mut().map(|list| list.as_mut_ptr().cast());
             let [a, b, c, d] = &mut lengths;
@@ -27,21 +25,6 @@ impl Pool {
             pool.cluster().check(count.min(0) as i32)?;
             let [tag, client, cookie, address] = lists.map(|list| text(&list));
             Ok((count > 0).then_some(Locker { exclusive: exclusive != 0, tag, client, cookie, address }))
-        })
-        .await
-    }
-
-    /// Takes the lock away from `locker`, which is not told.
-    pub async fn break_lock(&self, object: &CStr, name: &'static CStr, locker: &Locker) -> Result<()> {
-        let (pool, object) = (self.clone(), object.to_owned());
-        let (client, cookie) = (c_string(&*locker.client)?, c_string(&*locker.cookie)?);
-        off_loop(move || {
-            pool.cluster().check(0)?;
-            // SAFETY: the context is live, and the strings outlive the call.
-            let code = unsafe {
-                rados_break_lock(pool.handle(), object.as_ptr(), name.as_ptr(), client.as_ptr(), cookie.as_ptr())
-            };
-            pool.cluster().check(code)
         })
         .await
     }

@@ -7,14 +7,20 @@
 
 mod cluster;
 mod completion;
+mod keys;
 mod lockers;
+mod login;
+mod monitors;
 mod muting;
 mod pool;
+mod sockets;
+mod stalls;
+mod suspend;
 mod watch;
 
-use std::ffi::{CString, c_char, c_int};
+use std::ffi::{CString, c_char, c_int, c_void};
 
-use ceph::rados::{rados_completion_t, rados_ioctx_t, rados_t, rados_write_op_t};
+use ceph::rados::{rados_completion_t, rados_ioctx_t, rados_t, rados_watchcb2_t, rados_watcherrcb_t, rados_write_op_t};
 
 pub use cluster::Cluster;
 #[cfg(not(test))]
@@ -30,6 +36,18 @@ unsafe extern "C" {
     fn rados_blocklist_add(cluster: rados_t, address: *const c_char, expire_seconds: u32) -> c_int;
     fn rados_getaddrs(cluster: rados_t, addresses: *mut *mut c_char) -> c_int;
     fn rados_write_op_writesame(op: rados_write_op_t, data: *const c_char, length: usize, total: usize, offset: u64);
+    fn rados_write_op_set_alloc_hint2(op: rados_write_op_t, object_size: u64, write_size: u64, flags: u32);
+    fn rados_get_min_compatible_osd(cluster: rados_t, release: *mut i8) -> c_int;
+    fn rados_set_pool_full_try(io: rados_ioctx_t);
+    fn rados_watch3(
+        io: rados_ioctx_t,
+        object: *const c_char,
+        handle: *mut u64,
+        on_notify: rados_watchcb2_t,
+        on_error: rados_watcherrcb_t,
+        timeout_seconds: u32,
+        argument: *mut c_void,
+    ) -> c_int;
     fn rados_aio_notify(
         io: rados_ioctx_t,
         object: *const c_char,

@@ -10,15 +10,17 @@ use ceph::rados::*;
 
 use super::cluster::Cluster;
 use super::completion::{Output, submit};
-use super::{c_string, rados_write_op_writesame};
+use super::stalls::InFlight;
+use super::{c_string, rados_set_pool_full_try, rados_write_op_set_alloc_hint2, rados_write_op_writesame};
 use crate::error::{Context, Kind, Result};
-use crate::store::rados::{Call, SnapContext, Step, View};
-use crate::system::off_loop;
+use crate::store::rados::{Call, ReadPolicy, SnapContext, Step, View};
 
 /// librados sends the operation although the pool is full, and the OSD refuses it if it needs space.
 const FULL_TRY: i32 = 64;
 /// The OSD queues the read as it does a write. Others may pass a write that waits for a scrub or a recovery.
 const ORDER_READS_WRITES: i32 = 4;
+const BALANCE_READS: i32 = 1;
+const LOCALIZE_READS: i32 = 2;
 
 /// An I/O context: a pool, a namespace and a view. It never changes, since librados reads those without a lock.
 #[derive(Clone)]
@@ -27,6 +29,7 @@ pub struct Pool(Arc<IoContext>);
 struct IoContext {
     handle: rados_ioctx_t,
     cluster: &'static Cluster,
+    id: i64,
 }
 
 // SAFETY: completions and blocking threads hold contexts. One that is not modified may be used from any thread.
@@ -48,12 +51,13 @@ impl Pool {
         let mut handle = ptr::null_mut();
         // SAFETY: the cluster is connected, and `handle` is a place for the result.
         cluster.check(unsafe { rados_ioctx_create2(cluster.handle, id, &mut handle) })?;
-        let pool = Self(Arc::new(IoContext { handle, cluster }));
+        let pool = Self(Arc::new(IoContext { handle, cluster, id }));
         // SAFETY: nobody else has the new context yet. librados copies the namespace and the ids, and changes neither.
         unsafe {
             rados_ioctx_set_namespace(handle, namespace.as_ptr());
             match view {
                 View::Plain => {}
+                View::EvenIfFull => rados_set_pool_full_try(handle),
                 View::Snapshot(id) => rados_ioctx_snap_set_read(handle, id),
                 View::Preserving(SnapContext { sequence, ids }) => {
                     let (first, count) = (ids.as_ptr().cast_mut(), ids.len() as i32);
@@ -71,6 +75,20 @@ impl Pool {
 
     pub(super) fn handle(&self) -> rados_ioctx_t {
         self.0.handle
+    }
+
+    fn enter(&self, object: &CStr) -> InFlight<'static> {
+        self.cluster().stalls.enter(self.0.id, object)
+    }
+
+    /// Runs a call on `object` that blocks.
+    pub(super) async fn blocking<T: Send + 'static>(
+        &self,
+        object: &CStr,
+        call: impl FnOnce(&Self, &CStr) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (pool, name, _in_flight) = (self.clone(), object.to_owned(), self.enter(object));
+        self.cluster().blocking(move || call(&pool, &name)).await
     }
 
     /// Submits a write now. It has landed, and is durable, when the future ends. While the pool is full, it waits.
@@ -99,7 +117,11 @@ impl Pool {
                 code
             })
         };
-        async { submitted.outcome().await.0 }
+        let in_flight = self.enter(object);
+        async {
+            let _in_flight = in_flight;
+            submitted.outcome().await?.0
+        }
     }
 
     /// Runs a read operation.
@@ -123,12 +145,18 @@ impl Pool {
                 code
             })
         };
-        let (result, cells) = submitted.outcome().await;
+        let _in_flight = self.enter(object);
+        let (result, cells) = submitted.outcome().await?;
         result.map(|()| cells)
     }
 
     /// Exactly the bytes of `range`, with zeros past the object's end.
-    pub async fn read(&self, object: &CStr, range: Range<u64>) -> Result<Bytes> {
+    pub async fn read(&self, object: &CStr, range: Range<u64>, from: ReadPolicy) -> Result<Bytes> {
+        let flags = match from {
+            ReadPolicy::Primary => 0,
+            ReadPolicy::Balance => BALANCE_READS,
+            ReadPolicy::Localize => LOCALIZE_READS,
+        };
         let length = (range.end - range.start) as usize;
         // To librados, no bytes means all of them.
         if length == 0 {
@@ -136,7 +164,7 @@ impl Pool {
         }
         // SAFETY: the buffer has room for `length` bytes, and it and the count are cells.
         let read = unsafe {
-            self.query(object, 0, (Vec::<u8>::with_capacity(length), 0), |op, cells| {
+            self.query(object, flags, (Vec::<u8>::with_capacity(length), 0), |op, cells| {
                 let (buffer, count) = ((*cells).0.as_mut_ptr().cast(), &raw mut (*cells).1);
                 rados_read_op_read(op, range.start, length, buffer, count, ptr::null_mut());
             })
@@ -152,17 +180,16 @@ impl Pool {
     pub async fn try_snapshot(&self) -> Result<()> {
         let (pool, mut id) = (self.clone(), 0);
         // SAFETY: the context is live, and `id` is a place for the result.
-        off_loop(move || unsafe {
+        let made = self.cluster().blocking(move || unsafe {
             pool.cluster().check(rados_ioctx_selfmanaged_snap_create(pool.handle(), &mut id))?;
             pool.cluster().check(rados_ioctx_selfmanaged_snap_remove(pool.handle(), id))
-        })
-        .await
+        });
+        made.await
     }
 
     /// The value of a small extended attribute, if the object has it.
     pub async fn attribute(&self, object: &CStr, name: &'static CStr) -> Result<Option<Vec<u8>>> {
-        let (pool, object) = (self.clone(), object.to_owned());
-        let value = off_loop(move || {
+        let value = self.blocking(object, move |pool, object| {
             let mut value = vec![0; 4096];
             // SAFETY: the context is live, and the buffer is passed with its length.
             let length = unsafe {
@@ -176,6 +203,13 @@ impl Pool {
             Ok(Some(value))
         });
         value.await
+    }
+
+    /// When it was last changed, watched or unwatched, in seconds of the clock of the client that did it.
+    pub async fn modified(&self, object: &CStr) -> Result<i64> {
+        // SAFETY: the time is a cell, and the size is declined.
+        unsafe { self.query(object, 0, 0, |op, time| rados_read_op_stat(op, ptr::null_mut(), time, ptr::null_mut())) }
+            .await
     }
 
     /// Fails with `NotFound` unless the object exists.
@@ -214,7 +248,7 @@ unsafe fn add(op: rados_write_op_t, step: &Step) {
     unsafe {
         match step {
             Step::AssertExists => rados_write_op_assert_exists(op),
-            Step::Touch => rados_write_op_set_alloc_hint(op, 0, 0),
+            Step::Hint(compression) => rados_write_op_set_alloc_hint2(op, 0, 0, *compression as u32),
             Step::CreateNew => rados_write_op_create(op, 1, ptr::null()),
             Step::Write(offset, data) => rados_write_op_write(op, data.as_ptr().cast(), data.len(), *offset),
             Step::WriteZeros(range) => {

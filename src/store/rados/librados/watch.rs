@@ -12,9 +12,8 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::completion::{Output, borrow, submit};
 use super::pool::Pool;
-use super::rados_aio_notify;
+use super::{rados_aio_notify, rados_watch3};
 use crate::error::{Context, Kind, Result};
-use crate::system::off_loop;
 
 /// What a watch reports.
 pub enum WatchEvent {
@@ -53,27 +52,43 @@ impl Watch {
         (Self { pool, object: Rc::default(), sink: Box::leak(Box::new(sink)) }, events)
     }
 
-    /// Registers it with the OSD.
-    pub async fn register(&self, object: &CStr) -> Result<Registration> {
+    /// Registers it with the OSD, which keeps it for `timeout` after it has last heard from us.
+    pub async fn register(&self, object: &CStr, timeout: Duration) -> Result<Registration> {
         self.object.replace(object.into());
-        let (pool, object, sink) = (self.pool.clone(), object.to_owned(), self.sink);
-        let registered = off_loop(move || {
+        let (sink, seconds) = (self.sink, timeout.as_secs() as u32);
+        let registered = self.pool.blocking(object, move |pool, object| {
             let (mut handle, sink) = (0, std::ptr::from_ref(sink).cast_mut().cast());
-            pool.cluster().check(0)?;
             // SAFETY: the context is live, and the callbacks only read the sink, which lives for ever.
             let code = unsafe {
-                rados_watch2(pool.handle(), object.as_ptr(), &mut handle, Some(on_notify), Some(on_error), sink)
+                rados_watch3(
+                    pool.handle(),
+                    object.as_ptr(),
+                    &mut handle,
+                    Some(on_notify),
+                    Some(on_error),
+                    seconds,
+                    sink,
+                )
             };
             pool.cluster().check(code).map(|()| Registration(handle))
         });
         registered.await.context(|| "cannot watch the image's header")
     }
 
-    /// Ends a registration, working or lost. Only a blocklisted client gets an error.
+    /// How long ago the OSD was last known to have a registration, or `None` if it is lost.
+    pub fn age(&self, registration: &Registration) -> Option<Duration> {
+        // SAFETY: the handle is an address inside librados, which stays valid until `unregister`.
+        let milliseconds = unsafe { rados_watch_check(self.pool.handle(), registration.0) };
+        milliseconds.try_into().ok().map(Duration::from_millis)
+    }
+
+    /// Ends a registration, working or lost. Only a client that is fenced gets an error.
     pub async fn unregister(&self, registration: Registration) -> Result<()> {
-        let pool = self.pool.clone();
-        // SAFETY: the handle is an address inside librados, and `Registration` is ended only once.
-        let ended = off_loop(move || pool.cluster().check(unsafe { rados_unwatch2(pool.handle(), registration.0) }));
+        let object = self.object.borrow().clone();
+        let ended = self.pool.blocking(&object, move |pool, _| {
+            // SAFETY: the handle is an address inside librados, and `Registration` is ended only once.
+            pool.cluster().check(unsafe { rados_unwatch2(pool.handle(), registration.0) })
+        });
         ended.await.or_else(|error| if error.kind() == Kind::Fenced { Err(error) } else { Ok(()) })
     }
 
@@ -119,7 +134,7 @@ impl Pool {
             })
         };
         async {
-            match submitted.outcome().await {
+            match submitted.outcome().await? {
                 (Err(error), reply) if error.kind() != Kind::TimedOut || reply.length == 0 => Err(error),
                 (_, reply) => Ok(reply.to_bytes()),
             }

@@ -1,6 +1,8 @@
 //! Where log lines go. They are written by a thread of their own, and dropped if it falls behind, so that a slow log
 //! never holds up I/O.
 
+mod listener;
+
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fmt::Display;
@@ -15,7 +17,12 @@ use serde::{Deserialize, Serialize};
 use tracing::Level;
 use tracing::span::EnteredSpan;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
 
+pub use listener::{listen, only_listen, relay, stop_listening};
+
+use self::listener::Warnings;
 use crate::error::{Context, Result};
 use crate::spec::Spec;
 
@@ -53,9 +60,9 @@ pub fn start(target: &Target, spec: &Spec) -> Result<Log> {
     let level = if std::env::var_os("NBD_DEBUG").is_some() { Level::DEBUG } else { Level::INFO };
     let format = tracing_subscriber::fmt().with_writer(writer).with_target(false).with_max_level(level);
     if let Target::System = target {
-        format.without_time().init()
+        format.without_time().finish().with(Warnings).init()
     } else {
-        format.init()
+        format.finish().with(Warnings).init()
     }
     Ok(Log { _span: tracing::error_span!("nbd", image = %spec).entered(), _writer })
 }
