@@ -10,10 +10,10 @@ import pytest
 import rados
 import rbd as librbd
 
-from support import ROOT, run
+from support import ROOT, release, run
 
 # Nothing from the developer's own set-up may steer a test towards a real cluster or store.
-for variable in [name for name in os.environ if name.startswith(("CEPH_", "NBD_"))]:
+for variable in [name for name in os.environ if name.startswith(("CEPH_", "NBD_")) and name != "NBD_16"]:
     del os.environ[variable]
 os.environ["CEPH_CONF"] = "/dev/null"
 SHARED_STATE = tempfile.TemporaryDirectory(prefix="nbd-test-")
@@ -75,13 +75,25 @@ def pools(cluster):
     run("rbd", "mirror", "pool", "peer", "add", "other", "client.user@nowhere")
 
 
+@pytest.fixture(scope="session")
+def redundant_pools(pools):
+    """Each goes on with one OSD down: `replicated`, `erasure`, and on Ceph 20 `optimized`."""
+    run("ceph", "osd", "pool", "create", "replicated", "4", "--size", "3")
+    for pool in ["erasure"] + ["optimized"] * (release() >= 20):
+        run("ceph", "osd", "pool", "create", pool, "4", "4", "erasure", "small")
+        run("ceph", "osd", "pool", "set", pool, "allow_ec_overwrites", "true")
+        run("ceph", "osd", "pool", "set", pool, "min_size", "2")
+        if pool == "optimized":
+            run("ceph", "osd", "pool", "set", pool, "allow_ec_optimizations", "true")
+
+
 @pytest.fixture
 def name(request, cluster):
     """An unused image name."""
     return f"{re.sub('[^a-z0-9]+', '-', request.node.name)[5:40]}-{uuid.uuid4().hex[:6]}"
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def open_image(cluster):
     """Opens an image with librbd, as a client of its own."""
     @contextlib.contextmanager

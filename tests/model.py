@@ -1,12 +1,14 @@
 """A plain byte model of a disk, and a seeded workload that holds a server to it."""
 
+import concurrent.futures
 import random
 import struct
 import subprocess
+import threading
 
 import nbd as libnbd
 
-from support import GIB, KIB, MIB, allocation
+from support import GIB, KIB, MIB, allocation, wait_for
 
 WINDOW = 10 * MIB
 
@@ -134,3 +136,24 @@ def assert_exported(spec, model):
                     data[first - offset:end - offset] = bytes(end - first)
             assert data.count(0) == len(data), f"data outside the windows, near {offset}"
     model.assert_same(lambda offset, length: rebuilt.windows[offset][:length])
+
+
+class Load:
+    """The byte-model workload in a thread, on an image of its own. Any error or wrong read ends it."""
+
+    def __init__(self, spec, server, model=None):
+        self.spec, self.server, self.model, self.rounds = spec, server, model or Model(24 * MIB), 0
+        self.turn = threading.Lock()
+        self.finished = threading.Event()
+        self.result = concurrent.futures.ThreadPoolExecutor().submit(self.work)
+
+    def work(self):
+        workload = Workload(self.model, [self.server.connect(), self.server.connect()], seed=1)
+        while not self.finished.wait(0.02):
+            with self.turn:
+                workload.run(1)
+            self.rounds += 1
+
+    def advance(self):
+        goal = self.rounds + 10
+        wait_for(lambda: self.rounds >= goal or (self.result.done() and self.result.result()), 90)

@@ -39,6 +39,11 @@ def rbd_json(*arguments):
     return json.loads(rbd(*arguments, "--format", "json"))
 
 
+def release():
+    """The number of the Ceph release that the tests run on."""
+    return int(re.search(r"version (\d+)", rbd("--version"))[1])
+
+
 def clone(snapshot, spec, *flags):
     """Unless `flags` say otherwise, the clone does not inherit its parent's stripes, which its objects may not fit."""
     if "--object-size" in flags and "--stripe-unit" not in flags:
@@ -77,14 +82,14 @@ def stored_objects(name):
 class Server:
     """`nbd serve` on a socket of its own. Leaving the block sends SIGTERM and expects `status`."""
 
-    def __init__(self, *arguments, status=0):
+    def __init__(self, *arguments, status=0, wrapper=()):
         self.folder = tempfile.TemporaryDirectory()
         self.socket, self.log_path = Path(self.folder.name, "socket"), Path(self.folder.name, "log")
         self.uri = f"nbd+unix:///?socket={self.socket}"
         self.status = status
         address = [] if "--listen" in arguments else ["--socket", self.socket]
         with self.log_path.open("w") as log:
-            command = [NBD, "serve", *arguments, *address]
+            command = [*wrapper, NBD, "serve", *arguments, *address]
             self.process = subprocess.Popen([str(word) for word in command], stderr=log)
         wait_for(lambda: "listening on" in self.log() or self.process.poll() is not None)
         assert self.process.poll() is None, self.log()

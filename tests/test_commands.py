@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from support import GIB, NBD, ROOT, Server, assert_object_map_valid, nbd, rbd, rbd_json, run
+from support import GIB, NBD, NBD_16, ROOT, Server, assert_object_map_valid, block, nbd, rbd, rbd_json, run
 
 
+@pytest.mark.ceph16
 def test_an_images_life(store, name):
     name += " <\"é\">"
     nbd(*store, "create", name, "--size", "10Gi")
@@ -32,6 +33,7 @@ def test_an_images_life(store, name):
     assert info["id"] not in left and name not in left
 
 
+@pytest.mark.ceph16
 def test_stock_rbd_takes_our_image_for_its_own(name):
     nbd("create", name, "--size", "9537", "--id", "user")
     rbd("create", f"{name}-stock", "--size", "9537")
@@ -131,6 +133,7 @@ def login(cluster, name, monkeypatch):
     return name, monitors, key
 
 
+@pytest.mark.ceph16
 def test_every_way_to_log_in(login, cluster, tmp_path):
     name, monitors, key = login
     (tmp_path / "key").write_text(f"{key}\r\n")
@@ -147,6 +150,20 @@ def test_every_way_to_log_in(login, cluster, tmp_path):
         assert name in nbd("ls", *arguments, env={**os.environ, **environment}, input=key + "\n").split()
 
 
+def test_a_key_that_librados_is_too_old_for_is_named_with_the_ways_out(login, cluster, tmp_path):
+    name, monitors, key = login
+    (tmp_path / "keyring").write_text(f"[client.user]\n\tkey = {key}\n")
+    assert key.startswith("Ag")
+    for flags in (["--key", key], ["--keyring", tmp_path / "keyring"]):
+        message = run(NBD_16, "ls", "--id", "user", "-m", monitors, *flags, status=1)
+        assert re.search("type aes256k.* librados 16.*install the librados.*--key-type aes", message)
+        assert key[:20] not in message
+    legacy = run("ceph", "-c", f"{cluster}/ceph.conf", "auth", "get-key", "client.legacy")
+    assert name in run(NBD_16, "ls", "--id", "legacy", "-m", monitors, "--key", legacy).split()
+    assert re.fullmatch(r"nbd [\d.]+\nlibrados 16\.[\d.]+, .* but not aes256k\n", run(NBD_16, "--version"))
+    assert re.fullmatch(r"nbd [\d.]+\nlibrados 20\.[\d.]+, .* and aes256k\n", nbd("--version"))
+
+
 @pytest.mark.parametrize("form", ["--key {}", "--key={}"])
 def test_the_key_leaves_the_command_line(login, form):
     name, monitors, key = login
@@ -155,6 +172,7 @@ def test_the_key_leaves_the_command_line(login, form):
         assert form.format("x" * len(key)).replace(" ", "\0") + "\0--socket" in command_line
 
 
+@pytest.mark.ceph16
 def test_mistakes_name_their_cause_and_never_the_key(login, tmp_path):
     name, monitors, key = login
     good, wrong = ["--id", "user", "-m", monitors], run("ceph-authtool", "--gen-print-key").strip()
@@ -204,6 +222,22 @@ def test_a_lack_of_rights_names_the_right_that_is_missing(name):
               "osd", "profile rbd-read-only").strip()
     message = nbd("create", f"{name}-new", "--size", "1M", "--id", name, "--key", key, status=1)
     assert f"client.{name} needs `profile rbd`" in message
+
+
+@pytest.mark.ceph16
+def test_a_read_only_user_serves_a_snapshot_and_the_head(name, open_image):
+    rbd("create", name, "--size", "8M")
+    key = run("ceph", "auth", "get-or-create-key", f"client.{name}", "mon", "profile rbd",
+              "osd", "profile rbd-read-only").strip()
+    with open_image(name) as image:
+        image.write(block(1), 0)
+        image.create_snap("s")
+        image.write(block(2), 0)
+        for target, expected in [([f"{name}@s"], block(1)), ([name, "--read-only"], block(2))]:
+            with Server(*target, "--id", name, "--key", key) as server:
+                assert server.connect().pread(4096, 0) == expected
+            assert "WARN" not in server.last_log
+    assert "needs `profile rbd`" in nbd("serve", name, "--id", name, "--key", key, "--socket", "s", status=1)
 
 
 def test_a_bad_socket_names_the_next_step(directory, tmp_path):

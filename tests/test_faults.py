@@ -1,42 +1,23 @@
 """Daemons restart, the cluster pauses or fills up, and clients die, stall or are cut off. Nothing may be lost."""
 
-import concurrent.futures
 import contextlib
 import json
 import os
 import signal
-import threading
+import subprocess
 import time
 from pathlib import Path
 
 import nbd as libnbd
 import pytest
 
-from model import Model, Workload, assert_exported
-from support import (KIB, MIB, Server, assert_object_map_valid, block, clone, error_of, lock_holder, paused_cluster,
-                     rbd, rbd_json, run, stored_objects, wait_for)
+from daemons import full_osds, full_quota, is_full, kill_daemon, start_daemon
+from model import Load, assert_exported
+from support import (KIB, MIB, NBD, Server, assert_object_map_valid, block, clone, error_of, lock_holder, nbd,
+                     paused_cluster, rbd, rbd_json, run, stored_objects, wait_for)
 
 # Longer than the 30 s for which an OSD keeps a silent watch.
 PAUSE_SECONDS = int(os.environ.get("PAUSE_SECONDS", 40))
-
-
-class Load:
-    """The byte-model workload in a thread, on an image of its own. Any error or wrong read ends it."""
-
-    def __init__(self, spec, server):
-        self.spec, self.server, self.model, self.rounds = spec, server, Model(24 * MIB), 0
-        self.finished = threading.Event()
-        self.result = concurrent.futures.ThreadPoolExecutor().submit(self.work)
-
-    def work(self):
-        workload = Workload(self.model, [self.server.connect(), self.server.connect()], seed=1)
-        while not self.finished.wait(0.02):
-            workload.run(1)
-            self.rounds += 1
-
-    def advance(self):
-        goal = self.rounds + 10
-        wait_for(lambda: self.rounds >= goal or (self.result.done() and self.result.result()), 90)
 
 
 @pytest.fixture
@@ -78,15 +59,20 @@ def test_no_flush_passes_a_write_that_has_timed_out_and_may_still_land(name, clu
         client.flush()
 
 
-def kill_daemon(cluster, daemon):
-    pid = int(Path(cluster, f"run/{daemon}.pid").read_text())
-    os.kill(pid, signal.SIGKILL)
-    wait_for(lambda: not os.path.exists(f"/proc/{pid}/task") or len(os.listdir(f"/proc/{pid}/task")) == 1)
-
-
-def start_daemon(cluster, daemon):
-    kind, number = daemon.split(".")
-    run(f"ceph-{kind}", "-c", f"{cluster}/ceph.conf", "-i", number)
+@pytest.mark.parametrize("mode", ["none", "writethrough", "auto"])
+def test_a_write_that_has_failed_is_not_tried_again(name, open_image, mode):
+    rbd("create", name, "--size", "8M", "--image-feature", "layering")
+    with open_image(name) as peer, Server(name, "--cache", mode, "--rados-osd-op-timeout", "3") as server:
+        client = server.connect()
+        client.pwrite(block(1), 0)
+        with paused_cluster(server):
+            assert error_of(lambda: client.pwrite(block(2), 0)) == "EIO"
+            server.process.send_signal(signal.SIGSTOP)
+        peer.write(block(3), 0)
+        server.process.send_signal(signal.SIGCONT)
+        client.pwrite(block(4), 4 * KIB)
+        client.flush()
+        assert client.pread(8 * KIB, 0) == peer.read(0, 8 * KIB) == block(3) + block(4)
 
 
 def test_osds_and_the_monitor_restart(loads, cluster):
@@ -149,40 +135,6 @@ def test_a_stall_past_the_watchs_timeout(loads, name, open_image):
     assert lock_holder(name)["id"] == f"auto {watcher['cookie']}"
 
 
-@contextlib.contextmanager
-def full_osds(_cluster):
-    def set_ratios(*ratios):
-        for level, ratio in zip(["nearfull", "backfillfull", "full"], ratios):
-            run("ceph", "osd", f"set-{level}-ratio", ratio)
-
-    set_ratios(0.0001, 0.0001, 0.0001)
-    try:
-        yield
-    finally:
-        set_ratios(0.85, 0.9, 0.95)
-
-
-@contextlib.contextmanager
-def full_quota(cluster):
-    # Only a manager adds up a pool's usage. It needs none of its modules for that, and they would open ports.
-    run("ceph", "auth", "get-or-create", "mgr.a", "mon", "allow profile mgr", "osd", "allow *", "-o", f"{cluster}/mgr")
-    run("ceph-mgr", "-i", "a", "--keyring", f"{cluster}/mgr", "--pid-file", f"{cluster}/run/mgr.a.pid",
-        "--public-addr", "127.0.0.1", "--mgr-module-path", f"{cluster}/run", "--log-file", f"{cluster}/log/mgr.log",
-        "-c", f"{cluster}/ceph.conf")
-    run("ceph", "osd", "pool", "set-quota", "rbd", "max_objects", "1")
-    try:
-        yield
-    finally:
-        run("ceph", "osd", "pool", "set-quota", "rbd", "max_objects", "0")
-        wait_for(lambda: not is_full(), 60)
-        kill_daemon(cluster, "mgr.a")
-
-
-def is_full():
-    pools = json.loads(run("ceph", "osd", "pool", "ls", "detail", "--format", "json"))
-    return any("full" in pool["flags_names"].split(",") for pool in pools if pool["pool_name"] == "rbd")
-
-
 @pytest.mark.parametrize("fill", [full_osds, full_quota])
 def test_a_full_pool_holds_writes_and_lets_discards_through(loads, name, cluster, fill):
     spec = f"{name}-trimmed"
@@ -207,6 +159,69 @@ def test_a_full_pool_holds_writes_and_lets_discards_through(loads, name, cluster
     assert_object_map_valid(spec)
 
 
+@pytest.mark.ceph16
+def test_on_a_full_pool_rm_works_and_the_rest_says_why_it_waits(name, cluster, open_image):
+    for spec in (name, f"{name}-doomed"):
+        rbd("create", spec, "--size", "8M")
+        with open_image(spec) as image:
+            image.write(block(1), 0)
+    with full_osds(cluster):
+        wait_for(is_full, 90)
+        with Server(name, "--id", "user") as server:
+            assert server.connect().pread(4 * KIB, 0) == block(1) and lock_holder(name)
+        assert lock_holder(name) is None
+        nbd("rm", f"{name}-doomed", "--id", "user", timeout=60)
+        with subprocess.Popen([NBD, "create", f"{name}-new", "--size", "1M"], stderr=subprocess.PIPE) as creation:
+            try:
+                assert b"nbd: I/O is waiting: the pool is full" in creation.stderr.readline()
+            finally:
+                creation.kill()
+    wait_for(lambda: not is_full(), 60)
+    assert [listed for listed in nbd("ls").split() if listed.startswith(name)] == [name]
+
+
+@pytest.mark.parametrize("missing", [["rbd_id.{name}"], ["rbd_id.{name}", "rbd_object_map.{id}", "rbd_header.{id}"]])
+def test_rm_removes_what_an_interrupted_create_has_left(name, missing):
+    nbd("create", name, "--size", "8M")
+    image_id = rbd_json("info", name)["id"]
+    run("rados", "-p", "rbd", "rm", *(pattern.format(name=name, id=image_id) for pattern in missing))
+    assert name in nbd("ls").split()
+    nbd("rm", name)
+    assert name not in rbd("ls").split() and image_id not in run("rados", "-p", "rbd", "ls")
+
+
+def test_a_stalled_header_is_named_in_the_log(name, cluster):
+    rbd("create", name, "--size", "8M")
+    header = f"rbd_header.{rbd_json('info', name)['id']}"
+    osd = f"osd.{json.loads(run('ceph', 'osd', 'map', 'rbd', header, '--format', 'json'))['acting_primary']}"
+    with Server(name) as server:
+        kill_daemon(cluster, osd)
+        try:
+            wait_for(lambda: f"the OSDs do not answer for {header}" in server.log())
+        finally:
+            start_daemon(cluster, osd)
+        server.connect().pwrite(block(1), 0, libnbd.CMD_FLAG_FUA)
+
+
+def test_a_pool_with_the_eio_flag_fails_requests(name):
+    run("ceph", "osd", "pool", "create", name, "1")
+    rbd("create", f"{name}/disk", "--size", "8M")
+    with Server(f"{name}/disk", "--cache", "none") as server:
+        client = server.connect()
+        client.pwrite(block(1), 0)
+        run("ceph", "osd", "pool", "set", name, "eio", "true")
+        wait_for(lambda: "`eio` flag" in server.log())
+        assert error_of(lambda: client.pread(512, 0)) == error_of(lambda: client.pwrite(block(2), 4 * MIB)) == "EIO"
+        # By then the lease has run out, and writes must not wait for it either.
+        time.sleep(21)
+        assert error_of(lambda: client.pwrite(block(2), 0)) == "EIO"
+        run("ceph", "osd", "pool", "set", name, "eio", "false")
+        wait_for(lambda: "watched again" in server.log())
+        client.pwrite(block(3), 4 * KIB)
+        assert client.pread(8 * KIB, 0) == block(1) + block(3)
+
+
+@pytest.mark.ceph16
 def test_a_copy_up_that_never_lands_costs_a_flatten_nothing(name, cluster, open_image):
     rbd("create", name, "--size", "8M")
     with open_image(name) as parent:
@@ -229,6 +244,30 @@ def test_a_copy_up_that_never_lands_costs_a_flatten_nothing(name, cluster, open_
         assert image.read(0, 8 * MIB) == block(1) * 2048
 
 
+def test_a_copy_up_whose_server_dies_leaves_no_object_that_the_map_calls_absent(name, cluster, open_image):
+    """The data is in one pool, and the map in another that then stops. The copy must not get ahead of the map."""
+    run("ceph", "osd", "pool", "create", name, "1")
+    rbd("create", name, "--size", "8M")
+    with open_image(name) as parent:
+        parent.write(block(1) * 2048, 0)
+        parent.create_snap("base")
+    clone(f"{name}@base", f"{name}/child", "--data-pool", "rbd")
+    with Server(f"{name}/child") as server:
+        client, holder = server.connect(), lock_holder(f"{name}/child")
+        run("ceph", "osd", "pool", "set", name, "eio", "true")
+        wait_for(lambda: "I/O error" in server.log())
+        assert error_of(lambda: client.pwrite(block(2), 4 * MIB, libnbd.CMD_FLAG_FUA)) == "EIO"
+        server.kill()
+    run("ceph", "osd", "pool", "set", name, "eio", "false")
+    rbd("lock", "rm", f"{name}/child", holder["id"], holder["locker"])
+    with open_image(f"{name}/child") as image:
+        image.resize(MIB)
+        image.resize(8 * MIB)
+        image.write(block(3), 5 * MIB)
+        assert image.read(4 * MIB, MIB) == bytes(MIB)
+
+
+@pytest.mark.ceph16
 def test_a_lock_broken_without_blocklisting_fences_too(name, open_image):
     rbd("create", name, "--size", "16M")
     with Server(name) as server, open_image(name, conf={"rbd_blocklist_on_break_lock": "false"}) as peer:
@@ -246,7 +285,7 @@ def test_a_dead_connections_backlog_does_not_land_on_its_replacements_writes(nam
         dead = server.connect()
         with paused_cluster(server):
             for number in range(300):
-                dead.aio_pwrite(libnbd.Buffer.from_bytearray(bytearray(512)), MIB + number * 512, flags=1)
+                dead.aio_pwrite(libnbd.Buffer.from_bytearray(bytearray(512)), 5 * MIB + number * 512, flags=1)
             dead.aio_pwrite(libnbd.Buffer.from_bytearray(bytearray(block(1))), 0)
             while dead.poll(200):
                 pass
@@ -272,6 +311,7 @@ def test_a_dead_owners_lock_is_broken_after_blocklisting_it(name, open_image):
     assert_object_map_valid(name)
 
 
+@pytest.mark.ceph16
 def test_a_fenced_server_fails_everything_and_writes_nothing(name, open_image):
     rbd("create", name, "--size", "8M")
     with Server(name, status=1) as server:

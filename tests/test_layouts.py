@@ -64,7 +64,8 @@ def assert_diffs_rebuild(spec, revisions, copy):
         assert_exported(copy + snapshot, model)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [
+    pytest.param(layout, marks=[pytest.mark.ceph16] * (layout in ("format-1", "deep-clone"))) for layout in LAYOUTS])
 def test_layout(name, pools, open_image, monkeypatch, layout):
     monkeypatch.setenv("RBD_FORCE_ALLOW_V1", "1")
     chain, event = LAYOUTS[layout]

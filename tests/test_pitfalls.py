@@ -11,6 +11,8 @@ from support import (KIB, MIB, Server, assert_object_map_valid, block, clone, er
 OBJECT = 4 * MIB
 NO_LOCK = ["--image-feature", "layering"]
 
+pytestmark = pytest.mark.ceph16
+
 
 @pytest.fixture
 def child(name, open_image):

@@ -1,5 +1,7 @@
 """What Ceph's other clients see and do while we have an image open."""
 
+import concurrent.futures
+import contextlib
 import threading
 import time
 
@@ -14,6 +16,7 @@ from support import (KIB, MIB, Server, assert_object_map_valid, block, error_of,
 FEATURES = {"default": [], "none": ["--image-feature", "layering"]}
 
 
+@pytest.mark.ceph16
 @pytest.mark.parametrize("features, mode", [("default", "auto"), ("none", "writeback")])
 def test_a_snapshot_takes_in_dirty_data(name, open_image, features, mode):
     rbd("create", name, "--size", "64M", *FEATURES[features])
@@ -68,6 +71,7 @@ def test_snapshots_cut_a_stream_of_writes_cleanly(name, open_image, features, mo
         assert_object_map_valid(name, *(f"{name}@{number}" for number in range(4)))
 
 
+@pytest.mark.ceph16
 def test_fast_diff_sees_exactly_the_changed_objects(name):
     rbd("create", name, "--size", "40M")
     with Server(name) as server:
@@ -113,6 +117,7 @@ def test_the_lock_is_taken_when_free_and_never_asked_for_to_read(name, open_imag
     assert rbd_json("status", name)["watchers"] == []
 
 
+@pytest.mark.ceph16
 @pytest.mark.parametrize("features", FEATURES)
 def test_librbd_and_we_take_turns(name, open_image, features):
     rbd("create", name, "--size", "8M", *FEATURES[features])
@@ -194,6 +199,35 @@ def test_two_of_us_take_turns(name, features):
             assert [client.pread(4 * KIB, 0) for client in clients] == [block(turn)] * 2
 
 
+@pytest.mark.parametrize("peer", ["nbd", "librbd"])
+def test_two_busy_writers_both_get_turns_over_failing_sockets(name, open_image, peer):
+    rbd("create", name, "--size", "8M")
+    flaky, counts, finished = ["--ms_inject_socket_failures", "40"], [0, 0], threading.Event()
+    with contextlib.ExitStack() as stack:
+        def ours():
+            client = stack.enter_context(Server(name, *flaky)).connect()
+            return lambda data, offset: client.pwrite(data, offset, libnbd.CMD_FLAG_FUA)
+
+        def keep_writing(index, write):
+            while not finished.is_set():
+                write(block(counts[index] + 1), index * 4 * MIB)
+                counts[index] += 1
+
+        writers = [ours(), ours() if peer == "nbd" else stack.enter_context(open_image(name)).write]
+        threads = stack.enter_context(concurrent.futures.ThreadPoolExecutor())
+        stack.callback(finished.set)
+        results = [threads.submit(keep_writing, *writer) for writer in enumerate(writers)]
+        for index in [0, 1] * 4:
+            before = counts[index]
+            wait_for(lambda: counts[index] > before or (results[index].done() and results[index].result()), 45)
+        finished.set()
+        for result in results:
+            result.result()
+    with open_image(name) as image:
+        assert [image.read(offset, 4 * KIB) for offset in (0, 4 * MIB)] == [block(count) for count in counts]
+
+
+@pytest.mark.ceph16
 def test_exclusive_keeps_other_writers_out(name, open_image, tmp_path):
     rbd("create", name, "--size", "8M")
     with Server(name) as yielding, Server(name, "--exclusive") as server, open_image(name) as peer:
@@ -255,6 +289,7 @@ def test_features_that_appear_are_refused_by_name_until_they_go(name, pools, clu
         client.pwrite(block(7), 0)
 
 
+@pytest.mark.ceph16
 def test_a_format_1_image_is_followed_through_a_rename(name, monkeypatch, open_image):
     monkeypatch.setenv("RBD_FORCE_ALLOW_V1", "1")
     rbd("create", name, "--size", "8M", "--image-format", "1")
