@@ -87,7 +87,7 @@ struct Rig {
 impl Rig {
     async fn start() -> Result<Self> {
         let tuning = Tuning::default();
-        let cache = Cache::start(Rc::new(Zeros), Upstream::alone(), tuning, Slots::anonymous(tuning.bytes)?);
+        let cache = Cache::start(Rc::new(Zeros), EventSender::alone(), tuning, Slots::anonymous(tuning.bytes)?);
         let ((servers, clients), client) = (pair()?, Rc::new(Client::default()));
         let (served, asking) = (cache.clone(), client.clone());
         spawn_local(async move { serve(servers, &*served).await });

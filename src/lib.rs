@@ -10,51 +10,41 @@
 //! ```
 
 mod bench;
-mod cache;
 mod cli;
-mod crypt;
+mod directory;
 mod disk;
-mod embed;
-mod error;
-mod image;
-mod kernel;
-mod limits;
-mod log;
+mod layers;
 mod mapping;
-mod meter;
-mod protocol;
-mod qos;
-mod server;
+mod nbd;
+mod rados;
+mod rbd;
 #[cfg(test)]
 mod simulation;
-mod spec;
 mod stack;
-mod stats;
 mod store;
-mod system;
-mod turns;
+mod support;
 mod volume;
 
 pub use async_trait::async_trait;
 pub use bytes::Bytes;
 pub use cli::main;
 pub use disk::{Clear, Disk, Durability, Extent, Geometry, Run};
-pub use embed::serve;
-pub use error::{Error, Kind, Result};
+pub use stack::serve;
+pub use support::error::{Error, Kind, Result};
 
 /// What this project's benchmarks and fuzz targets reach into. It may change in any release.
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
-    pub use crate::bench::{Client, Entrance, pair, serve};
-    pub use crate::cache::{Cache, Leftovers, Mode, Slots, Tuning};
-    pub use crate::disk::{Clear, Disk, Durability, Event, Extent, Geometry, Run, Sharing, Upstream};
-    pub use crate::error::Result;
-    pub use crate::image::Layout;
-    pub use crate::protocol::{Command, Decoder, Export, Frame, Handshake, Outcome, Query, Reply, Session};
-    pub use crate::server::{Budget, negotiate, transmit};
-    pub use crate::spec::{Spec, parse_size};
-    pub use crate::store::rbd::{Encoder, Format1, Message, ObjectState, Replies, Revision, States};
+    pub use crate::bench::{Client, Requester, pair, serve};
+    pub use crate::disk::{Clear, Disk, Durability, Event, EventSender, Extent, Geometry, Run, Sharing};
+    pub use crate::layers::cache::{Cache, DirtyFileReader, Mode, Slots, Tuning};
+    pub use crate::nbd::protocol::{Command, Decoder, Export, Frame, Handshake, Outcome, Query, Reply, Session};
+    pub use crate::nbd::server::{Budget, negotiate, transmit};
+    pub use crate::rbd::Layout;
+    pub use crate::rbd::format::{Encoder, Format1, Message, MutableMetadata, ObjectState, Replies, States};
+    pub use crate::support::error::Result;
+    pub use crate::support::spec::{Spec, parse_size};
 }
 
 #[cfg(test)]

@@ -3,9 +3,9 @@
 #![no_main]
 
 use bytes::Bytes;
-use rados_nbd::internals::{Format1, Layout, Message, ObjectState, Replies, Revision, States};
+use rados_nbd::internals::{Format1, Layout, Message, MutableMetadata, ObjectState, Replies, States};
 
-fn use_revision(revision: Revision) {
+fn use_revision(revision: MutableMetadata) {
     let _ = (revision.features.names(), revision.features.check_writable());
     if let Ok(layout) = Layout::new(revision.order, None) {
         assert!(u128::from(layout.object_count(revision.size)) << revision.order >= revision.size.into());
@@ -22,7 +22,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
                 let length = rest.split_to(rest.len().min(1)).first().map_or(0, |length| usize::from(*length));
                 rest.split_to(length.min(rest.len()))
             });
-            Revision::decode(outputs).into_iter().for_each(use_revision);
+            MutableMetadata::decode(outputs).into_iter().for_each(use_revision);
         }
         1 => Format1::decode(rest).and_then(|header| header.revision(u64::MAX - 1)).into_iter().for_each(use_revision),
         2 => match Message::decode(rest) {

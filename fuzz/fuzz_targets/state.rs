@@ -4,12 +4,12 @@
 
 use std::io::Write;
 
-use rados_nbd::internals::Leftovers;
+use rados_nbd::internals::DirtyFileReader;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let mut file = rados_nbd_fuzz::memory_file();
     file.write_all(data).unwrap();
-    let Ok(leftovers) = Leftovers::open(file) else { return };
+    let Ok(leftovers) = DirtyFileReader::open(file) else { return };
     let (verified, bytes) = (leftovers.verify(), leftovers.bytes());
     let writes = leftovers.into_writes().collect::<Result<Vec<_>, _>>();
     assert_eq!(verified.is_ok(), writes.is_ok());

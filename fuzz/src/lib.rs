@@ -27,7 +27,7 @@ impl Default for Memory {
 impl Memory {
     /// A small cache over it that may write back.
     pub async fn cached(self: &Rc<Self>, mode: Mode, slots: Slots) -> Rc<Cache> {
-        let (upstream, events) = Upstream::channel();
+        let (upstream, events) = EventSender::channel();
         let cache = Cache::start(self.clone(), events, Tuning { mode, bytes: 128 << 10, ..Tuning::default() }, slots);
         upstream.send(Event::Sharing(Sharing::Exclusive)).await.unwrap();
         upstream.send(Event::Resume).await.unwrap();

@@ -10,11 +10,11 @@ use nix::libc::{O_DIRECT, O_EXCL};
 use nix::time::ClockId;
 use tokio::sync::oneshot;
 
-use super::load::{Entrance, Load, Measurement};
-use crate::error::{Context, Result};
+use super::load::{Load, Measurement, Requester};
 use crate::mapping::Mapping;
-use crate::protocol::Query;
+use crate::nbd::protocol::Query;
 use crate::stack::event_loop;
+use crate::support::error::{Context, Result};
 
 /// Direct I/O needs an aligned buffer.
 const ALIGNMENT: usize = 4096;
@@ -55,7 +55,7 @@ fn work(file: &File, jobs: &Receiver<Job>, block_size: usize) {
 
 struct Queue(Sender<Job>);
 
-impl Entrance for Queue {
+impl Requester for Queue {
     async fn call(&self, query: Query) -> Result<()> {
         let (done, result) = oneshot::channel();
         self.0.send((query, done)).expect("the threads outlast the queue");

@@ -4,15 +4,16 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::thread;
 
-use super::load::{Entrance, Load, Measurement};
+use super::load::{Load, Measurement, Requester};
 use super::{Path, socket};
-use crate::cache::{Cache, Slots, Tuning};
-use crate::disk::{Disk, Extent, finish_all, relative};
-use crate::error::Result;
-use crate::image::{self, Layout, Opened};
-use crate::protocol::Query;
+use crate::disk::{Change, IfAbsent, Objects};
+use crate::disk::{Disk, Extent, relative};
+use crate::layers::cache::{Cache, Slots, Tuning};
+use crate::nbd::protocol::Query;
 use crate::stack::{Config, Stack, event_loop};
-use crate::store::{Change, IfAbsent, Objects};
+use crate::store::{self, Layout, Opened};
+use crate::support::concurrent::finish_all;
+use crate::support::error::Result;
 
 /// Opens the image as far up as `path`, and closes it again.
 pub fn measure(path: Path, config: &Config, load: &Load) -> Result<Measurement> {
@@ -36,11 +37,11 @@ fn through_socket(config: &Config, load: &Load) -> Result<Measurement> {
 }
 
 async fn below_cache(path: Path, config: &Config, load: &Load<'_>) -> Result<Measurement> {
-    let Opened { image, events, .. } = image::open(&config.store, &config.spec, config.access()).await?;
+    let Opened { image, events, .. } = store::open(&config.store, &config.spec, config.access()).await?;
     drop(events);
     let measured = async {
         if !config.read_only {
-            image.claim().await?;
+            image.acquire_lock().await?;
         }
         match path {
             Path::Store => {
@@ -79,7 +80,7 @@ struct BareObjects {
     met_absent: Cell<bool>,
 }
 
-impl Entrance for BareObjects {
+impl Requester for BareObjects {
     async fn call(&self, query: Query) -> Result<()> {
         let Self { objects, layout, met_absent } = self;
         match query {

@@ -10,10 +10,11 @@ use hdrhistogram::Histogram;
 use nix::time::ClockId;
 
 use super::Audience;
-use crate::disk::{Disk, Durability, Extent, finish_all};
-use crate::error::{Result, bail};
-use crate::limits::MIB;
-use crate::protocol::Query;
+use crate::disk::{Disk, Durability, Extent};
+use crate::nbd::protocol::Query;
+use crate::support::concurrent::finish_all;
+use crate::support::error::{Result, bail};
+use crate::support::limits::MIB;
 
 const PROGRESS_PERIOD: Duration = Duration::from_millis(100);
 
@@ -52,12 +53,12 @@ pub struct Measurement {
 }
 
 /// Where requests go.
-pub trait Entrance {
+pub trait Requester {
     /// Makes a request, and waits for its answer.
     fn call(&self, query: Query) -> impl Future<Output = Result<()>>;
 }
 
-impl<D: Disk> Entrance for D {
+impl<D: Disk> Requester for D {
     async fn call(&self, query: Query) -> Result<()> {
         match query {
             Query::Read(range) => self.read(range).await.map(drop),
@@ -90,7 +91,7 @@ impl<'a> Load<'a> {
     }
 
     /// Runs it. `clocks` count processor time beside this process's.
-    pub async fn drive(&self, entrance: &impl Entrance, clocks: &[ClockId]) -> Result<Measurement> {
+    pub async fn drive(&self, entrance: &impl Requester, clocks: &[ClockId]) -> Result<Measurement> {
         let cpu = || -> Result<Duration> {
             let all = clocks.iter().chain([&ClockId::CLOCK_PROCESS_CPUTIME_ID]);
             all.map(|clock| Ok(Duration::from(clock.now()?))).sum()
@@ -132,7 +133,7 @@ struct Drive<'a> {
 
 impl Drive<'_> {
     /// Keeps one request in flight until the end.
-    async fn lane(&self, entrance: &impl Entrance) -> Result<()> {
+    async fn lane(&self, entrance: &impl Requester) -> Result<()> {
         let Pattern { read_percent, flush_every, .. } = self.load.pattern;
         while let Some((range, sent)) = self.next()? {
             let reads = fastrand::u8(..100) < read_percent;

@@ -13,18 +13,19 @@ use serde::Serialize;
 pub use load::{Measurement, Pattern};
 #[cfg(feature = "internals")]
 pub use {
-    load::Entrance,
+    load::Requester,
     socket::{Client, pair, serve},
 };
 
 use self::load::Load;
-use crate::error::{Context, Result, bail};
-use crate::image::{self, Sighting};
-use crate::limits::MIB;
-use crate::mapping::{self, Host, Mapping, Request, Target};
-use crate::spec::{Spec, human_size};
+use crate::mapping::{self, Host, MapRequest, Mapping, Target};
+use crate::nbd::kernel;
 use crate::stack::{Config, event_loop};
-use crate::{kernel, log};
+use crate::store::{self, FoundImage};
+use crate::support::error::{Context, Result, bail};
+use crate::support::limits::MIB;
+use crate::support::log;
+use crate::support::spec::{Spec, human_size};
 
 const DEFAULT_AREA_BYTES: u64 = 1024 * MIB;
 const UNMAP_TIME_MAX: Duration = Duration::from_secs(60);
@@ -93,7 +94,7 @@ pub struct Report {
 /// Measures each path with a cold cache.
 pub fn run(plan: &Plan, host: &Host, audience: &Audience) -> Result<Report> {
     let Config { store, spec, .. } = &plan.config;
-    let image = event_loop(Sighting::of(store, spec))?;
+    let image = event_loop(FoundImage::of(store, spec))?;
     let size = image.size;
     let area = plan.area.unwrap_or(size.min(DEFAULT_AREA_BYTES));
     if area > size {
@@ -120,7 +121,7 @@ fn is_plain(mapping: &Mapping) -> bool {
 }
 
 /// Nobody may have the image but our own `mappings` of it, and those must be served and unused.
-fn check_idle(spec: &Spec, image: &Sighting, mappings: &[Mapping]) -> Result<()> {
+fn check_idle(spec: &Spec, image: &FoundImage, mappings: &[Mapping]) -> Result<()> {
     if let Some(mapping) = mappings.iter().find(|mapping| mapping.device.is_claimed() || mapping.server().is_none()) {
         bail!(Busy, "{spec} is mounted, or waits for `attach`, on {}, so it is not overwritten", mapping.device);
     }
@@ -177,13 +178,13 @@ impl Run<'_> {
         let Config { store, spec: model, .. } = &self.plan.config;
         let image = format!("nbd-bench-{:08x}", fastrand::u32(..));
         let spec = Spec { image, snap: String::new(), snap_id: None, ..model.clone() };
-        event_loop(image::create_like(store, model, &spec, self.area))?;
+        event_loop(store::create_like(store, model, &spec, self.area))?;
         (self.audience.note)(&format!("using the scratch image {spec}, of {}", human_size(self.area)));
         let config = Config { spec, read_only: false, ..self.plan.config.clone() };
         // Every path then meets objects that exist, and that the object map knows of.
         let filled = layers::measure(Path::Image, &config, &Load::filling(self.area, self.audience));
         let measured = filled.and_then(|_| self.measure_all(&config, None));
-        let removed = event_loop(image::remove_own(store, &config.spec));
+        let removed = event_loop(store::remove_own(store, &config.spec));
         removed.unwrap_or_else(|error| (self.audience.note)(&format!("{error}; remove it with `nbd rm`")));
         measured
     }
@@ -209,7 +210,7 @@ impl Run<'_> {
 
     /// Maps the scratch image for as long as it takes.
     fn measure_mapped(&self, config: &Config, load: &Load) -> Result<Measurement> {
-        let request = Request::plain(config.clone(), self.host.state.clone(), log::Target::System);
+        let request = MapRequest::plain(config.clone(), self.host.state.clone(), log::Destination::System);
         let target = Target::Device(mapping::map_on_behalf(&request)?);
         let measured = self.host.find(&target).and_then(|mapping| device::measure(&mapping, load));
         mapping::unmap(self.host, &target, true, UNMAP_TIME_MAX).and(measured)

@@ -12,12 +12,12 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, ReadHalf, WriteHalf, cop
 
 use tokio::sync::{Notify, oneshot};
 
-use super::load::{Entrance, Load, Measurement};
+use super::load::{Load, Measurement, Requester};
 use crate::disk::Disk;
-use crate::error::{Result, bail};
-use crate::protocol::{Query, SIMPLE_REPLY_BYTES, Session, decode_simple_reply};
-use crate::server::{Budget, Socket, transmit, widen_socket};
+use crate::nbd::protocol::{Query, SIMPLE_REPLY_BYTES, Session, decode_simple_reply};
+use crate::nbd::server::{Budget, Socket, transmit, widen_socket};
 use crate::stack::event_loop;
+use crate::support::error::{Result, bail};
 
 const INPUT_BYTES: usize = 256 << 10;
 
@@ -59,7 +59,7 @@ pub struct Client {
     unanswered: RefCell<HashMap<u64, (u64, oneshot::Sender<u32>)>>,
 }
 
-impl Entrance for Client {
+impl Requester for Client {
     /// `converse` must be running.
     async fn call(&self, query: Query) -> Result<()> {
         self.last_cookie.update(|cookie| cookie + 1);

@@ -10,19 +10,19 @@ use super::device::{MapArgs, TargetArgs};
 use super::encryption::EncryptionArgs;
 use super::state::StateArgs;
 use super::stats::StatsArgs;
-use super::store::StoreArgs;
+use super::store_args::StoreArgs;
 use super::values::cache_size;
 use super::volume::{MountArgs, ProvisionArgs};
-use crate::cache::Mode;
-use crate::error::Result;
-use crate::image::Blueprint;
-use crate::kernel::Device;
-use crate::limits::MIB;
-use crate::log;
-use crate::spec::{Spec, parse_size};
+use crate::layers::cache::Mode;
+use crate::nbd::kernel::Device;
 use crate::stack::Config;
+use crate::store::CreateOptions;
+use crate::store::Features;
 use crate::store::Store;
-use crate::store::rbd::Features;
+use crate::support::error::Result;
+use crate::support::limits::MIB;
+use crate::support::log;
+use crate::support::spec::{Spec, parse_size};
 
 /// ceph-csi looks for `--cookie` here.
 const FLAGS: &str = "\
@@ -209,7 +209,7 @@ pub struct CacheArgs {
 
 impl ExportArgs {
     /// What to open, and where to log.
-    pub fn resolve(self, store: Store, default_log: log::Target) -> Result<(Config, log::Target)> {
+    pub fn resolve(self, store: Store, default_log: log::Destination) -> Result<(Config, log::Destination)> {
         let spec = self.spec.with_snap_id(self.snap_id)?.in_pool(|| store.default_pool())?;
         let config = Config { exclusive: self.exclusive, ..self.cache.config(store, spec, self.read_only) };
         Ok((config, self.cache.log(default_log)?))
@@ -221,9 +221,9 @@ impl CacheArgs {
         Config { store, spec, read_only, exclusive: false, cache_mode: self.cache, cache_bytes: self.cache_size }
     }
 
-    pub fn log(&self, default: log::Target) -> Result<log::Target> {
+    pub fn log(&self, default: log::Destination) -> Result<log::Destination> {
         let file = self.log_file.as_ref().filter(|path| !path.is_empty());
-        Ok(file.map(std::path::absolute).transpose()?.map_or(default, log::Target::File))
+        Ok(file.map(std::path::absolute).transpose()?.map_or(default, log::Destination::File))
     }
 }
 
@@ -258,7 +258,7 @@ pub struct ImageArgs {
     image_format: Option<String>,
 }
 
-impl From<ImageArgs> for Blueprint {
+impl From<ImageArgs> for CreateOptions {
     fn from(args: ImageArgs) -> Self {
         Self {
             size: args.size,

@@ -14,14 +14,14 @@ use signal_hook::flag;
 
 use super::args::CacheArgs;
 use super::state::StateArgs;
-use super::store::StoreArgs;
+use super::store_args::StoreArgs;
 use super::values::{block_size, duration};
 use super::{note, output, plot, print};
 use crate::bench::{self, Audience, Measurement, Path, Pattern, Plan, Report};
-use crate::error::{Context, Result, bail};
-use crate::limits::{BENCH_BYTES_MAX, BENCH_DEPTH_MAX, MIB};
-use crate::log;
-use crate::spec::{Spec, human_size, parse_size};
+use crate::support::error::{Context, Result, bail};
+use crate::support::limits::{BENCH_BYTES_MAX, BENCH_DEPTH_MAX, MIB};
+use crate::support::log;
+use crate::support::spec::{Spec, human_size, parse_size};
 
 const MIXED_READ_PERCENT: u8 = 70;
 const PROGRESS_STEPS: u64 = 1000;
@@ -117,7 +117,7 @@ pub fn bench(store: StoreArgs, args: BenchArgs) -> Result<()> {
     }
     let (host, store) = (args.state.host(store.without_key()?)?, store.resolve()?);
     let spec = args.spec.in_pool(|| store.default_pool())?;
-    let _log = log::start(&args.cache.log(log::Target::Stderr)?, &spec)?;
+    let _log = log::start(&args.cache.log(log::Destination::Stderr)?, &spec)?;
     let config = args.cache.config(store, spec, !pattern.writes());
     let plan = Plan { config, pattern, area: args.size, paths: args.paths, scratch };
     // A bad path is better found now than after the run. What is there stays until then.

@@ -8,15 +8,15 @@ use clap::Args;
 use super::args::{ExportArgs, ListFormat};
 use super::encryption::EncryptionArgs;
 use super::state::StateArgs;
-use super::store::StoreArgs;
+use super::store_args::StoreArgs;
 use super::values::{device_named, seconds};
 use super::{note, output, print, program};
-use crate::error::{Result, bail};
-use crate::kernel::{self, Choice, Device, Timeouts, process};
-use crate::limits::COOKIE_BYTES_MAX;
-use crate::log;
-use crate::mapping::{self, Host, Place, Program, Request, Target};
-use crate::spec::Spec;
+use crate::mapping::{self, Host, MapRequest, Place, Program, Target};
+use crate::nbd::kernel::{self, Choice, Device, Timeouts, process};
+use crate::support::error::{Result, bail};
+use crate::support::limits::COOKIE_BYTES_MAX;
+use crate::support::log;
+use crate::support::spec::Spec;
 
 pub const DRAIN_TIME: Duration = Duration::from_secs(60);
 const FORCED_DRAIN_TIME: Duration = Duration::from_secs(10);
@@ -113,7 +113,7 @@ pub fn map(store: StoreArgs, args: MapArgs, attach: Option<bool>) -> Result<()> 
     let hook = args.quiesce.then(|| args.quiesce_hook.map_or(Ok(Program::Ours), Program::at)).transpose()?;
     kernel::require_privilege()?;
     let host = args.state.host(store.without_key()?)?;
-    let default_log = if args.foreground_log { log::Target::Stderr } else { log::Target::System };
+    let default_log = if args.foreground_log { log::Destination::Stderr } else { log::Destination::System };
     let (config, log) = args.export.resolve(store.resolve()?, default_log)?;
     let log = usable(log);
 
@@ -124,7 +124,7 @@ pub fn map(store: StoreArgs, args: MapArgs, attach: Option<bool>) -> Result<()> 
         mapping::check_vacant(&host, device, cookie.as_deref())?;
     }
     let (trim, state) = (!args.notrim, host.state);
-    let request = Request { config, encryption, place, cookie, timeouts, trim, hook, state, state_is_fleeting, log };
+    let request = MapRequest { config, encryption, place, cookie, timeouts, trim, hook, state, state_is_fleeting, log };
     let show = |device: Device| {
         mapping::misleading_link(device).inspect(|warning| note(warning));
         match device.cookie().filter(|cookie| args.show_cookie && !cookie.is_empty()) {
@@ -134,7 +134,9 @@ pub fn map(store: StoreArgs, args: MapArgs, attach: Option<bool>) -> Result<()> 
     };
     if args.foreground || args.foreground_log {
         // The holder must never wait for its own device.
-        mapping::hold(&request, &|device| show(device).inspect(|()| drop(std::thread::spawn(move || device.scan()))))
+        mapping::supervise(&request, &|device| {
+            show(device).inspect(|()| drop(std::thread::spawn(move || device.scan())))
+        })
     } else {
         log::listen(note);
         show(mapping::map(&request, &process::command_line("self"))?)
@@ -149,12 +151,12 @@ fn is_the_kubelets_command() -> bool {
 }
 
 /// As with rbd-nbd, a log file that cannot be opened keeps no volume from being mapped.
-pub fn usable(log: log::Target) -> log::Target {
-    if let log::Target::File(path) = &log
+pub fn usable(log: log::Destination) -> log::Destination {
+    if let log::Destination::File(path) = &log
         && let Err(error) = log::open(path)
     {
         note(&format!("{error}; using the system log"));
-        return log::Target::System;
+        return log::Destination::System;
     }
     log
 }

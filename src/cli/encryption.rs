@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use crate::crypt::{Encryption, Format, Secret};
-use crate::error::{Result, bail};
+use crate::layers::crypt::{Encryption, Format, Secret};
+use crate::support::error::{Result, bail};
 
 #[derive(Args)]
 pub struct EncryptionArgs {

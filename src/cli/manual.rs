@@ -7,7 +7,7 @@ use clap_complete::Shell;
 use clap_mangen::Man;
 
 use super::args::Cli;
-use crate::error::{Context, Result};
+use crate::support::error::{Context, Result};
 
 pub fn completions(shell: Shell) -> String {
     // The generator would offer the hidden commands too.

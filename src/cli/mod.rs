@@ -10,7 +10,7 @@ mod plot;
 mod serve;
 mod state;
 mod stats;
-mod store;
+mod store_args;
 mod values;
 mod volume;
 mod words;
@@ -25,16 +25,18 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use self::args::{Cli, Command};
 use self::words::Grammar;
-use crate::error::{Result, bail};
-use crate::spec::Spec;
+use crate::rados;
 use crate::stack::event_loop;
-use crate::store::{Store, rados};
-use crate::{image, log, mapping};
+use crate::store::Store;
+use crate::support::error::{Result, bail};
+use crate::support::log;
+use crate::support::spec::Spec;
+use crate::{mapping, store};
 
 /// Runs the `nbd` command with this process's arguments, and ends the process: with status 0, or 1 on any failure.
 pub fn main() -> ! {
     rados::tune_heap();
-    let status = match mapping::hold_if_asked() {
+    let status = match mapping::supervise_if_asked() {
         Some(held) => held.map(|()| 0),
         None => run(&std::env::args_os().collect::<Vec<_>>()),
     };
@@ -99,7 +101,7 @@ fn parse(arguments: &[OsString]) -> Result<Result<Cli, clap::Error>> {
 }
 
 fn run(arguments: &[OsString]) -> Result<i32> {
-    store::hide_key(arguments)?;
+    store_args::hide_key(arguments)?;
     let Cli { command, store, .. } = match parse(arguments.get(1..).unwrap_or_default())? {
         Ok(cli) => cli,
         Err(version) if version.kind() == ErrorKind::DisplayVersion => {
@@ -108,7 +110,7 @@ fn run(arguments: &[OsString]) -> Result<i32> {
         }
         Err(help) => return Ok(help.print().map(|()| help.use_stderr().into())?),
     };
-    let locate = |store: store::StoreArgs, spec: Spec| -> Result<(Store, Spec)> {
+    let locate = |store: store_args::StoreArgs, spec: Spec| -> Result<(Store, Spec)> {
         let store = store.resolve()?;
         spec.in_pool(|| store.default_pool()).map(|spec| (store, spec))
     };
@@ -136,17 +138,17 @@ fn run(arguments: &[OsString]) -> Result<i32> {
         Command::Bench(args) => bench::bench(store, args)?,
         Command::Create { spec, image } => {
             let (store, spec) = locate(store, spec)?;
-            event_loop(image::create(&store, &spec, image.into()))?;
+            event_loop(store::create(&store, &spec, image.into()))?;
         }
         Command::Info { spec, format } => {
             let (store, spec) = locate(store, spec)?;
-            print(&output::info(&event_loop(image::info(&store, &spec))?, format)?)?;
+            print(&output::info(&event_loop(store::info(&store, &spec))?, format)?)?;
         }
         Command::Ls { pool } => {
             let store = store.resolve()?;
             let path = pool.map_or_else(|| store.default_pool(), Ok)?;
             let (pool, namespace) = path.split_once('/').unwrap_or((&path, ""));
-            let names = event_loop(image::list(&store, pool, namespace))?;
+            let names = event_loop(store::list(&store, pool, namespace))?;
             print(&names.into_iter().map(|name| name + "\n").collect::<String>())?;
         }
         Command::Rm { spec } => {
@@ -154,7 +156,7 @@ fn run(arguments: &[OsString]) -> Result<i32> {
             // It draws only on a terminal.
             let style = ProgressStyle::with_template("removing {wide_bar} {pos}/{len} objects, {eta} left");
             let bar = ProgressBar::no_length().with_style(style.expect("the template is valid"));
-            let removed = event_loop(image::remove(&store, &spec, |done, total| {
+            let removed = event_loop(store::remove(&store, &spec, |done, total| {
                 bar.set_length(total);
                 bar.set_position(done);
             }));

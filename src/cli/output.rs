@@ -7,10 +7,10 @@ use serde::Serialize;
 use serde_json::ser::{PrettyFormatter, Serializer};
 
 use super::args::{InfoFormat, ListFormat};
-use crate::error::{Error, Kind, Result};
-use crate::image::Info;
 use crate::mapping::Mapping;
-use crate::spec::human_size;
+use crate::store::Info;
+use crate::support::error::{Error, Kind, Result};
+use crate::support::spec::human_size;
 
 /// A line of `list-mapped`. Callers of rbd-nbd rely on these names, types and positions.
 #[derive(Serialize)]

@@ -3,7 +3,7 @@
 use plotters::prelude::*;
 
 use crate::bench::{Measurement, Path};
-use crate::error::{Error, Kind, Result};
+use crate::support::error::{Error, Kind, Result};
 
 /// By path. Readers who are colour-blind can tell them apart.
 const COLOURS: [RGBColor; 5] = [

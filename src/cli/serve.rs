@@ -6,14 +6,14 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 
 use super::args::ServeArgs;
-use crate::cache::Slots;
-use crate::crypt::Encryption;
-use crate::error::{Context, Result, bail};
-use crate::log;
-use crate::server::{Address, Listener, Stop};
+use crate::layers::cache::Slots;
+use crate::layers::crypt::Encryption;
+use crate::layers::stats::Exports;
+use crate::nbd::server::{Address, Listener, Stop};
 use crate::stack::{Config, Stack, budget, event_loop};
-use crate::stats::Exports;
 use crate::store::Store;
+use crate::support::error::{Context, Result, bail};
+use crate::support::log;
 
 pub fn serve(store: Store, args: ServeArgs) -> Result<()> {
     let address = match args.socket {
@@ -21,7 +21,7 @@ pub fn serve(store: Store, args: ServeArgs) -> Result<()> {
         None => tcp_address(&args.listen.unwrap_or_default(), args.allow_remote)?,
     };
     let encryption = args.encryption.resolve()?;
-    let (config, log) = args.export.resolve(store, log::Target::Stderr)?;
+    let (config, log) = args.export.resolve(store, log::Destination::Stderr)?;
     let (_log, exports) = (log::start(&log, &config.spec)?, args.state.exports()?);
     // Log rotation sends it, and must not cost the dirty data. The file is opened anew for each line anyway.
     signal_hook::flag::register(signal_hook::consts::SIGHUP, Arc::default())?;
@@ -38,7 +38,7 @@ async fn run(config: &Config, encryption: Option<Encryption>, address: &Address,
         let joined = exports.join(stack.sampler(&config.spec, Some(listener.address()?.to_string())));
         beacon = joined.inspect_err(|error| tracing::warn!("`nbd stats` will not show this export: {error}")).ok();
         tracing::info!("listening on {}", listener.address()?);
-        let lift_limits = stack.limit_lifter();
+        let lift_limits = stack.qos_remover();
         tokio::task::spawn_local(stop.clone().wait().map(|()| lift_limits()));
         listener.serve(config.spec.to_string(), stack.top.clone(), budget(&stack.cache), stop).await;
         Ok(())

@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::words::Grammar;
-use crate::error::Result;
+use crate::layers::stats::Exports;
 use crate::mapping::{Host, Invocation, StateDir};
-use crate::spec::Spec;
-use crate::stats::Exports;
 use crate::store::Store;
+use crate::support::error::Result;
+use crate::support::spec::Spec;
 
 const STATE_DIR: &str = "/run/nbd";
 

@@ -3,11 +3,11 @@
 use std::path::Path;
 use std::time::Duration;
 
-use crate::error::{Result, bail};
-use crate::kernel::{self, BLOCK_BYTES, Device};
-use crate::limits::{CACHE_BYTES_MAX, CACHE_BYTES_MIN, PAYLOAD_BYTES_MAX};
 use crate::mapping;
-use crate::spec::{human_size, parse_size};
+use crate::nbd::kernel::{self, BLOCK_BYTES, Device};
+use crate::support::error::{Result, bail};
+use crate::support::limits::{CACHE_BYTES_MAX, CACHE_BYTES_MIN, PAYLOAD_BYTES_MAX};
+use crate::support::spec::{human_size, parse_size};
 
 pub fn cache_size(text: &str) -> Result<u64> {
     match parse_size(text, 1)? {

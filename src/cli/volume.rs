@@ -7,12 +7,12 @@ use clap::Args;
 use super::args::CacheArgs;
 use super::device::{DRAIN_TIME, usable};
 use super::state::StateArgs;
-use super::store::StoreArgs;
+use super::store_args::StoreArgs;
 use super::{note, print};
-use crate::error::{Result, bail};
-use crate::log;
-use crate::spec::Spec;
 use crate::stack::event_loop;
+use crate::support::error::{Result, bail};
+use crate::support::log;
+use crate::support::spec::Spec;
 use crate::volume::{self, Attach, Driver, Flavor, Manifests, Node, Volume};
 
 #[derive(Args)]
@@ -91,7 +91,7 @@ pub fn mount(store: StoreArgs, mut args: MountArgs) -> Result<()> {
     volume.fs_type = args.fs_type.or(volume.fs_type);
     volume.options.extend(args.options);
     let config = args.cache.config(volume.store.clone(), volume.spec.clone(), volume.is_read_only());
-    let how = Attach { driver: args.driver, config, log: usable(args.cache.log(log::Target::System)?) };
+    let how = Attach { driver: args.driver, config, log: usable(args.cache.log(log::Destination::System)?) };
     let device =
         volume::mount(&Node { host, note: &note, drain_time: DRAIN_TIME }, &volume, &dir, args.fs_group, &how)?;
     print(&format!("{}\n", device.display()))

@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use clap::{Arg, Command, CommandFactory};
 
 use super::args::Cli;
-use crate::store::rados::Librados;
+use crate::rados::Librados;
 
 /// rbd-nbd's commands. Each takes, and ignores, the flags of the others.
 const SHARED: [&str; 5] = ["map", "attach", "unmap", "detach", "list-mapped"];

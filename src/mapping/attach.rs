@@ -7,11 +7,12 @@ use super::host::{Host, Target};
 use super::label::Label;
 use super::orders::Ready;
 
-use crate::error::{Result, bail};
-use crate::image::{Client, Lookup};
-use crate::kernel::{BLOCK_BYTES, Device};
-use crate::spec::{Spec, human_size};
+use crate::disk::ClientId;
+use crate::nbd::kernel::{BLOCK_BYTES, Device};
 use crate::stack::Config;
+use crate::store::Lookup;
+use crate::support::error::{Result, bail};
+use crate::support::spec::{Spec, human_size};
 
 /// Refuses a device that has a server, or another cookie. Callers of rbd-nbd match these messages.
 pub fn check_vacant(host: &Host, device: Device, cookie: Option<&str>) -> Result<()> {
@@ -33,7 +34,7 @@ pub(super) struct Vacancy {
     /// The mapping's folder, and the holder's lock on it, if it is still there.
     pub folder: Option<(Folder, File)>,
     /// Its last servers, if their folder is gone.
-    pub clients: Vec<Client>,
+    pub clients: Vec<ClientId>,
     /// How to be sure of the image.
     pub lookup: Lookup,
     /// Of the key that it was decrypted with, if we have mapped it.

@@ -11,8 +11,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use zeroize::Zeroizing;
 
-use crate::error::{Context, Result};
-use crate::limits::PASSPHRASE_BYTES_MAX;
+use crate::support::error::{Context, Result};
+use crate::support::limits::PASSPHRASE_BYTES_MAX;
 
 const LINE_BYTES_MAX: usize = 2 * PASSPHRASE_BYTES_MAX;
 

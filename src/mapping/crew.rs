@@ -16,13 +16,13 @@ use uuid::Uuid;
 use super::channel::Channel;
 use super::folder::{Folder, Record};
 use super::orders::{Command, Order, Ready, Report, Role};
-use super::request::Request;
+use super::request::MapRequest;
 use super::restart::{self, Wish};
-use crate::crypt::Encryption;
-use crate::error::{Context, Error, Kind, Result, bail};
-use crate::image::Lookup;
-use crate::kernel::Device;
+use crate::layers::crypt::Encryption;
+use crate::nbd::kernel::Device;
+use crate::store::Lookup;
 use crate::store::Store;
+use crate::support::error::{Context, Error, Kind, Result, bail};
 
 enum Event {
     Signal,
@@ -67,7 +67,7 @@ impl Worker {
 }
 
 pub struct Crew<'a> {
-    request: &'a Request,
+    request: &'a MapRequest,
     folder: &'a Folder,
     /// The binary of the latest worker that served. It stays ours if the file is replaced.
     pub program: File,
@@ -87,7 +87,7 @@ pub struct Crew<'a> {
 
 impl<'a> Crew<'a> {
     /// SIGTERM and SIGINT must be blocked in every thread.
-    pub fn new(request: &'a Request, folder: &'a Folder) -> Result<Self> {
+    pub fn new(request: &'a MapRequest, folder: &'a Folder) -> Result<Self> {
         let (sender, events) = channel();
         let (signals, restarts) = (sender.clone(), sender.clone());
         thread::spawn(move || {
@@ -130,7 +130,7 @@ impl<'a> Crew<'a> {
         let (sender, name) = (self.sender.clone(), Uuid::new_v4());
         let channel = Channel::new(ours).forward(move |report| drop(sender.send(Event::Report(name, report))))?;
 
-        let Request { config, log, hook, state_is_fleeting, timeouts, .. } = self.request;
+        let MapRequest { config, log, hook, state_is_fleeting, timeouts, .. } = self.request;
         let (mut config, log, hook) = (config.clone(), log.clone(), hook.clone());
         if self.read_only {
             (config.read_only, config.exclusive) = (true, false);
@@ -161,7 +161,7 @@ impl<'a> Crew<'a> {
             let earlier =
                 self.deferred.iter().position(|event| matches!(event, Event::Report(from, _) if *from == name));
             match earlier.and_then(|index| self.deferred.remove(index)).or_else(|| self.events.recv().ok()) {
-                Some(Event::Report(_, Some(Report::Warning(warning)))) => crate::log::relay(&warning),
+                Some(Event::Report(_, Some(Report::Warning(warning)))) => crate::support::log::relay(&warning),
                 Some(Event::Report(from, Some(report))) if from == name => return Ok(News::Report(report)),
                 Some(Event::Report(from, None)) if from == name => return Ok(News::Ended(worker.child.wait()?)),
                 Some(Event::Restart(wish, caller)) => return Ok(News::Restart(wish, caller)),

@@ -13,9 +13,9 @@ use tracing::{info, warn};
 use super::host::{Host, Target};
 use super::task::Task;
 use super::{systemd, unmap};
-use crate::error::{Context, Result};
-use crate::kernel::{Device, process};
-use crate::log;
+use crate::nbd::kernel::{Device, process};
+use crate::support::error::{Context, Result};
+use crate::support::log;
 
 const COMMAND: &str = "unmap-when-idle";
 const IDLE_TIME: Duration = Duration::from_secs(10);
@@ -40,7 +40,7 @@ pub fn unmap_when_idle(host: &Host, device: Device, pid: u32, patience: Duration
     let (target, cookie) = (Target::Device(device), device.cookie());
     let is_mapped = || device.pid() == Some(pid) && device.cookie() == cookie;
     let subject = host.find(&target)?.subject;
-    let _log = subject.map(|subject| log::start(&log::Target::System, &subject.spec)).transpose()?;
+    let _log = subject.map(|subject| log::start(&log::Destination::System, &subject.spec)).transpose()?;
     systemd::leave_service("unmap", &format!("nbd unmap of {device}")).unwrap_or_else(|error| warn!("{error}"));
     let mut idle_since = None;
     while is_mapped() {

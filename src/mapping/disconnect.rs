@@ -7,9 +7,9 @@ use std::thread;
 use std::time::Duration;
 
 use super::host::Mapping;
-use crate::error::Result;
-use crate::kernel::process;
-use crate::system::wait_until;
+use crate::nbd::kernel::process;
+use crate::support::error::Result;
+use crate::support::system::wait_until;
 
 const SEND_TIME_MAX: Duration = Duration::from_millis(500);
 

@@ -13,12 +13,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::error::{Context, Error, Kind, Result, bail};
-use crate::image::Identity;
-use crate::kernel::{Device, Interface, process};
-use crate::spec::Spec;
-use crate::system::versioned::{self, Versioned};
-use crate::system::wait_until;
+use crate::nbd::kernel::{Device, Interface, process};
+use crate::store::Identity;
+use crate::support::error::{Context, Error, Kind, Result, bail};
+use crate::support::spec::Spec;
+use crate::support::system::versioned::{self, Versioned};
+use crate::support::system::wait_until;
 
 const FORMAT: u32 = 1;
 const FOLDER_PREFIX: &str = "mapping-";

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::folder::Folder;
 use super::host::{Mapping, Owner};
-use crate::meter::Wait;
-use crate::stats::{self, Beacon, Sample};
+use crate::layers::stats::{self, Sample, StatsSocket};
+use crate::support::meter::Wait;
 
 const SOCKET_FILE: &str = "stats";
 const RESTARTS_FILE: &str = "restarts.json";
@@ -33,8 +33,8 @@ impl Folder {
     }
 
     /// For its worker.
-    pub fn beacon(&self, sample: impl Fn() -> Sample + 'static) -> Option<Beacon> {
-        let started = Beacon::start(&self.0, SOCKET_FILE, sample);
+    pub fn beacon(&self, sample: impl Fn() -> Sample + 'static) -> Option<StatsSocket> {
+        let started = StatsSocket::start(&self.0, SOCKET_FILE, sample);
         started.inspect_err(|error| tracing::warn!("`nbd stats` will show little: {error}")).ok()
     }
 }

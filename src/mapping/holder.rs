@@ -13,23 +13,23 @@ use super::attach::Vacancy;
 use super::crew::{Crew, Worker};
 use super::folder::{Folder, Record, Subject};
 use super::orders::{Command, Ready, Role};
-use super::request::{Place, Request};
+use super::request::{MapRequest, Place};
 use super::supervisor::Supervisor;
 use super::task::Task;
 use super::{HOLDER_VARIABLE, link, socket, systemd};
-use crate::error::{Result, bail};
-use crate::image::Lookup;
-use crate::kernel::{BLOCK_BYTES, Choice, Connection, DISCARD_LIMIT_MAX, Device, Interface, Setup, process};
-use crate::limits::MIB;
-use crate::log;
-use crate::protocol::Export;
+use crate::nbd::kernel::{BLOCK_BYTES, Choice, Connection, DISCARD_LIMIT_MAX, Device, Interface, Setup, process};
+use crate::nbd::protocol::Export;
 use crate::stack::Config;
+use crate::store::Lookup;
+use crate::support::error::{Result, bail};
+use crate::support::limits::MIB;
+use crate::support::log;
 
 const TASK_TIME_MAX: Duration = Duration::from_secs(30);
 
 /// Makes this process the holder, on its main thread, until the mapping ends. `announce` is told the device once that
 /// can be used.
-pub fn hold(request: &Request, announce: &(dyn Fn(Device) -> Result<()> + Sync)) -> Result<()> {
+pub fn supervise(request: &MapRequest, announce: &(dyn Fn(Device) -> Result<()> + Sync)) -> Result<()> {
     // A signal that reached the thread inside the driver would tear the device down.
     SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]).thread_block()?;
     let protection = process::shield_from_memory_pressure();
@@ -79,7 +79,7 @@ fn start(crew: &mut Crew, folder: &Folder, worker: &mut Worker, record: &Record)
 }
 
 /// Changes what can be changed only once a new device is being served.
-fn configure(request: &Request, record: &Record) -> Result<()> {
+fn configure(request: &MapRequest, record: &Record) -> Result<()> {
     let (device, Subject { read_only, key_fingerprint, .. }) = (record.device, &record.subject);
     if *read_only == Some(true) {
         return Ok(());
@@ -101,7 +101,7 @@ fn configure(request: &Request, record: &Record) -> Result<()> {
 }
 
 fn describe(
-    request: &Request,
+    request: &MapRequest,
     ready: Ready,
     device: Device,
     interface: Interface,
@@ -122,7 +122,7 @@ fn describe(
 
 /// `map`.
 fn connect(
-    request: &Request,
+    request: &MapRequest,
     folder: &Folder,
     mut crew: Crew,
     device: Choice,
@@ -135,7 +135,7 @@ fn connect(
         if size < BLOCK_BYTES {
             bail!(Invalid, "the image is smaller than one {BLOCK_BYTES}-byte block");
         }
-        let Request { trim, timeouts, .. } = *request;
+        let MapRequest { trim, timeouts, .. } = *request;
         // One WRITE_ZEROES may free space, or write 4 GiB under a single timer. Without it the kernel sends plain writes.
         let zeroes = trim && timeouts.io.is_zero();
         if !zeroes {
@@ -182,7 +182,7 @@ fn connect(
 
 /// `attach`.
 fn take_over(
-    request: &Request,
+    request: &MapRequest,
     folder: &Folder,
     mut crew: Crew,
     vacancy: &Vacancy,

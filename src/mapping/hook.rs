@@ -15,10 +15,10 @@ use tokio::sync::Mutex;
 use tracing::warn;
 
 use super::folder::Folder;
-use crate::error::{Context, Kind, Result, bail};
-use crate::image::Hook;
-use crate::kernel::Device;
-use crate::system::{off_loop, redact, wait_until};
+use crate::disk::QuiesceHook;
+use crate::nbd::kernel::Device;
+use crate::support::error::{Context, Kind, Result, bail};
+use crate::support::system::{off_loop, redact, wait_until};
 
 const OUTPUT_BYTES_LOGGED: u64 = 4096;
 /// After this the hook is killed, with all that it has started.
@@ -131,7 +131,7 @@ impl Runner {
 }
 
 #[async_trait(?Send)]
-impl Hook for Runner {
+impl QuiesceHook for Runner {
     async fn freeze(&self) -> Result<()> {
         let _running = self.running.lock().await;
         if self.retired.get() {

@@ -8,9 +8,9 @@ use nix::unistd::Pid;
 
 use super::folder::{Folder, Record, StateDir, Subject};
 use super::label::Label;
-use crate::error::{Result, bail};
-use crate::kernel::{Device, process};
-use crate::spec::Spec;
+use crate::nbd::kernel::{Device, process};
+use crate::support::error::{Result, bail};
+use crate::support::spec::Spec;
 
 /// The programs whose command lines we can read.
 const PROGRAMS: [&str; 3] = ["rbd-nbd", "rbd-nbd.stock", "nbd"];

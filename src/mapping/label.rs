@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::folder::Subject;
-use crate::error::{Context, Result};
-use crate::image::Client;
-use crate::kernel::Device;
+use crate::disk::ClientId;
+use crate::nbd::kernel::Device;
+use crate::support::error::{Context, Result};
 
 const ATTRIBUTE: &str = "trusted.rados-nbd";
 
@@ -20,7 +20,7 @@ pub(super) struct Label {
     pub needs: Option<PathBuf>,
     /// As in the folder's lineage.
     #[serde(default)]
-    pub clients: Vec<Client>,
+    pub clients: Vec<ClientId>,
     /// These two tell the device's present connection from earlier ones.
     pid: Option<u32>,
     cookie: Option<String>,
@@ -33,7 +33,7 @@ impl Label {
         (label.pid.is_some() && label.pid == device.pid() && label.cookie == device.cookie()).then_some(label)
     }
 
-    pub fn write(device: Device, subject: Subject, needs: Option<PathBuf>, clients: Vec<Client>) -> Result<()> {
+    pub fn write(device: Device, subject: Subject, needs: Option<PathBuf>, clients: Vec<ClientId>) -> Result<()> {
         let label = serde_json::to_vec(&Self { subject, needs, clients, pid: device.pid(), cookie: device.cookie() })?;
         xattr::set(device.path(), ATTRIBUTE, &label).context(|| format!("cannot label {device}"))
     }

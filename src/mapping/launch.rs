@@ -10,10 +10,10 @@ use nix::unistd::dup2_stdin;
 use serde::{Deserialize, Serialize};
 
 use super::channel::Channel;
-use super::{HOLDER_VARIABLE, Request, THIS_BINARY, hold, untied};
-use crate::error::{Context, Result, bail};
-use crate::kernel::{self, Device, process};
-use crate::log;
+use super::{HOLDER_VARIABLE, MapRequest, THIS_BINARY, supervise, untied};
+use crate::nbd::kernel::{self, Device, process};
+use crate::support::error::{Context, Result, bail};
+use crate::support::log;
 
 /// What a holder tells the command that has started it.
 #[derive(Serialize, Deserialize)]
@@ -24,7 +24,7 @@ enum Progress {
 
 /// Starts a holder, and returns once its device can be used. Callers of rbd-nbd find a mapping by its process, so
 /// that shows `command_line`, which must have no key in it.
-pub fn map(request: &Request, command_line: &[OsString]) -> Result<Device> {
+pub fn map(request: &MapRequest, command_line: &[OsString]) -> Result<Device> {
     let Some((name, arguments)) = command_line.split_first() else { bail!(Invalid, "the command line is empty") };
     let (ours, holders) = UnixStream::pair()?;
     let mut holder = untied(THIS_BINARY);
@@ -45,13 +45,13 @@ pub fn map(request: &Request, command_line: &[OsString]) -> Result<Device> {
 }
 
 /// The same for a command other than `map`. The holder shows the command line that `map` would have had.
-pub fn map_on_behalf(request: &Request) -> Result<Device> {
+pub fn map_on_behalf(request: &MapRequest) -> Result<Device> {
     kernel::require_driver(None, None)?;
     map(request, &["nbd".into(), "map".into(), request.config.spec.to_string().into()])
 }
 
 /// If `map` has started this process as a holder, that is its whole life.
-pub fn hold_if_asked() -> Option<Result<()>> {
+pub fn supervise_if_asked() -> Option<Result<()>> {
     let run = || {
         process::become_daemon()?;
         let mut caller = Channel::new(io::stdin().as_fd().try_clone_to_owned()?.into());
@@ -63,7 +63,7 @@ pub fn hold_if_asked() -> Option<Result<()>> {
             log::stop_listening();
             caller.send(&Progress::Ended(result))
         };
-        hold(&request, &|device| end(Ok(device))).inspect_err(|error| drop(end(Err(error.clone()))))
+        supervise(&request, &|device| end(Ok(device))).inspect_err(|error| drop(end(Err(error.clone()))))
     };
     std::env::var_os(HOLDER_VARIABLE).map(|_| run())
 }

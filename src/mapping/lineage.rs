@@ -9,10 +9,10 @@ use uuid::Uuid;
 
 use super::folder::Folder;
 use super::label::Label;
-use crate::cache::Leftovers;
-use crate::error::{Context, Kind, Result, bail};
-use crate::image::{Cause, Client, Estate, Register};
-use crate::kernel::Device;
+use crate::disk::{ClientId, RecoveryLog, RecoveryState, TakeoverCause};
+use crate::layers::cache::DirtyFileReader;
+use crate::nbd::kernel::Device;
+use crate::support::error::{Context, Kind, Result, bail};
 
 const LINEAGE_FILE: &str = "lineage.json";
 const DIRTY_FILE: &str = "dirty";
@@ -24,7 +24,7 @@ const NEXT_DIRTY_PREFIX: &str = "dirty.";
 #[derive(Default, Serialize, Deserialize)]
 struct Lineage {
     /// Empty after a worker has stored everything and closed the image.
-    clients: Vec<Client>,
+    clients: Vec<ClientId>,
     /// Whether the dirty pages count.
     writes_back: bool,
 }
@@ -37,9 +37,14 @@ impl Folder {
         }
     }
 
-    fn leftovers(&self, lineage: &Lineage, check: fn(&Leftovers) -> Result<()>) -> Result<Option<Leftovers>> {
+    fn leftovers(
+        &self,
+        lineage: &Lineage,
+        check: fn(&DirtyFileReader) -> Result<()>,
+    ) -> Result<Option<DirtyFileReader>> {
         let path = self.0.join(DIRTY_FILE);
-        let read = || Leftovers::open(File::open(&path)?).and_then(|leftovers| check(&leftovers).map(|()| leftovers));
+        let read =
+            || DirtyFileReader::open(File::open(&path)?).and_then(|leftovers| check(&leftovers).map(|()| leftovers));
         let leftovers =
             lineage.writes_back.then(read).transpose().context(|| format!("cannot use {}", path.display()))?;
         Ok(leftovers.filter(|leftovers| leftovers.bytes() > 0))
@@ -55,10 +60,10 @@ impl Folder {
     }
 
     /// What the last workers have left. With `force`, what cannot be used is given up.
-    pub fn estate(&self, device: Option<Device>, cause: Cause, force: bool) -> Result<Estate> {
+    pub fn recovery(&self, device: Option<Device>, cause: TakeoverCause, force: bool) -> Result<RecoveryState> {
         let read = || match self.obstacle() {
             Some(obstacle) => bail!(Invalid, "{obstacle}"),
-            None => self.leftovers(&self.lineage()?, Leftovers::verify),
+            None => self.leftovers(&self.lineage()?, DirtyFileReader::verify),
         };
         let leftovers = match read() {
             Ok(leftovers) => leftovers,
@@ -72,14 +77,14 @@ impl Folder {
                 "{error}; unmount and unmap the device, or attach with --force and lose its unstored writes"
             ),
         };
-        Ok(Estate {
+        Ok(RecoveryState {
             predecessors: self.clients(),
             writes: leftovers.map(|leftovers| Box::new(leftovers.into_writes()) as _),
-            lock_holder: fs::read_link(self.0.join(LOCKED_FILE)).ok().and_then(|id| id.to_str()?.parse().ok()),
+            lock_owner: fs::read_link(self.0.join(LOCKED_FILE)).ok().and_then(|id| id.to_str()?.parse().ok()),
             cause,
             is_sole_user: false,
-            may_forfeit: force,
-            register: Box::new(Registry { folder: self.clone(), device }),
+            may_discard_writes: force,
+            log: Box::new(Registry { folder: self.clone(), device }),
         })
     }
 
@@ -101,7 +106,7 @@ impl Folder {
     }
 
     /// Records the worker that is about to serve, with its file if it writes back. The last one has left nothing.
-    pub fn enthrone(&self, client: &Client, dirty_file: Option<&Path>) -> Result<()> {
+    pub fn enthrone(&self, client: &ClientId, dirty_file: Option<&Path>) -> Result<()> {
         let writes_back = dirty_file.map(|path| fs::rename(path, self.0.join(DIRTY_FILE))).transpose()?.is_some();
         for entry in fs::read_dir(&self.0)?.flatten() {
             if entry.file_name().as_encoded_bytes().starts_with(NEXT_DIRTY_PREFIX.as_bytes()) {
@@ -117,12 +122,12 @@ impl Folder {
     }
 
     /// Those who may still have a lock, a watch or writes on their way.
-    pub fn clients(&self) -> Vec<Client> {
+    pub fn clients(&self) -> Vec<ClientId> {
         self.lineage().unwrap_or_default().clients
     }
 
     /// Starts the line again with these, who have left no dirty pages.
-    pub fn restart_line(&self, clients: Vec<Client>) -> Result<()> {
+    pub fn restart_line(&self, clients: Vec<ClientId>) -> Result<()> {
         self.write_json(LINEAGE_FILE, &Lineage { clients, writes_back: false })?;
         fs::remove_file(self.0.join(DIRTY_FILE)).unless(Kind::NotFound).map(drop)
     }
@@ -143,18 +148,18 @@ impl Registry {
     }
 }
 
-impl Register for Registry {
-    fn add(&self, heir: &Client) -> Result<()> {
+impl RecoveryLog for Registry {
+    fn add(&self, heir: &ClientId) -> Result<()> {
         let mut lineage = self.folder.lineage()?;
         lineage.clients.push(heir.clone());
         self.folder.write_json(LINEAGE_FILE, &lineage).and_then(|()| self.copy_to_label())
     }
 
-    fn forfeit(&self) -> Result<()> {
+    fn discard_unreplayed(&self) -> Result<()> {
         self.folder.restart_line(self.folder.clients()).and_then(|()| self.folder.record_lock(None))
     }
 
-    fn settle(&self, heir: &Client) -> Result<()> {
+    fn complete(&self, heir: &ClientId) -> Result<()> {
         self.folder.restart_line(vec![heir.clone()])?;
         self.folder.clear_obstacles().and_then(|()| self.copy_to_label())
     }

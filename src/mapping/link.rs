@@ -22,9 +22,9 @@ use tracing::warn;
 
 use super::folder::Record;
 use super::label::Label;
-use crate::error::{Context, Kind, Result, bail};
-use crate::kernel::Device;
-use crate::system::wait_until;
+use crate::nbd::kernel::Device;
+use crate::support::error::{Context, Kind, Result, bail};
+use crate::support::system::wait_until;
 
 /// The folder of all links.
 pub const LINKS: &str = "/dev/nbd-rbd";

@@ -8,18 +8,18 @@ use serde::{Deserialize, Serialize};
 
 use super::folder::Record;
 use super::hook::Program;
-use crate::crypt::{Encryption, Key};
-use crate::error::Result;
-use crate::image::{Identity, Lookup};
-use crate::kernel::Device;
-use crate::log;
+use crate::layers::crypt::{Encryption, Key};
+use crate::nbd::kernel::Device;
 use crate::stack::Config;
+use crate::store::{Identity, Lookup};
+use crate::support::error::Result;
+use crate::support::log;
 
 /// The holder's first message.
 #[derive(Serialize, Deserialize)]
 pub struct Order {
     pub config: Config,
-    pub log: log::Target,
+    pub log: log::Destination,
     pub hook: Option<Program>,
     pub state_is_fleeting: bool,
     /// With a request timeout the kernel drops the socket because the user has asked for that, so it is not replaced.
@@ -64,7 +64,7 @@ pub enum Report {
     /// The answer to `Serve`.
     Serving,
     /// The answer to a `MakeWay` that has failed.
-    Staying(crate::error::Error),
+    Staying(crate::support::error::Error),
     /// What it has logged before `Opened`.
     Warning(String),
 }

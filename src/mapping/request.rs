@@ -6,14 +6,14 @@ use serde::{Deserialize, Serialize};
 
 use super::folder::StateDir;
 use super::hook::Program;
-use crate::crypt::Encryption;
-use crate::kernel::{Choice, Device, Timeouts};
-use crate::log;
+use crate::layers::crypt::Encryption;
+use crate::nbd::kernel::{Choice, Device, Timeouts};
 use crate::stack::Config;
+use crate::support::log;
 
 /// What a holder is asked for. It may hold a key, so it has no `Debug`.
 #[derive(Serialize, Deserialize)]
-pub struct Request {
+pub struct MapRequest {
     /// The image and its cache.
     pub config: Config,
     /// If the image is to be decrypted. The key replaces the passphrase as soon as a worker has found it.
@@ -33,16 +33,16 @@ pub struct Request {
     /// Whether the state folder may be gone by the time of an `attach`.
     pub state_is_fleeting: bool,
     /// Where both processes log.
-    pub log: log::Target,
+    pub log: log::Destination,
 }
 
-impl Request {
+impl MapRequest {
     pub(super) fn encryption(&self) -> MutexGuard<'_, Option<Encryption>> {
         self.encryption.lock().expect("a panic aborts")
     }
 
     /// For any free device, with the defaults of `map`.
-    pub fn plain(config: Config, state: StateDir, log: log::Target) -> Self {
+    pub fn plain(config: Config, state: StateDir, log: log::Destination) -> Self {
         let (place, timeouts) = (Place::New(Choice::Any), Timeouts::default());
         Self {
             config,

@@ -10,12 +10,12 @@ use tracing::{info, warn};
 use super::folder::Record;
 use super::orders::Order;
 use super::task::Task;
-use crate::cache::Resize;
 use crate::disk::Disk;
-use crate::error::Result;
-use crate::kernel::{self, BLOCK_BYTES, Device, RESIZE_TIMEOUT_MIN};
-use crate::spec::human_size;
-use crate::system::off_loop;
+use crate::layers::cache::ResizeAck;
+use crate::nbd::kernel::{self, BLOCK_BYTES, Device, RESIZE_TIMEOUT_MIN};
+use crate::support::error::Result;
+use crate::support::spec::human_size;
+use crate::support::system::off_loop;
 
 /// Dropping the page cache first syncs a mounted file system. The next resize does not wait for all of that.
 const DROP_TIME_MAX: Duration = Duration::from_secs(2);
@@ -36,7 +36,7 @@ pub fn follow_resizes(
     order: &Order,
     record: Record,
     disk: Weak<dyn Disk>,
-    mut resizes: UnboundedReceiver<Resize>,
+    mut resizes: UnboundedReceiver<ResizeAck>,
 ) -> impl Future<Output = ()> + use<> {
     let (has_timeout, reattach) = (!order.mends_socket, order.reattach_timeout);
     async move {

@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 use super::channel::Channel;
 use super::folder::Folder;
 use super::host::{Host, Owner, Target};
-use crate::error::{Context, Kind, Result, bail};
-use crate::kernel;
-use crate::system::by_short_path;
+use crate::nbd::kernel;
+use crate::support::error::{Context, Kind, Result, bail};
+use crate::support::system::by_short_path;
 
 /// What the caller asks for. The holder may be an older release.
 #[derive(Serialize, Deserialize)]

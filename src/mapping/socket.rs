@@ -4,9 +4,9 @@ use std::os::unix::net::UnixStream;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use crate::error::{Kind, Result, bail};
-use crate::kernel::{Device, Timeouts};
-use crate::server::{has_hung_up, widen_socket};
+use crate::nbd::kernel::{Device, Timeouts};
+use crate::nbd::server::{has_hung_up, widen_socket};
+use crate::support::error::{Kind, Result, bail};
 
 /// How long the kernel may take to notice that a socket has closed.
 const NOTICE_TIME_MAX: Duration = Duration::from_secs(3);

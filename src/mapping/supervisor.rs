@@ -14,20 +14,20 @@ use tracing::{error, info, warn};
 use super::crew::{Crew, News, Worker};
 use super::folder::{Folder, Record};
 use super::orders::{Command, Ending, Report, Role};
-use super::request::Request;
+use super::request::MapRequest;
 use super::restart::Wish;
 use super::{link, socket};
-use crate::error::{Context, Kind, Result, bail};
-use crate::image::Lookup;
-use crate::kernel::Timeouts;
-use crate::limits::{WORKER_DEATHS_MAX, WORKER_PROVEN_AFTER};
-use crate::spec::human_size;
+use crate::nbd::kernel::Timeouts;
+use crate::store::Lookup;
+use crate::support::error::{Context, Kind, Result, bail};
+use crate::support::limits::{WORKER_DEATHS_MAX, WORKER_PROVEN_AFTER};
+use crate::support::spec::human_size;
 
 /// Between attempts to reach a cluster that does not answer.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Supervisor<'a> {
-    pub request: &'a Request,
+    pub request: &'a MapRequest,
     pub folder: &'a Folder,
     pub crew: Crew<'a>,
     pub record: Record,

@@ -4,8 +4,8 @@ use std::fs;
 use std::process::Command;
 use std::time::Duration;
 
-use crate::error::{Result, bail};
-use crate::system::{tool, wait_until};
+use crate::support::error::{Result, bail};
+use crate::support::system::{tool, wait_until};
 
 const MOVE_TIME_MAX: Duration = Duration::from_secs(10);
 

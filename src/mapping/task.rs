@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Context, Result, bail};
-use crate::kernel::{Device, Resize};
-use crate::system::wait_until;
+use crate::nbd::kernel::{Device, Resize};
+use crate::support::error::{Context, Result, bail};
+use crate::support::system::wait_until;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) enum Task {

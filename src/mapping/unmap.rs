@@ -11,10 +11,10 @@ use super::host::{Host, Mapping, Owner, Target};
 use super::label::Label;
 use super::link;
 use super::task::Task;
-use crate::error::{Context, Kind, Result, bail};
-use crate::kernel::{self, Device, process};
-use crate::spec::human_size;
-use crate::system::wait_until;
+use crate::nbd::kernel::{self, Device, process};
+use crate::support::error::{Context, Kind, Result, bail};
+use crate::support::spec::human_size;
+use crate::support::system::wait_until;
 
 /// How long a server gets to end after a drain that failed, and after being killed.
 const LAST_CHANCE: Duration = Duration::from_secs(2);

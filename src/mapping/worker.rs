@@ -27,17 +27,18 @@ use super::hook::Runner;
 use super::label::Label;
 use super::orders::{Command, Ending, Order, Ready, Report, Role};
 use super::resize::{follow_resizes, stop_resizing};
-use crate::cache::{Cache, Mode, Slots, Tuning};
-use crate::crypt::{Encryption, has_header};
 use crate::disk::{Disk, Geometry};
-use crate::error::{Context, Error, Kind, Result, bail};
-use crate::image::{Access, Cause, Estate, Hook, LockRecord, Lookup};
-use crate::kernel::process;
-use crate::log;
-use crate::protocol::Session;
-use crate::server::{Halt, Parting, Socket, Stop, transmit};
+use crate::disk::{LockRecord, QuiesceHook, RecoveryState, TakeoverCause};
+use crate::layers::cache::{Cache, Mode, Slots, Tuning};
+use crate::layers::crypt::{Encryption, has_header};
+use crate::nbd::kernel::process;
+use crate::nbd::protocol::Session;
+use crate::nbd::server::{CloseReason, Halt, Socket, Stop, transmit};
 use crate::stack::{Stack, budget, event_loop};
-use crate::store::rbd::WATCH_TIMEOUT;
+use crate::store::{Access, Lookup};
+use crate::support::error::{Context, Error, Kind, Result, bail};
+use crate::support::limits::WATCH_TIMEOUT;
+use crate::support::log;
 
 /// How long a worker that is told to stop may go on opening the image and recovering.
 const OPEN_GRACE: Duration = Duration::from_secs(10);
@@ -142,7 +143,7 @@ impl Worker {
         };
         let _ = std::env::set_current_dir("/");
         if is_relief && self.order.config.exclusive {
-            stack.keep_lock(self.folder.estate(Some(record.device), Cause::Restart, false)?).await?;
+            stack.keep_lock(self.folder.recovery(Some(record.device), TakeoverCause::Restart, false)?).await?;
         }
         self.folder.enthrone(&stack.client, self.dirty_file.get().map(AsRef::as_ref))?;
         self.label(&record, self.dirty_file.get().is_some());
@@ -168,21 +169,22 @@ impl Worker {
 
     async fn open(&self) -> Result<Stack> {
         let Order { config, role, lookup, device, .. } = &self.order;
-        let estate = match role {
+        let recovery = match role {
             Role::Heir { force } => {
                 // Only a holder that has been there all along knows the image for certain.
-                let cause = if matches!(lookup, Lookup::ByIdentity(_)) { Cause::Death } else { Cause::Attach };
+                let cause =
+                    if matches!(lookup, Lookup::ByIdentity(_)) { TakeoverCause::Death } else { TakeoverCause::Attach };
                 let is_sole_user = config.cache_mode == Mode::Writeback;
-                Some(Estate { is_sole_user, ..self.folder.estate(*device, cause, *force)? })
+                Some(RecoveryState { is_sole_user, ..self.folder.recovery(*device, cause, *force)? })
             }
             Role::First | Role::Relief => None,
         };
-        let (hook, lookup) = (self.hook.clone().map(|hook| hook as Rc<dyn Hook>), lookup.clone());
+        let (hook, lookup) = (self.hook.clone().map(|hook| hook as Rc<dyn QuiesceHook>), lookup.clone());
         // A relief leaves the lock to the worker that is still serving.
         let exclusive = config.exclusive && *role != Role::Relief;
         let folder = self.folder.clone();
         let lock_record: Option<LockRecord> = Some(Box::new(move |holder| folder.record_lock(holder)));
-        let access = Access { hook, lookup, estate, exclusive, lock_record, ..config.access() };
+        let access = Access { hook, lookup, recovery, exclusive, lock_record, ..config.access() };
         let open = Stack::open(config, access, |tuning| self.slots(tuning));
         let stack = open.await.inspect_err(|error| {
             if error.kind() == Kind::Fenced && matches!(role, Role::Heir { .. }) {
@@ -190,7 +192,7 @@ impl Worker {
             }
         });
         let stack = stack?.complete(&config.spec, self.encryption.take()).await?;
-        if !stack.cache.geometry().read_only && stack.can_be_succeeded().await.is_ok_and(|can| !can) {
+        if !stack.cache.geometry().read_only && stack.can_blocklist().await.is_ok_and(|can| !can) {
             warn!("{MAY_NOT_BLOCKLIST}");
         }
         if matches!((role, &self.order.lookup), (Role::Heir { .. }, Lookup::ByName)) {
@@ -236,11 +238,11 @@ impl Worker {
         stop: Stop,
         mut commands: UnboundedReceiver<Command>,
     ) -> Result<Ending> {
-        let (cache, ending, parting) =
-            (stack.cache.clone(), Cell::new(Ending::Disconnected), Cell::new(Parting::Broken));
+        let (cache, ending, close_reason) =
+            (stack.cache.clone(), Cell::new(Ending::Disconnected), Cell::new(CloseReason::Broken));
         // Thawing a file system writes to it, so that comes before we stop serving.
         let thaw = async || OptionFuture::from(self.hook.as_ref().map(|hook| hook.retire())).await;
-        let lift_limits = stack.limit_lifter();
+        let lift_limits = stack.qos_remover();
         let halt = async {
             let reason = tokio::select! {
                 () = stop.clone().wait() => Ending::Stopped,
@@ -254,8 +256,8 @@ impl Worker {
         };
         let served = async {
             let (input, budget) = (BytesMut::new(), budget(&cache).for_kernel());
-            parting.set(transmit(socket, input, Session::default(), &*stack.top, &budget, halt, &|| false).await);
-            if parting.get() == Parting::Broken
+            close_reason.set(transmit(socket, input, Session::default(), &*stack.top, &budget, halt, &|| false).await);
+            if close_reason.get() == CloseReason::Broken
                 && let Err(error) = self.leave_to_heir(record, &cache, &stop).await
             {
                 warn!("no new worker is started while writes cannot be stored: {error}");
@@ -263,8 +265,8 @@ impl Worker {
                 ending.set(Ending::Stopped);
             }
             thaw().await;
-            match (ending.get(), parting.get()) {
-                (Ending::MadeWay, Parting::Halted) => stack.make_way().await,
+            match (ending.get(), close_reason.get()) {
+                (Ending::MadeWay, CloseReason::Halted) => stack.hand_over().await,
                 _ => stack.close().await.map(|()| false),
             }
         };
@@ -287,8 +289,8 @@ impl Worker {
             None => {}
         }
         match (closed.map(drop), ending.get()) {
-            (Ok(()), Ending::MadeWay) if parting.get() == Parting::Goodbye => Ok(Ending::Disconnected),
-            (Ok(()), Ending::MadeWay) if parting.get() == Parting::Broken => {
+            (Ok(()), Ending::MadeWay) if close_reason.get() == CloseReason::Goodbye => Ok(Ending::Disconnected),
+            (Ok(()), Ending::MadeWay) if close_reason.get() == CloseReason::Broken => {
                 bail!(Io, "the socket cannot be handed over")
             }
             (Ok(()), ending) => Ok(ending),
@@ -307,12 +309,12 @@ impl Worker {
     async fn make_way(&self, cache: &Cache, commands: &mut UnboundedReceiver<Command>) {
         while let Some(command) = commands.recv().await {
             let Command::MakeWay(patience) = command else { continue };
-            cache.hurry(true);
+            cache.force_writethrough(true);
             match flush_within(cache, patience).await {
                 Ok(()) => return,
                 Err(error) => self.report(Report::Staying(error)),
             }
-            cache.hurry(false);
+            cache.force_writethrough(false);
         }
         std::future::pending().await
     }

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use bytes::{Buf, Bytes};
 
 use super::{SECTOR, SECTORS, World};
-use crate::error::{Result, bail};
-use crate::store::rados::{Call, Locker, Step};
-use crate::store::rbd::{Decode, Encoder, Features, ObjectState, States};
+use crate::rados::{Call, Locker, Step};
+use crate::rbd::format::{Decode, Encoder, Features, ObjectState, States};
+use crate::support::error::{Result, bail};
 
 pub const HEADER: &str = "rbd_header.id";
 const PREFIX: &str = "rbd_data.id";

@@ -17,9 +17,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use self::world::World;
-use crate::cache::probe::{Bug, PLANTED};
-use crate::store::rados::{Cluster, Options};
-use crate::store::rbd::Catalog;
+use crate::layers::cache::probe::{Bug, PLANTED};
+use crate::rados::{Cluster, Options};
+use crate::rbd::format::Catalog;
 
 const SECTOR: u64 = 512;
 const SECTORS: u64 = 192;

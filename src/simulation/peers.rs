@@ -12,12 +12,13 @@ use super::history::content;
 use super::rados::{Cluster, WatchEvent};
 use super::server::config;
 use super::world::World;
-use crate::cache::{Mode, Slots};
 use crate::disk::{Disk, Durability, Extent};
-use crate::error::Result;
+use crate::layers::cache::{Mode, Slots};
+use crate::rbd::format::{Answer, Catalog, Features, Header, Message, Peer, RequestId};
 use crate::stack::Stack;
 use crate::store::Store;
-use crate::store::rbd::{Answer, Catalog, Features, Header, Message, Peer, RequestId, WATCH_TIMEOUT};
+use crate::support::error::Result;
+use crate::support::limits::WATCH_TIMEOUT;
 
 pub async fn run(world: &Rc<World>) {
     let has_lock = world.image.borrow().features.has(Features::EXCLUSIVE_LOCK);

@@ -14,9 +14,9 @@ use tokio::sync::oneshot;
 
 use super::classes::{HEADER, Image};
 use super::world::World;
-use crate::error::{Error, Result, bail};
-use crate::store::rados::{Call, Lane, Locker, Options, ReadPolicy, Step, View};
-use crate::store::rbd::{Encoder, Features, Peer};
+use crate::rados::{Call, Locker, Options, ReadPolicy, Step, ThrottleClass, View};
+use crate::rbd::format::{Encoder, Features, Peer};
+use crate::support::error::{Error, Result, bail};
 
 /// A client. Its id is the name in its options, and also its address.
 pub struct Cluster(u64);
@@ -119,7 +119,7 @@ impl Cluster {
         true
     }
 
-    pub async fn enter(&self, _: Lane, _: u64) {}
+    pub async fn enter(&self, _: ThrottleClass, _: u64) {}
 }
 
 #[derive(Clone)]

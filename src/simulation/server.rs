@@ -15,29 +15,30 @@ use tokio::time::sleep;
 use super::history::content;
 use super::world::{WATCH_TIMEOUT, World};
 use super::{SECTOR, SECTORS};
-use crate::cache::probe::BEFORE_STORE;
-use crate::cache::{Cache, Leftovers, Mode, Slots};
 use crate::disk::{Clear, Disk, Durability, Extent};
-use crate::error::{Error, Kind, Result};
-use crate::image::{Access, Cause, Client, Estate, Register};
+use crate::disk::{ClientId, RecoveryLog, RecoveryState, TakeoverCause};
+use crate::layers::cache::probe::BEFORE_STORE;
+use crate::layers::cache::{Cache, DirtyFileReader, Mode, Slots};
+use crate::rados::Options;
+use crate::rbd::format::Features;
 use crate::stack::{Config, Stack};
+use crate::store::Access;
 use crate::store::Store;
-use crate::store::rados::Options;
-use crate::store::rbd::Features;
+use crate::support::error::{Error, Kind, Result};
 
 const WORKERS: usize = 5;
 
 /// What the state folder would hold: the line of workers, their dirty pages, and which has the lock.
 #[derive(Clone, Default)]
-struct Folder(Rc<RefCell<(Vec<Client>, Option<File>)>>, Rc<Cell<Option<u64>>>);
+struct Folder(Rc<RefCell<(Vec<ClientId>, Option<File>)>>, Rc<Cell<Option<u64>>>);
 
-impl Register for Folder {
-    fn add(&self, heir: &Client) -> Result<()> {
+impl RecoveryLog for Folder {
+    fn add(&self, heir: &ClientId) -> Result<()> {
         self.0.borrow_mut().0.push(heir.clone());
         Ok(())
     }
 
-    fn forfeit(&self) -> Result<()> {
+    fn discard_unreplayed(&self) -> Result<()> {
         self.0.borrow_mut().1 = None;
         self.1.set(None);
         World::current().history.borrow_mut().excuse_unflushed();
@@ -45,7 +46,7 @@ impl Register for Folder {
         Ok(())
     }
 
-    fn settle(&self, heir: &Client) -> Result<()> {
+    fn complete(&self, heir: &ClientId) -> Result<()> {
         self.0.replace((vec![heir.clone()], None));
         Ok(())
     }
@@ -56,19 +57,19 @@ fn memory_file() -> File {
 }
 
 impl Folder {
-    fn estate(&self) -> Estate {
+    fn recovery(&self) -> RecoveryState {
         let (predecessors, file) = &*self.0.borrow();
-        let leftovers = file.as_ref().map(|file| Leftovers::open(file.try_clone().unwrap()).unwrap());
+        let leftovers = file.as_ref().map(|file| DirtyFileReader::open(file.try_clone().unwrap()).unwrap());
         let writes =
             leftovers.filter(|leftovers| leftovers.bytes() > 0).map(|leftovers| Box::new(leftovers.into_writes()) as _);
-        Estate {
+        RecoveryState {
             predecessors: predecessors.clone(),
             writes,
-            lock_holder: self.1.get(),
-            cause: Cause::Attach,
+            lock_owner: self.1.get(),
+            cause: TakeoverCause::Attach,
             is_sole_user: false,
-            may_forfeit: false,
-            register: Box::new(self.clone()),
+            may_discard_writes: false,
+            log: Box::new(self.clone()),
         }
     }
 
@@ -95,7 +96,7 @@ pub async fn run(world: &Rc<World>) {
     let mut folder = Folder::default();
     for life in 0.. {
         world.calm.set(life >= WORKERS);
-        let (client, had_writes) = (world.next_id(), folder.estate().writes.is_some());
+        let (client, had_writes) = (world.next_id(), folder.recovery().writes.is_some());
         let ended = live(world, client, mode, &folder).await;
         let line = folder.0.borrow().0.clone();
         let is_ours = |id: &u64| line.iter().any(|client| client.instance == *id);
@@ -172,15 +173,15 @@ async fn live(world: &Rc<World>, client: u64, mode: Mode, folder: &Folder) -> Op
 }
 
 async fn work(world: &World, client: u64, mode: Mode, folder: &Folder) -> Result<()> {
-    let (config, estate, file) = (config(world, client, mode), folder.estate(), memory_file());
-    let had_writes = estate.writes.is_some();
+    let (config, recovery, file) = (config(world, client, mode), folder.recovery(), memory_file());
+    let had_writes = recovery.writes.is_some();
     let recorded = folder.1.clone();
     let record = move |holder| {
         recorded.update(|last| if World::current().is_dead(client) { last } else { holder });
         Ok(())
     };
-    let estate = Some(Estate { may_forfeit: world.one_in(4), ..estate });
-    let access = Access { estate, lock_record: Some(Box::new(record)), ..Access::default() };
+    let recovery = Some(RecoveryState { may_discard_writes: world.one_in(4), ..recovery });
+    let access = Access { recovery, lock_record: Some(Box::new(record)), ..Access::default() };
     let stack = Stack::open(&config, access, |tuning| Slots::in_file(file.try_clone()?, tuning.bytes)).await;
     let stack = stack.inspect_err(|error| {
         world.count(if error.kind() == Kind::Fenced { "refused successions" } else { "failed starts" })

@@ -15,8 +15,8 @@ use super::history::History;
 use super::link::Link;
 use super::rados::WatchEvent;
 use super::{SECTOR, SECTORS};
-use crate::error::{Error, Kind, Result};
-use crate::store::rbd::Peer;
+use crate::rbd::format::Peer;
+use crate::support::error::{Error, Kind, Result};
 
 /// How long the OSD keeps a dead client's watch.
 pub const WATCH_TIMEOUT: Duration = Duration::from_secs(30);

@@ -4,11 +4,11 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use crate::cache::Cache;
-use crate::image::Image;
-use crate::limits::SMALL_CACHE_BELOW;
-use crate::server::Budget;
-use crate::store::rados::{fit_heap, trim_heap};
+use crate::layers::cache::Cache;
+use crate::nbd::server::Budget;
+use crate::rados::{fit_heap, trim_heap};
+use crate::store::Image;
+use crate::support::limits::SMALL_CACHE_BELOW;
 
 /// How many times a payload or an object may exist on its way to or from the store.
 const COPIES: u64 = 3;
@@ -35,7 +35,7 @@ pub(super) fn fit(image: &Image, cache: &Rc<Cache>) {
         let Some(cache) = cache.upgrade() else { return };
         trim_heap_for(COPIES * bytes, &cache);
         // Dirty pages are not waited for, since their write-back may need this very copy.
-        drop(cache.give_way(COPIES * bytes));
+        drop(cache.reclaim(COPIES * bytes));
     });
 }
 
@@ -46,6 +46,6 @@ pub fn budget(cache: &Rc<Cache>) -> Budget {
     Budget::new(cache.size(), move |overdraft| {
         let bytes = COPIES * overdraft + shortfall;
         trim_heap_for(bytes, &cache);
-        cache.give_way(bytes)
+        cache.reclaim(bytes)
     })
 }

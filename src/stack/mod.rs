@@ -1,5 +1,6 @@
 //! An image with its cache, its decryption, its limits and its meters on top: what `serve` and a mapping's worker export.
 
+mod embed;
 mod memory;
 mod sampler;
 mod tuning;
@@ -11,18 +12,20 @@ use serde::{Deserialize, Serialize};
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::timeout;
 
+pub use self::embed::serve;
 pub use self::memory::budget;
-use crate::cache::{Cache, Mode, Slots, Tuning};
-use crate::crypt::{Crypt, Encryption, Key, unlock};
 use crate::disk::Disk;
-use crate::error::{Context, Kind, Result};
-use crate::image::{self, Access, Client, Estate, Identity, Image, Opened};
-use crate::log::Sparse;
-use crate::qos::{Limits, Throttle};
-use crate::spec::Spec;
-use crate::stats::{Metered, Requests};
+use crate::disk::{ClientId, RecoveryState};
+use crate::layers::cache::{Cache, Mode, Slots, Tuning};
+use crate::layers::crypt::{Crypt, Encryption, Key, unlock};
+use crate::layers::qos::{Limits, Throttle};
+use crate::layers::stats::{Metered, Requests};
+use crate::rbd::format::{Settings, SettingsSource};
 use crate::store::Store;
-use crate::store::rbd::{Settings, SettingsSource};
+use crate::store::{self, Access, Identity, Image, Opened};
+use crate::support::error::{Context, Kind, Result};
+use crate::support::log::RateLimitedLog;
+use crate::support::spec::Spec;
 
 /// Nobody announces a change of a pool's options, or of the monitors'.
 const SETTINGS_PERIOD: Duration = Duration::from_secs(30);
@@ -57,7 +60,7 @@ pub struct Stack {
     /// Which image it is.
     pub identity: Identity,
     /// Who we are to the store.
-    pub client: Client,
+    pub client: ClientId,
     /// The cache.
     pub cache: Rc<Cache>,
     /// What clients see.
@@ -79,7 +82,7 @@ impl Stack {
     ) -> Result<Self> {
         let exclusive = access.exclusive;
         let Opened { image, identity, client, events, settings } =
-            image::open(&config.store, &config.spec, access).await?;
+            store::open(&config.store, &config.spec, access).await?;
         let cache = async {
             let mut tuning = settings.as_ref().map_or(Ok(Tuning::default()), |(settings, _)| tuning::of(settings))?;
             tuning.bytes = config.cache_bytes.unwrap_or(tuning.bytes);
@@ -89,7 +92,7 @@ impl Stack {
             let slots = slots(&mut tuning)?;
             let cache = Cache::start(image.clone(), events, tuning, slots);
             memory::fit(&image, &cache);
-            if exclusive { image.claim().await.map(|()| cache) } else { Ok(cache) }
+            if exclusive { image.acquire_lock().await.map(|()| cache) } else { Ok(cache) }
         };
         match cache.await.context(|| format!("cannot open {}", config.spec)) {
             Ok(cache) => Ok(Self {
@@ -120,7 +123,7 @@ impl Stack {
         }
         if let Some((settings, source)) = self.settings.take() {
             let throttle = Rc::new(Throttle::new(self.top));
-            throttle.set(Limits::of(&settings));
+            throttle.set(Limits::of(|option| settings.get(option)));
             let follower = spawn_local(follow_limits(self.image.clone(), source, throttle.clone()));
             (self.top, self.throttle) = (throttle.clone(), Some((throttle, follower)));
         }
@@ -141,7 +144,7 @@ impl Stack {
     }
 
     /// What ends the QoS limits for good. A server that takes no more requests must not wait for minutes with the last.
-    pub fn limit_lifter(&self) -> impl FnOnce() + use<> {
+    pub fn qos_remover(&self) -> impl FnOnce() + use<> {
         let throttle = self.throttle.as_ref().map(|(throttle, follower)| (throttle.clone(), follower.abort_handle()));
         move || {
             if let Some((throttle, follower)) = throttle {
@@ -152,21 +155,21 @@ impl Stack {
     }
 
     /// Takes the lock, and from now on keeps it from other writers. The last server may have left it to us.
-    pub async fn keep_lock(&self, estate: Estate) -> Result<()> {
-        self.image.keep_lock(estate).await.context(|| "cannot have the image exclusively")
+    pub async fn keep_lock(&self, recovery: RecoveryState) -> Result<()> {
+        self.image.keep_lock(recovery).await.context(|| "cannot have the image exclusively")
     }
 
     /// Whether a server with our rights could take our place if we died.
-    pub async fn can_be_succeeded(&self) -> Result<bool> {
-        self.image.can_be_succeeded().await
+    pub async fn can_blocklist(&self) -> Result<bool> {
+        self.image.can_blocklist().await
     }
 
     /// As `close`, but a lock that is kept from other writers stays, for the next server to inherit. It says whether so.
-    pub async fn make_way(self) -> Result<bool> {
+    pub async fn hand_over(self) -> Result<bool> {
         if !self.image.keeps_lock() {
             return self.close().await.map(|()| false);
         }
-        self.limit_lifter()();
+        self.qos_remover()();
         self.cache.close().await.map(|()| true)
     }
 
@@ -174,7 +177,7 @@ impl Stack {
     ///
     /// In that case the lock is kept, since writes may be in flight: its next owner then blocklists us first.
     pub async fn close(self) -> Result<()> {
-        self.limit_lifter()();
+        self.qos_remover()();
         self.cache.close().await?;
         match self.image.close().await {
             Err(error) if error.kind() == Kind::Fenced => self.cache.fence(&error),
@@ -186,13 +189,13 @@ impl Stack {
 }
 
 async fn follow_limits(image: Rc<Image>, source: SettingsSource, throttle: Rc<Throttle>) {
-    let complaints = Sparse::default();
+    let warnings = RateLimitedLog::default();
     loop {
         let _ = timeout(SETTINGS_PERIOD, image.refreshed()).await;
         match source.read().await {
             Err(error) if error.kind() == Kind::Fenced => return,
-            Ok(settings) => throttle.set(Limits::of(&settings)),
-            Err(error) => complaints.warn(format_args!("cannot read the QoS limits: {error}")),
+            Ok(settings) => throttle.set(Limits::of(|option| settings.get(option))),
+            Err(error) => warnings.warn(format_args!("cannot read the QoS limits: {error}")),
         }
     }
 }

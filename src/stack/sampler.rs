@@ -4,8 +4,8 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use super::Stack;
-use crate::spec::Spec;
-use crate::stats::Sample;
+use crate::layers::stats::Sample;
+use crate::support::spec::Spec;
 
 impl Stack {
     /// What takes samples from now on, also while the stack is closing. It does not keep a key in memory.

@@ -3,11 +3,11 @@
 use std::ffi::CStr;
 use std::time::Duration;
 
-use crate::cache::{Mode, Tuning};
-use crate::error::{Result, bail};
-use crate::limits::{CACHE_BYTES_MAX, CACHE_BYTES_MIN, MIB};
-use crate::spec::parse_size;
-use crate::store::rbd::Settings;
+use crate::layers::cache::{Mode, Tuning};
+use crate::rbd::format::Settings;
+use crate::support::error::{Result, bail};
+use crate::support::limits::{CACHE_BYTES_MAX, CACHE_BYTES_MIN, MIB};
+use crate::support::spec::parse_size;
 
 /// Ceph's built-in values. They suit librbd's cache, so they count as not set.
 const CEPH_CACHE_BYTES: u64 = 32 * MIB;

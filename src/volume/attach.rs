@@ -8,14 +8,14 @@ use serde::{Deserialize, Serialize};
 
 use super::krbd::Krbd;
 use super::{Node, Volume};
-use crate::error::{Context, Result, bail};
-use crate::image::Sighting;
-use crate::kernel::{self, BLOCK_BYTES, Device, process};
-use crate::log;
-use crate::mapping::{self, Request, Target};
-use crate::spec::Spec;
+use crate::mapping::{self, MapRequest, Target};
+use crate::nbd::kernel::{self, BLOCK_BYTES, Device, process};
 use crate::stack::{Config, event_loop};
-use crate::system::wait_until;
+use crate::store::FoundImage;
+use crate::support::error::{Context, Result, bail};
+use crate::support::log;
+use crate::support::spec::Spec;
+use crate::support::system::wait_until;
 
 /// The in-tree plugin's backoff: ten looks, with pauses that start at a second and grow by this factor.
 const LOOKS: i32 = 10;
@@ -39,7 +39,7 @@ pub struct Attach {
     /// The image, and its cache if we map it.
     pub config: Config,
     /// Where we log if we map it.
-    pub log: log::Target,
+    pub log: log::Destination,
 }
 
 /// One mapping of either kind.
@@ -73,7 +73,7 @@ impl Attachment {
     }
 
     /// The mappings that this node has of the image.
-    pub fn find(node: &Node, volume: &Volume, image: &Sighting) -> Result<Vec<Self>> {
+    pub fn find(node: &Node, volume: &Volume, image: &FoundImage) -> Result<Vec<Self>> {
         let Volume { spec, store, .. } = volume;
         let mut found: Vec<Self> = Krbd::find(spec, &image.identity)?.into_iter().map(Self::Krbd).collect();
         for mapping in node.host.mappings()? {
@@ -101,7 +101,7 @@ impl Attachment {
         if let (false, Some(krbd)) = (use_nbd_driver(driver, try_krbd, node.note)?, krbd) {
             return Ok(Self::Krbd(krbd));
         }
-        let request = Request::plain(config.clone(), node.host.state.clone(), log.clone());
+        let request = MapRequest::plain(config.clone(), node.host.state.clone(), log.clone());
         mapping::map_on_behalf(&request).map(|device| Self::of(device, true))
     }
 
@@ -153,7 +153,7 @@ pub(super) fn backoff() -> impl Iterator<Item = Duration> {
 pub(super) fn wait_until_unused(
     node: &Node,
     spec: &Spec,
-    image: &Sighting,
+    image: &FoundImage,
     own: usize,
     pauses: impl IntoIterator<Item = Duration>,
 ) -> Result<()> {

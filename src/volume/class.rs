@@ -4,9 +4,9 @@ use super::Flavor;
 use super::manifest::{Field, Manifests};
 use super::secret::Secret;
 use super::source::{monitors, user};
-use crate::error::Result;
+use crate::store::Features;
 use crate::store::Store;
-use crate::store::rbd::Features;
+use crate::support::error::Result;
 
 pub const PROVISIONER: &str = "kubernetes.io/rbd";
 const PARAMETERS: [&str; 12] = [

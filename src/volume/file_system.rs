@@ -6,9 +6,9 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::process::Command;
 
-use crate::error::{Context, Kind, Result, bail};
-use crate::limits::MIB;
-use crate::system::tool;
+use crate::support::error::{Context, Kind, Result, bail};
+use crate::support::limits::MIB;
+use crate::support::system::tool;
 
 /// A device is blank only if this much at each end is zeros: blkid does not know a database's raw data.
 const BLANK_BYTES: u64 = 4 * MIB;

@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::attach::Attachment;
-use crate::error::{Context, Kind, Result};
 use crate::mapping::{StateDir, advise};
-use crate::spec::Spec;
-use crate::system::versioned;
+use crate::support::error::{Context, Kind, Result};
+use crate::support::spec::Spec;
+use crate::support::system::versioned;
 
 const FORMAT: u32 = 1;
 const LEDGERS: &str = "volumes";

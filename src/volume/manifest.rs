@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::error::{Context, Error, Kind, Result, bail};
-use crate::limits::MANIFEST_BYTES_MAX;
-use crate::system::{read_input, redact_words};
+use crate::support::error::{Context, Error, Kind, Result, bail};
+use crate::support::limits::MANIFEST_BYTES_MAX;
+use crate::support::system::{read_input, redact_words};
 
 /// The objects in some files. They may hold keys, so this has no `Debug`.
 pub struct Manifests {

@@ -10,12 +10,12 @@ use serde::Deserialize;
 use super::attach::{Attach, Attachment, backoff, wait_until_unused};
 use super::ledger::{Entry, Ledger};
 use super::{Node, Volume, file_system, ownership, replay};
-use crate::error::{Context, Error, Kind, Result, bail};
-use crate::image::Sighting;
-use crate::kernel;
 use crate::mapping::advise;
+use crate::nbd::kernel;
 use crate::stack::event_loop;
-use crate::system::tool;
+use crate::store::FoundImage;
+use crate::support::error::{Context, Error, Kind, Result, bail};
+use crate::support::system::tool;
 
 const WITHOUT_REPLAY: &str = "`-o norecovery` mounts it without the changes in the journal";
 
@@ -61,7 +61,7 @@ fn unmount(place: &Path) -> Result<()> {
 /// Mounts a volume at `dir`, and gives its device. Doing it again changes nothing.
 pub fn mount(node: &Node, volume: &Volume, dir: &Path, group: Option<u32>, how: &Attach) -> Result<PathBuf> {
     kernel::require_privilege()?;
-    let image = event_loop(Sighting::of(&volume.store, &volume.spec))?;
+    let image = event_loop(FoundImage::of(&volume.store, &volume.spec))?;
     if let Some(wanted) = volume.fsid.as_ref().filter(|wanted| **wanted != image.identity.cluster) {
         bail!(
             Invalid,
@@ -103,7 +103,7 @@ struct Flow<'a> {
 
 impl Flow<'_> {
     /// *Attach*. Also says whether the mapping is new.
-    fn attach(&self, image: &Sighting, entry: Option<Entry>, how: &Attach) -> Result<(Entry, bool)> {
+    fn attach(&self, image: &FoundImage, entry: Option<Entry>, how: &Attach) -> Result<(Entry, bool)> {
         let Self { node, volume: Volume { spec, shared, .. }, .. } = self;
         let entry = entry.filter(|entry| entry.attachment.is_mapped());
         if let Some(other) = Mount::at(self.dir)? {
@@ -140,7 +140,7 @@ impl Flow<'_> {
     }
 
     /// *MountDevice*.
-    fn mount_device(&self, image: &Sighting, attachment: &Attachment, is_fresh: bool) -> Result<()> {
+    fn mount_device(&self, image: &FoundImage, attachment: &Attachment, is_fresh: bool) -> Result<()> {
         let Self { node, volume, ledger: Ledger { global, .. }, .. } = self;
         let (device, read_only) = (attachment.path(), volume.is_read_only());
         let check_type = |found: &str| match &volume.fs_type {
@@ -205,7 +205,7 @@ impl Flow<'_> {
     }
 
     /// A journal that another node is writing cannot be replayed.
-    fn check_unchanging(&self, image: &Sighting, attachment: &Attachment) -> Result<()> {
+    fn check_unchanging(&self, image: &FoundImage, attachment: &Attachment) -> Result<()> {
         // A read-only mapping of krbd's has no watch.
         let own = usize::from(matches!(attachment, Attachment::Nbd { .. }));
         if !self.volume.spec.is_snapshot() && event_loop(image.watchers())?.len() > own {

@@ -11,8 +11,8 @@ use nix::fcntl::{AtFlags, OFlag, openat};
 use nix::sys::stat::Mode;
 use nix::unistd::{Gid, fchownat};
 
-use crate::error::{Context, Kind, Result, bail};
-use crate::limits::FOLDER_DEPTH_MAX;
+use crate::support::error::{Context, Kind, Result, bail};
+use crate::support::limits::FOLDER_DEPTH_MAX;
 
 const FILE_BITS: u32 = 0o660;
 /// With set-group-id, so that new files belong to the group too.

@@ -8,11 +8,11 @@ use super::class::{Class, PROVISIONER, class_of, one_of};
 use super::manifest::{Field, Manifests};
 use super::quantity;
 use super::source::image_spec;
-use crate::error::{Context, Error, Kind, Result, bail};
-use crate::image::{self, Blueprint, Inspection, Sighting};
-use crate::limits::MIB;
-use crate::spec::{Spec, human_size};
 use crate::store::Store;
+use crate::store::{self, CreateOptions, FoundImage, Inspection};
+use crate::support::error::{Context, Error, Kind, Result, bail};
+use crate::support::limits::MIB;
+use crate::support::spec::{Spec, human_size};
 
 const CLAIM_FIELDS: [&str; 9] = [
     "accessModes",
@@ -65,7 +65,7 @@ pub async fn provision(manifests: &Manifests, base: &Store, flavor: &Flavor, not
     for plan in &plans {
         if let Err(error) = fulfil(plan).await {
             for Plan { store, spec, .. } in created {
-                image::remove_own(store, spec).await.unwrap_or_else(|error| note(&error.to_string()));
+                store::remove_own(store, spec).await.unwrap_or_else(|error| note(&error.to_string()));
             }
             return Err(error);
         }
@@ -149,7 +149,7 @@ impl<'a> Plan<'a> {
     async fn create(&self) -> Result<bool> {
         let Self { store, spec, .. } = self;
         let (size, features) = (self.mebibytes * MIB, store.directory().is_none().then_some(self.class.features));
-        let created = image::create(store, spec, Blueprint { size, features, ..Blueprint::default() }).await;
+        let created = store::create(store, spec, CreateOptions { size, features, ..CreateOptions::default() }).await;
         Ok(created.unless(Kind::Exists)?.is_some())
     }
 
@@ -227,7 +227,7 @@ impl<'a> Plan<'a> {
             Flavor::Csi { driver, cluster_id } => {
                 let cluster_id = match cluster_id {
                     Some(id) => id.clone(),
-                    None => Sighting::of(&self.store, &self.spec).await?.identity.cluster,
+                    None => FoundImage::of(&self.store, &self.spec).await?.identity.cluster,
                 };
                 // ceph-csi does not delete the image of a static volume.
                 spec["persistentVolumeReclaimPolicy"] = "Retain".into();

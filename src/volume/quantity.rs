@@ -1,6 +1,6 @@
 //! Sizes as Kubernetes writes them. Unlike Ceph's, `10G` is decimal here.
 
-use crate::limits::{IMAGE_BYTES_MAX, MIB};
+use crate::support::limits::{IMAGE_BYTES_MAX, MIB};
 
 /// A quantity of bytes, rounded up to whole MiB. `None` if it is no quantity, is zero, or is more than an image holds.
 pub fn mebibytes(text: &str) -> Option<u64> {

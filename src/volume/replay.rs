@@ -13,10 +13,10 @@ use nix::errno::Errno;
 use nix::mount::MsFlags;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
-use crate::error::{Context, Result, bail};
-use crate::kernel;
-use crate::limits::REPLAY_BYTES_MAX;
-use crate::system::{tool, wait_until};
+use crate::nbd::kernel;
+use crate::support::error::{Context, Result, bail};
+use crate::support::limits::REPLAY_BYTES_MAX;
+use crate::support::system::{tool, wait_until};
 
 const NAME_PREFIX: &str = "nbd-replay-";
 const CHUNK_SECTORS: u64 = 8;

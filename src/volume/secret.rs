@@ -4,8 +4,8 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
 use super::manifest::{Field, Manifests};
-use crate::error::Result;
-use crate::store::rados::bare_key;
+use crate::rados::bare_key;
+use crate::support::error::Result;
 
 pub struct Secret<'a>(Field<'a>);
 

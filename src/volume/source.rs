@@ -5,9 +5,9 @@ use serde_json::Value;
 use super::CSI_DRIVER;
 use super::manifest::{Field, Manifests};
 use super::secret::Secret;
-use crate::error::{Result, bail};
-use crate::spec::Spec;
 use crate::store::Store;
+use crate::support::error::{Result, bail};
+use crate::support::spec::Spec;
 
 /// An image, and how its file system is to be used. It may hold a key, so it has no `Debug`.
 pub struct Volume {

@@ -6,8 +6,8 @@ use prometheus::TextEncoder;
 use prometheus::proto::{Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType};
 
 use super::survey::Sighting;
-use crate::error::{Error, Kind, Result};
-use crate::meter::Tally;
+use crate::support::error::{Error, Kind, Result};
+use crate::support::meter::Tally;
 
 /// The histograms' bounds are these powers of two, in microseconds: from 16 µs to 34 s.
 const BOUNDS: std::ops::RangeInclusive<u32> = 4..=25;

@@ -14,10 +14,10 @@ use clap::{Args, ValueEnum};
 use self::report::Report;
 use self::survey::{Sighting, Survey};
 use super::state::StateArgs;
-use super::store::StoreArgs;
+use super::store_args::StoreArgs;
 use super::values::interval;
 use super::{note, output, print};
-use crate::error::{Result, bail};
+use crate::support::error::{Result, bail};
 
 #[derive(Args)]
 pub struct StatsArgs {

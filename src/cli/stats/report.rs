@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::survey::Sighting;
+use crate::layers::stats::Sample;
 use crate::mapping::Restarts;
-use crate::meter::{Tally, Wait};
-use crate::stats::Sample;
+use crate::support::meter::{Tally, Wait};
 
 #[derive(Serialize)]
 pub struct Report {

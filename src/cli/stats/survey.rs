@@ -4,12 +4,12 @@ use std::thread;
 
 use crate::cli::state::StateArgs;
 use crate::cli::values::device_named;
-use crate::error::{Result, bail};
-use crate::kernel::Device;
+use crate::layers::stats::{Exports, Sample};
 use crate::mapping::{Host, Restarts};
-use crate::spec::Spec;
-use crate::stats::{Exports, Sample};
+use crate::nbd::kernel::Device;
 use crate::store::Store;
+use crate::support::error::{Result, bail};
+use crate::support::spec::Spec;
 
 /// One mapping or export at one time.
 pub struct Sighting {

@@ -6,8 +6,8 @@ use indicatif::{HumanCount, HumanDuration};
 
 use super::report::{Cache, Rates, Report};
 use crate::cli::output::{columns, figure};
-use crate::limits::MIB;
-use crate::spec::human_size;
+use crate::support::limits::MIB;
+use crate::support::spec::human_size;
 
 /// These come first, and are shown even if there has been none.
 const USUAL: [&str; 3] = ["read", "write", "flush"];

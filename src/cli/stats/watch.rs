@@ -8,8 +8,8 @@ use console::{Term, truncate_str};
 use super::report::Report;
 use super::table;
 use crate::cli::output::{columns, figure};
-use crate::error::Result;
-use crate::limits::MIB;
+use crate::support::error::Result;
+use crate::support::limits::MIB;
 
 const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 const POINTS: usize = 48;

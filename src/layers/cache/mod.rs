@@ -1,0 +1,316 @@
+//! The write-back cache: a [`Disk`] over a [`Disk`].
+//!
+//! One thread owns all of it. The structures (`dirty`, `clean`, `ahead`, `warmth`, `pace`, `rhythm`) are plain code
+//! that never waits. The paths (`read`, `write`, `writeback`, `events`) wait, and never hold the state across an
+//! `await`.
+
+mod ahead;
+mod batch;
+mod clean;
+mod dirty;
+mod events;
+mod frames;
+mod leftovers;
+mod mapped;
+mod memory;
+mod pace;
+mod page;
+mod policy;
+pub mod probe;
+mod read;
+mod rhythm;
+mod room;
+mod slots;
+mod status;
+#[cfg(test)]
+mod tests;
+mod warmth;
+mod write;
+mod writeback;
+
+use std::cell::{RefCell, RefMut};
+use std::ops::Range;
+use std::rc::Rc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use tokio::sync::{Mutex, Notify, mpsc, oneshot};
+use tokio::task::spawn_local;
+
+pub use leftovers::DirtyFileReader;
+pub use policy::{Mode, Tuning};
+pub use slots::Slots;
+pub use status::Status;
+
+use self::ahead::Ahead;
+use self::clean::Clean;
+use self::dirty::Dirty;
+use self::pace::Pace;
+use self::page::PAGE_BYTES;
+use self::policy::Policy;
+use self::rhythm::Rhythm;
+use self::warmth::Warmth;
+use self::writeback::Traffic;
+use crate::disk::RangeLock;
+use crate::disk::{Clear, Disk, Durability, EventReceiver, Extent, Geometry, Run, Sharing, overlap};
+use crate::support::error::{Context, Error, Kind, Result};
+use crate::support::limits::MIB;
+use crate::support::log::RateLimitedLog;
+use crate::support::spec::human_size;
+
+/// The most that one batch holds.
+const SPAN_BYTES_MAX: u64 = 4 * MIB;
+
+/// A change of size. It is dropped once it has been acted on.
+pub type ResizeAck = oneshot::Sender<()>;
+
+/// The cache of one image, shared by all its connections.
+pub struct Cache {
+    disk: Rc<dyn Disk>,
+    tuning: Tuning,
+    state: RefCell<State>,
+    /// A change has its turn until it is staged or committed.
+    turns: RangeLock,
+    /// Writes take room one at a time, in the order of their arrival.
+    staging: Mutex<()>,
+    /// Fires when something that a request may wait for has happened.
+    progress: Notify,
+    /// Fires when there may be something to write back.
+    work: Notify,
+    /// Fires when we are fenced.
+    fencing: Notify,
+    resizes: RefCell<Option<mpsc::UnboundedSender<ResizeAck>>>,
+    warnings: RateLimitedLog,
+}
+
+struct State {
+    dirty: Dirty,
+    clean: Clean,
+    ahead: Ahead,
+    warmth: Warmth,
+    pace: Pace,
+    rhythm: Rhythm,
+    traffic: Traffic,
+    policy: Policy,
+    sharing: Sharing,
+    /// Pages that dirty and clean data share.
+    pages: u64,
+    /// How many of them are left to large payloads, and the most that those have needed lately.
+    ceded: u64,
+    ceded_lately: u64,
+    /// Large payloads have waited in vain for a batch numbered below this.
+    stuck_before: u64,
+    dirty_age_max: Duration,
+    /// Whether changes are admitted.
+    open: bool,
+    /// Every write waits for the store, whatever the policy.
+    is_writethrough_forced: bool,
+    /// A drain is under way.
+    draining: bool,
+    /// Changes that were admitted, and are neither wholly staged nor committed yet.
+    admitted: usize,
+    /// Those among them that take data around the cache.
+    direct_writes: usize,
+    /// One of them is waiting for dirty pages to be stored.
+    awaits_room: bool,
+    /// Flushes, or one that is foreseen, have asked for all batches numbered below this.
+    flushed_before: u64,
+    /// How many write-backs have failed, and the latest cause.
+    failures: Option<(u64, Error)>,
+    fenced: Option<Error>,
+    closed: bool,
+    /// Of reads.
+    hits: u64,
+    misses: u64,
+}
+
+impl State {
+    /// Drops all copies of what the store held in `range`, also those that are still on their way here.
+    fn forget(&mut self, range: &Range<u64>) {
+        self.clean.forget(range);
+        self.ahead.forget(|chunk| overlap(chunk, range).is_some());
+    }
+
+    fn failure_count(&self) -> u64 {
+        self.failures.as_ref().map_or(0, |(count, _)| *count)
+    }
+
+    fn check(&self) -> Result<()> {
+        self.fenced.clone().map_or(Ok(()), Err)
+    }
+}
+
+impl Cache {
+    /// Puts a cache over `disk`. It admits writes once `events` tells it to resume.
+    pub fn start(disk: Rc<dyn Disk>, events: EventReceiver, tuning: Tuning, slots: Slots) -> Rc<Self> {
+        let Tuning { bytes, dirty_bytes_max, dirty_age_max, .. } = tuning;
+        let geometry = disk.geometry();
+        let ahead = Ahead::new(bytes);
+        // A sixteenth is left for the copies of reads in flight, and for the indexes.
+        let pages = (bytes - bytes / 16 - ahead.capacity_bytes()) / PAGE_BYTES;
+        let span_bytes = geometry.batch_bytes.clamp(PAGE_BYTES, SPAN_BYTES_MAX);
+        let mut state = State {
+            pace: Pace::new(slots.ceiling().min(dirty_bytes_max / PAGE_BYTES).max(1)),
+            dirty: Dirty::new(slots, span_bytes),
+            clean: Clean::new(),
+            rhythm: Rhythm::default(),
+            traffic: Traffic::default(),
+            policy: Policy::new(tuning, Sharing::Yielded),
+            sharing: Sharing::Yielded,
+            pages,
+            ceded: 0,
+            ceded_lately: 0,
+            stuck_before: 0,
+            ahead,
+            warmth: Warmth::new(pages, span_bytes),
+            dirty_age_max,
+            open: false,
+            is_writethrough_forced: false,
+            draining: false,
+            admitted: 0,
+            direct_writes: 0,
+            awaits_room: false,
+            flushed_before: 0,
+            failures: None,
+            fenced: None,
+            closed: false,
+            hits: 0,
+            misses: 0,
+        };
+        state.rebalance();
+        let cache = Rc::new(Self {
+            disk,
+            tuning,
+            state: RefCell::new(state),
+            turns: RangeLock::default(),
+            staging: Mutex::new(()),
+            progress: Notify::new(),
+            work: Notify::new(),
+            fencing: Notify::new(),
+            resizes: RefCell::new(None),
+            warnings: RateLimitedLog::default(),
+        });
+        spawn_local(cache.clone().write_back());
+        spawn_local(cache.clone().follow(events));
+        cache
+    }
+
+    /// The changes of the disk's size from now on. There can be one follower.
+    pub fn resizes(&self) -> mpsc::UnboundedReceiver<ResizeAck> {
+        let (sender, resizes) = mpsc::unbounded_channel();
+        self.resizes.replace(Some(sender));
+        resizes
+    }
+
+    /// While this is on no write is answered before it is stored, so one flush leaves nothing to hand over.
+    pub fn force_writethrough(&self, on: bool) {
+        self.state().is_writethrough_forced = on;
+    }
+
+    /// Why all I/O fails for good, once it does.
+    pub async fn fenced(&self) -> Error {
+        loop {
+            if let Some(error) = &self.state().fenced {
+                return error.clone();
+            }
+            self.fencing.notified().await;
+        }
+    }
+
+    /// Writes everything back and stops. No request may be running. An error means that answered writes are lost.
+    pub async fn close(&self) -> Result<()> {
+        let drained = self.drain().await;
+        let mut state = self.state();
+        state.closed = true;
+        self.work.notify_one();
+        match drained {
+            Err(error) if error.kind() == Kind::Fenced && state.dirty.is_empty() => Ok(()),
+            result if state.dirty.is_empty() => result,
+            result => result.context(|| {
+                let bytes: usize = state.dirty.runs(&(0..u64::MAX)).map(|(_, data)| data.len()).sum();
+                format!("{} of writes did not reach the store", human_size(bytes as u64))
+            }),
+        }
+    }
+
+    fn state(&self) -> RefMut<'_, State> {
+        self.state.borrow_mut()
+    }
+
+    /// Waits until `done`. It gives up if a write-back fails meanwhile, since `done` may then never come.
+    async fn wait(&self, done: impl Fn(&State) -> bool) -> Result<()> {
+        let failures = self.state().failure_count();
+        loop {
+            {
+                let state = self.state();
+                state.check()?;
+                match &state.failures {
+                    _ if done(&state) => return Ok(()),
+                    Some((count, error)) if *count != failures => return Err(error.clone()),
+                    _ => {}
+                }
+            }
+            self.progress.notified().await;
+        }
+    }
+
+    /// Passes on a result from the disk below, and makes a fence last.
+    fn vet<T>(&self, result: Result<T>) -> Result<T> {
+        result.inspect_err(|error| match error.kind() {
+            Kind::Fenced => self.fence(error),
+            _ => self.warnings.warn(error),
+        })
+    }
+
+    /// Fails all I/O from now on.
+    pub fn fence(&self, error: &Error) {
+        let mut state = self.state();
+        if state.fenced.is_none() {
+            tracing::error!("all I/O fails from now on: {error}");
+            state.fenced = Some(error.clone());
+            state.dirty.fail_all_waiters(error);
+            self.fencing.notify_waiters();
+            self.progress.notify_waiters();
+        }
+    }
+}
+
+#[async_trait(?Send)]
+impl Disk for Cache {
+    fn geometry(&self) -> Geometry {
+        self.disk.geometry()
+    }
+
+    async fn read(&self, range: Range<u64>) -> Result<Bytes> {
+        self.read_range(range).await
+    }
+
+    async fn write(&self, extents: Vec<Extent>, durability: Durability) -> Result<()> {
+        for extent in extents {
+            self.write_extent(extent, durability).await?;
+        }
+        Ok(())
+    }
+
+    async fn clear(&self, range: Range<u64>, how: Clear, durability: Durability) -> Result<()> {
+        self.clear_below(&range, self.disk.clear(range.clone(), how, durability)).await
+    }
+
+    async fn flush(&self) -> Result<()> {
+        self.state().rhythm.flush();
+        self.flush_answered().await
+    }
+
+    async fn allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {
+        self.allocation_with_dirty(range).await
+    }
+
+    async fn prefetch(&self, range: Range<u64>) -> Result<()> {
+        self.load(range).await
+    }
+
+    async fn acquire_lock(&self) -> Result<()> {
+        if self.state().open { Ok(()) } else { self.vet(self.disk.acquire_lock().await) }
+    }
+}

@@ -1,0 +1,212 @@
+//! The write path: admission, staging, and changes that go around the cache.
+
+use std::ops::Range;
+
+use tokio::task::coop::unconstrained;
+
+use super::batch::{Answer, Landing};
+use super::page::{PAGE_BYTES, SECTOR_BYTES};
+use super::policy::Writes;
+use super::{Cache, State};
+use crate::disk::RangeGuard;
+use crate::disk::{Durability, Extent, blocks};
+use crate::support::concurrent::finish_all;
+use crate::support::error::{Result, bail};
+use crate::support::limits::KIB;
+
+/// A write that must wait for the store anyway, and fills an eighth of a span, gains less from a batch than its copy
+/// costs. It must also be this long.
+const DIRECT_BYTES_MIN: u64 = 16 * KIB;
+
+/// A change's turn, until it has been staged or committed.
+struct Ticket<'a> {
+    cache: &'a Cache,
+    _turn: RangeGuard<'a>,
+    range: Range<u64>,
+    /// A drain waits for it.
+    admitted: bool,
+}
+
+impl<'a> Ticket<'a> {
+    async fn take(cache: &'a Cache, range: &Range<u64>) -> Result<Self> {
+        let _turn = cache.turns.take(range).await;
+        cache.state().check()?;
+        Ok(Self { cache, _turn, range: range.clone(), admitted: false })
+    }
+
+    /// Waits until the disk may be changed. A change with no data may join a drain, which could be waiting for space.
+    async fn admit(&mut self, has_data: bool) -> Result<()> {
+        let cache = self.cache;
+        let needs_space = |state: &State| !state.dirty.is_empty() || state.direct_writes > 0;
+        let may_pass = |state: &State| state.open || (!has_data && state.draining && needs_space(state));
+        while !may_pass(&cache.state()) {
+            cache.vet(cache.disk.acquire_lock().await)?;
+            if !cache.state().open {
+                tokio::task::yield_now().await;
+            }
+            cache.state().check()?;
+        }
+        if self.range.end > cache.disk.geometry().size {
+            bail!(NoSpace, "the image has shrunk");
+        }
+        cache.state().admitted += 1;
+        self.admitted = true;
+        Ok(())
+    }
+}
+
+impl Drop for Ticket<'_> {
+    fn drop(&mut self) {
+        self.cache.state().admitted -= usize::from(self.admitted);
+        self.cache.progress.notify_waiters();
+    }
+}
+
+impl State {
+    fn writes_through(&self) -> bool {
+        self.is_writethrough_forced || self.policy.writes == Writes::Through
+    }
+
+    /// How many slots there are for dirty pages, however fast the store is.
+    fn dirty_capacity(&self) -> u64 {
+        self.dirty_room().min(self.dirty.slots.ceiling()).min(self.pace.pages_max())
+    }
+
+    /// A smaller write that finds no room has found the cache crowded, so room is being made.
+    fn is_too_large(&self, pages: u64) -> bool {
+        pages > self.dirty_capacity() / 2
+    }
+
+    fn has_room_for(&self, pages: u64) -> bool {
+        let used = self.dirty.slots.used();
+        used < self.dirty_limit() && used + pages <= self.dirty_capacity()
+    }
+}
+
+impl Cache {
+    pub(super) async fn write_extent(&self, extent: Extent, durability: Durability) -> Result<()> {
+        let range = extent.range();
+        let must_wait = || durability == Durability::Now || self.state().writes_through();
+        let is_aligned = range.start.is_multiple_of(SECTOR_BYTES) && range.end.is_multiple_of(SECTOR_BYTES);
+        let is_large = range.end - range.start >= DIRECT_BYTES_MIN.max(self.state().dirty.span_bytes / 8);
+        let mut ticket = Ticket::take(self, &range).await?;
+        let may_stage = is_aligned && !(is_large && must_wait());
+        let staged = if may_stage { self.stage(&mut ticket, &extent, must_wait).await? } else { None };
+        let Some(landings) = staged else {
+            return self.commit(ticket, Some(&extent.data), self.disk.write(vec![extent.clone()], durability)).await;
+        };
+        drop((ticket, extent));
+        if self.state().rhythm.write() {
+            self.send_answered();
+        }
+        // No part of it may be left to send once it has failed.
+        finish_all(landings.into_iter().map(async |landing| landing.await.expect("a batch answers its waiters")))
+            .await?;
+        match durability {
+            Durability::Now => self.vet(self.disk.flush().await),
+            Durability::OnFlush => Ok(()),
+        }
+    }
+
+    /// Puts all of a write in dirty pages, or none of it, so that one that fails leaves nothing behind. Gives what to
+    /// wait for before answering it, or `None` if it must go around the cache.
+    async fn stage(
+        &self,
+        ticket: &mut Ticket<'_>,
+        extent: &Extent,
+        must_wait: impl Fn() -> bool,
+    ) -> Result<Option<Vec<Landing>>> {
+        // A forced yield here would let a later write take this one's place in the queue.
+        let _turn = unconstrained(self.staging.lock()).await;
+        ticket.admit(true).await?;
+        let pages = blocks(&ticket.range, PAGE_BYTES).count() as u64;
+        loop {
+            self.state().awaits_room = true;
+            let waited = self.wait(|state| state.is_too_large(pages) || state.has_room_for(pages)).await;
+            self.state().awaits_room = false;
+            waited?;
+            if !self.disk.has_lease() {
+                self.vet(self.disk.wait_for_lease().await)?;
+                continue;
+            }
+            let answer = if must_wait() { Answer::OnLanding } else { Answer::Early };
+            let mut state = self.state();
+            if state.is_too_large(pages) || !state.dirty.accepts(&ticket.range, answer) {
+                return Ok(None);
+            }
+            if state.dirty.slots.reserve(pages) {
+                let landings = state.dirty.stage(extent, answer);
+                state.rebalance();
+                self.work.notify_one();
+                return Ok(Some(landings));
+            }
+            self.work.notify_one();
+        }
+    }
+
+    /// Runs `clear`, which puts zeros in `range` of the disk below, in order with the dirty pages there.
+    pub(super) async fn clear_below(&self, range: &Range<u64>, clear: impl Future<Output = Result<()>>) -> Result<()> {
+        self.commit(Ticket::take(self, range).await?, None, clear).await
+    }
+
+    /// Runs `commit`, which puts `data` or zeros in the ticket's range of the disk below.
+    async fn commit(
+        &self,
+        mut ticket: Ticket<'_>,
+        data: Option<&[u8]>,
+        commit: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
+        if !ticket.admitted {
+            ticket.admit(data.is_some()).await?;
+        }
+        let range = &ticket.range;
+        self.state().dirty.hold(range);
+        self.state().direct_writes += usize::from(data.is_some());
+        let result = match self.wait(|state| !state.dirty.is_sealed(range)).await {
+            Ok(()) => self.vet(commit.await),
+            Err(error) => Err(error),
+        };
+        let mut state = self.state();
+        state.direct_writes -= usize::from(data.is_some());
+        if result.is_ok() {
+            state.dirty.supersede(range, data);
+        }
+        // Part of a failed change may have landed.
+        state.forget(range);
+        state.dirty.release(range);
+        drop(state);
+        self.work.notify_one();
+        result
+    }
+
+    /// Makes stable what has been answered so far. Later writes are not waited for, unless they share a batch.
+    pub(super) async fn flush_answered(&self) -> Result<()> {
+        self.land_answered().await?;
+        self.vet(self.disk.flush().await)
+    }
+
+    /// The same, but the disk below is not asked to flush.
+    pub(super) async fn land_answered(&self) -> Result<()> {
+        let barrier = self.send_answered();
+        self.wait(|state| state.dirty.has_landed(barrier)).await
+    }
+
+    /// Makes all batches due, and gives the number that they are below.
+    fn send_answered(&self) -> u64 {
+        let barrier = self.state().dirty.barrier();
+        self.state().flushed_before = barrier;
+        self.work.notify_one();
+        barrier
+    }
+
+    /// Stops admitting changes, and makes stable all that were admitted.
+    pub(super) async fn drain(&self) -> Result<()> {
+        self.state().open = false;
+        self.state().draining = true;
+        self.work.notify_one();
+        let drained = self.wait(|state| state.admitted == 0 && state.dirty.is_empty()).await;
+        self.state().draining = false;
+        drained?;
+        self.vet(self.disk.flush().await)
+    }
+}

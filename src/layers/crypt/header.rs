@@ -1,0 +1,216 @@
+//! From an image's LUKS header and a passphrase to its key.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use twox_hash::XxHash3_64;
+use zeroize::Zeroizing;
+
+use super::{Secret, cryptsetup};
+use crate::disk::{Disk, split};
+use crate::support::error::{Context, Result, bail};
+use crate::support::limits::MIB;
+use crate::support::system::off_loop;
+
+const MAGIC: &[u8] = b"LUKS\xba\xbe";
+/// librbd 18 and later mark a clone that has a key of its own so.
+const CLONE_MAGIC: &[u8] = b"RBDL\xba\xbe";
+/// Holds all of a LUKS1 header, and both copies of the largest LUKS2 metadata.
+const FRONT_BYTES: u64 = 8 * MIB;
+const HEADER_BYTES_MAX: u64 = 136 * MIB;
+/// Where LUKS1 has the digest of its key, and that digest's salt.
+const LUKS1_DIGEST: Range<usize> = 112..164;
+
+const FLATTEN: &str = "nbd uses one key for a whole chain, so flatten it first with librbd and all its passphrases";
+
+/// Which header the user expects.
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+pub enum Format {
+    /// Either
+    Luks,
+    /// LUKS1
+    Luks1,
+    /// LUKS2
+    Luks2,
+}
+
+/// All that it takes to use an encrypted image.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Key {
+    pub(super) bytes: Secret,
+    /// Where the data begins in the image.
+    pub(super) offset: u64,
+    pub(super) sector_bytes: u64,
+    /// The IV of the first sector.
+    pub(super) first_iv: u64,
+    /// Tells this key from others, and reveals nothing of it.
+    pub fingerprint: String,
+}
+
+/// What we need of LUKS2's metadata.
+#[derive(Deserialize)]
+struct Metadata {
+    keyslots: BTreeMap<String, KeySlot>,
+    segments: BTreeMap<String, Segment>,
+    digests: BTreeMap<String, Digest>,
+    config: Value,
+}
+
+#[derive(Deserialize)]
+struct KeySlot {
+    area: Area,
+}
+
+#[derive(Deserialize)]
+struct Area {
+    offset: String,
+    size: String,
+}
+
+#[derive(Deserialize)]
+struct Digest {
+    segments: Vec<String>,
+    digest: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Segment {
+    r#type: String,
+    size: String,
+    iv_tweak: String,
+    sector_size: u64,
+    integrity: Option<Value>,
+}
+
+struct Header {
+    /// cryptsetup may repair what it reads, so it gets a copy.
+    copy: Arc<File>,
+    format: Format,
+    sector_bytes: u64,
+    first_iv: u64,
+    key_slots_end: u64,
+    fingerprint: String,
+}
+
+fn number(text: &str) -> Result<u64> {
+    text.parse().or_else(|_| bail!(Invalid, "the LUKS header is damaged: {text:?} is not a number"))
+}
+
+async fn copy(disk: &dyn Disk, range: Range<u64>, file: &File) -> Result<()> {
+    for (_, part) in split(&(range.start..range.end.min(disk.geometry().size).max(range.start)), MIB) {
+        file.write_all_at(&disk.read(part.clone()).await?, part.start)?;
+    }
+    Ok(())
+}
+
+impl Header {
+    /// `None` if the disk does not begin with one.
+    async fn read(disk: &dyn Disk) -> Result<Option<Self>> {
+        let (file, mut start) = (File::from(memfd_create("luks-header", MFdFlags::empty())?), [0; 512]);
+        file.set_len(disk.geometry().size.max(start.len() as u64))?;
+        copy(disk, 0..FRONT_BYTES, &file).await?;
+        file.read_exact_at(&mut start, 0)?;
+        let fingerprint = |digest: &[u8]| format!("{:016x}", XxHash3_64::oneshot(digest));
+        let luks1 = Self {
+            copy: file.into(),
+            format: Format::Luks1,
+            sector_bytes: 512,
+            first_iv: 0,
+            key_slots_end: 0,
+            fingerprint: fingerprint(&start[LUKS1_DIGEST]),
+        };
+        match (&start[..6], &start[6..8]) {
+            (MAGIC, [0, 1]) => return Ok(Some(luks1)),
+            (MAGIC, _) => {}
+            (CLONE_MAGIC, _) => bail!(Unsupported, "it is a clone with a key or format of its own; {FLATTEN}"),
+            _ => return Ok(None),
+        }
+        let copy = luks1.copy.clone();
+        let json = off_loop(move || cryptsetup::metadata(&copy)).await?;
+        let Metadata { keyslots, segments, digests, config } =
+            serde_json::from_slice(&json).context(|| "cannot read the LUKS2 metadata")?;
+        let (Some((id, segment)), 1, None) = (segments.first_key_value(), segments.len(), config.get("requirements"))
+        else {
+            bail!(Unsupported, "it is being re-encrypted, or needs a LUKS2 feature that nbd lacks");
+        };
+        if segment.r#type != "crypt" || segment.integrity.is_some() || segment.size != "dynamic" {
+            bail!(Unsupported, "LUKS2 with integrity protection, hardware encryption or a fixed size is not supported");
+        }
+        let Some(digest) = digests.values().find(|digest| digest.segments.contains(id)) else {
+            bail!(Invalid, "the LUKS header is damaged: it has no digest of its key");
+        };
+        let mut key_slots_end = 0;
+        for KeySlot { area } in keyslots.values() {
+            key_slots_end = number(&area.offset)?.saturating_add(number(&area.size)?).max(key_slots_end);
+        }
+        Ok(Some(Self {
+            format: Format::Luks2,
+            sector_bytes: segment.sector_size,
+            first_iv: number(&segment.iv_tweak)?,
+            key_slots_end,
+            fingerprint: fingerprint(digest.digest.as_bytes()),
+            ..luks1
+        }))
+    }
+}
+
+/// Whether the disk begins as an encrypted one does.
+pub async fn has_header(disk: &dyn Disk) -> Result<bool> {
+    let magic = 0..MAGIC.len() as u64;
+    Ok(disk.geometry().size >= magic.end && [MAGIC, CLONE_MAGIC].contains(&&*disk.read(magic).await?))
+}
+
+/// Opens any key slot of `disk`. Its `ancestors` must have the same key.
+pub async fn unlock(disk: &dyn Disk, ancestors: &[Rc<dyn Disk>], format: Format, passphrase: Secret) -> Result<Key> {
+    let Some(header) = Header::read(disk).await? else {
+        bail!(Invalid, "it has no LUKS header; if it had one, `cryptsetup repair` on a plain mapping may restore it");
+    };
+    match (format, header.format) {
+        (Format::Luks1, Format::Luks2) => bail!(Invalid, "it is LUKS2; give --encryption-format luks2"),
+        (Format::Luks2, Format::Luks1) => bail!(Invalid, "it is LUKS1; give --encryption-format luks1"),
+        _ => {}
+    }
+    for ancestor in ancestors {
+        let theirs = Header::read(&**ancestor).await.context(|| "its parent")?;
+        if theirs.is_none_or(|theirs| theirs.fingerprint != header.fingerprint) {
+            bail!(Unsupported, "it is a clone whose parent has another key or format, or is not encrypted; {FLATTEN}");
+        }
+    }
+    copy(disk, FRONT_BYTES..header.key_slots_end.min(HEADER_BYTES_MAX), &header.copy).await?;
+    let Header { copy, sector_bytes, first_iv, fingerprint, .. } = header;
+    let cryptsetup::Opened { cipher, offset, key } = off_loop(move || open(&copy, &passphrase.0)).await?;
+    if cipher != "aes-xts-plain64" || ![32, 64].contains(&key.0.len()) {
+        bail!(
+            Unsupported,
+            "it uses {cipher} with {} key bits; only aes-xts-plain64 with 256 or 512 works",
+            key.0.len() * 8
+        );
+    }
+    // An offset of zero belongs to a header that is kept apart from its data, and the data would overwrite it.
+    if offset == 0 || offset >= disk.geometry().size || ![512, 1024, 2048, 4096].contains(&sector_bytes) {
+        bail!(Invalid, "it holds a LUKS header and no data; the data would begin at byte {offset}");
+    }
+    Ok(Key { bytes: key, offset, sector_bytes, first_iv, fingerprint })
+}
+
+fn open(header: &File, passphrase: &[u8]) -> Result<cryptsetup::Opened> {
+    if let Some(opened) = cryptsetup::open(header, passphrase)? {
+        return Ok(opened);
+    }
+    let (other, advice) = match passphrase.strip_suffix(b"\n") {
+        Some(line) => (line.strip_suffix(b"\r").unwrap_or(line).to_vec(), "without its last newline; remove that"),
+        None => ([passphrase, b"\n"].concat(), "with a newline at its end; add one"),
+    };
+    if let Ok(Some(_)) = cryptsetup::open(header, &Zeroizing::new(other)) {
+        bail!(Denied, "every byte of the passphrase file counts, and this one is right only {advice}");
+    }
+    bail!(Denied, "the passphrase is wrong: it opens no key slot; every byte of its file counts, also spaces and CRLF");
+}

@@ -1,0 +1,55 @@
+//! Passphrases and keys.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use zeroize::Zeroizing;
+
+use crate::support::error::{Context, Result, bail};
+use crate::support::limits::PASSPHRASE_BYTES_MAX;
+use crate::support::spec::human_size;
+
+/// Bytes that are wiped when they are dropped. They must never grow, since that leaves a copy behind.
+#[derive(Clone)]
+pub struct Secret(pub(super) Zeroizing<Vec<u8>>);
+
+impl Secret {
+    /// Every byte of the file counts, a last newline too.
+    pub fn from_file(path: &Path) -> Result<Self> {
+        let read = || {
+            let secret = Self::read(File::open(path)?, PASSPHRASE_BYTES_MAX + 1)?;
+            match secret.0.len() {
+                0 => bail!(Invalid, "it is empty"),
+                1..=PASSPHRASE_BYTES_MAX => Ok(secret),
+                _ => bail!(Invalid, "it is longer than {}", human_size(PASSPHRASE_BYTES_MAX as u64)),
+            }
+        };
+        read().context(|| format!("cannot use the passphrase file {}", path.display()))
+    }
+
+    /// Up to `most` bytes, with no buffer in between.
+    pub(super) fn read(mut source: impl Read, most: usize) -> io::Result<Self> {
+        let (mut bytes, mut length) = (Zeroizing::new(vec![0; most]), 0);
+        while let count @ 1.. = source.read(&mut bytes[length..])? {
+            length += count;
+        }
+        bytes.truncate(length);
+        Ok(Self(bytes))
+    }
+}
+
+impl Serialize for Secret {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&Zeroizing::new(BASE64_STANDARD.encode(&self.0)))
+    }
+}
+
+impl<'de> Deserialize<'de> for Secret {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let bytes = BASE64_STANDARD.decode(<&str>::deserialize(deserializer)?);
+        bytes.map(|bytes| Self(bytes.into())).map_err(|_| de::Error::custom("a secret is not in base64"))
+    }
+}

@@ -1,0 +1,117 @@
+//! Processes as the kernel shows them.
+
+use std::ffi::{CString, OsString};
+use std::fmt::Display;
+use std::fs::{self, File};
+use std::net::Shutdown;
+use std::ops::Range;
+use std::os::fd::RawFd;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use nix::unistd::{close, setsid};
+use rustix::io::ioctl_fionread;
+use rustix::mm::{MlockAllFlags, mlockall};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+
+use crate::support::error::{Context, Result, bail};
+
+/// The arguments of a process, given by its id or as `self`. There are none once it has ended.
+pub fn command_line(process: impl Display) -> Vec<OsString> {
+    let text = fs::read(format!("/proc/{process}/cmdline")).unwrap_or_default();
+    let words = text.strip_suffix(b"\0").into_iter().flat_map(|words| words.split(|byte| *byte == 0));
+    words.map(|word| OsString::from_vec(word.into())).collect()
+}
+
+/// Whether there is such a process, and it has not ended.
+pub fn is_alive(pid: u32) -> bool {
+    !command_line(pid).is_empty()
+}
+
+/// The ids of all processes that we can see.
+pub fn all() -> Result<Vec<u32>> {
+    numbers_in("/proc")
+}
+
+/// Whether a process that we can see, other than `except`, has this device open.
+pub fn any_has_open(node: &Path, except: Option<u32>) -> Result<bool> {
+    let has_it = |pid: u32| {
+        let descriptors = numbers_in(&format!("/proc/{pid}/fd")).unwrap_or_default();
+        descriptors
+            .iter()
+            .any(|number| fs::read_link(format!("/proc/{pid}/fd/{number}")).is_ok_and(|file| file == node))
+    };
+    Ok(all()?.into_iter().filter(|pid| Some(*pid) != except).any(has_it))
+}
+
+/// Shuts down those Unix sockets of a process in which a page or more of input is waiting. It needs Linux 5.6.
+pub fn shut_down_unread_sockets(pid: u32) -> Result<()> {
+    const UNREAD_BYTES_MIN: u64 = 4096;
+    let Some(id) = Pid::from_raw(pid as i32) else { bail!(Invalid, "{pid} is no process") };
+    let process = pidfd_open(id, PidfdFlags::empty()).map_err(std::io::Error::from)?;
+    for number in numbers_in(&format!("/proc/{pid}/fd"))? {
+        // Closing a copy of any other file could wait for its file system.
+        let is_socket = fs::read_link(format!("/proc/{pid}/fd/{number}"))
+            .is_ok_and(|file| file.as_os_str().as_encoded_bytes().starts_with(b"socket:"));
+        let copy = is_socket.then(|| pidfd_getfd(&process, number as RawFd, PidfdGetfdFlags::empty()));
+        if let Some(Ok(socket)) = copy.map(|copy| copy.map(UnixStream::from))
+            && socket.peer_addr().is_ok()
+            && ioctl_fionread(&socket).is_ok_and(|bytes| bytes >= UNREAD_BYTES_MIN)
+        {
+            socket.shutdown(Shutdown::Both)?;
+        }
+    }
+    Ok(())
+}
+
+fn numbers_in(folder: &str) -> Result<Vec<u32>> {
+    let entries = fs::read_dir(folder).context(|| folder)?;
+    Ok(entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect())
+}
+
+/// Cuts a process that has just started, and has opened nothing, loose from its caller: from the terminal, and from
+/// pipes and locks that would otherwise last as long as it does. It takes the name that its command line shows.
+pub fn become_daemon() -> Result<()> {
+    setsid()?;
+    let inherited = numbers_in("/proc/self/fd")?.into_iter().filter(|descriptor| *descriptor > 2);
+    // One of them was the listing's own.
+    for descriptor in inherited {
+        let _ = close(descriptor as RawFd);
+    }
+    let program = command_line("self").into_iter().next().unwrap_or_default();
+    let name = Path::new(&program).file_name().unwrap_or_default().as_encoded_bytes();
+    Ok(nix::sys::prctl::set_name(&CString::new(name).unwrap_or_default())?)
+}
+
+/// For a process that dirty pages wait for, and its later threads and children. Its allocations then neither start
+/// write-back nor are throttled behind its own device, and the OOM killer takes it last.
+pub fn shield_from_memory_pressure() -> Result<()> {
+    let score = fs::write("/proc/self/oom_score_adj", "-999").context(|| "cannot lower the OOM score");
+    let flusher = rustix::process::configure_io_flusher_behavior(true).map_err(std::io::Error::from);
+    flusher.context(|| "cannot set PR_SET_IO_FLUSHER (it needs Linux 5.6 and CAP_SYS_RESOURCE)").and(score)
+}
+
+/// Keeps the code that this process has used in memory. Among dirty pages it is all that reclaim could take, over and
+/// over, and those pages would wait for it.
+pub fn pin_code() -> Result<()> {
+    let pinned = mlockall(MlockAllFlags::CURRENT | MlockAllFlags::ONFAULT).map_err(std::io::Error::from);
+    pinned.context(|| "cannot lock the worker's code in memory (it needs CAP_IPC_LOCK)")
+}
+
+/// Overwrites these bytes of `/proc/self/cmdline`, which every user can read, with `x`.
+pub fn blank_command_line(bytes: Range<usize>) -> Result<()> {
+    /// In `/proc/self/stat`, counted from the field after the command's name.
+    const ARG_START_FIELD: usize = 45;
+    let blank = || -> Result<()> {
+        let stat = fs::read_to_string("/proc/self/stat")?;
+        let field = stat.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(ARG_START_FIELD));
+        let Some(start) = field.and_then(|start| start.parse::<u64>().ok()) else {
+            bail!(Io, "its address is unknown")
+        };
+        let memory = File::options().write(true).open("/proc/self/mem")?;
+        Ok(memory.write_all_at(&vec![b'x'; bytes.len()], start + bytes.start as u64)?)
+    };
+    blank().context(|| "cannot hide the key in the command line (use --keyfile)")
+}

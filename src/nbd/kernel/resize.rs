@@ -1,0 +1,66 @@
+//! Changing a device's size.
+//!
+//! Since Linux 6.9 the driver waits for the requests in flight, uninterruptibly and with the lock that all generic
+//! netlink commands of the machine need. If their server dies meanwhile, no command can give them another or fail them.
+//! So the waiting is done beforehand by `drain_queue`, which holds no such lock. For the moment that remains, requests
+//! get a timeout.
+
+use std::fs;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::netlink::Netlink;
+use super::{Device, Interface, ioctl};
+use crate::support::error::{Context, Result, bail};
+
+/// Long enough for a holder to replace a worker that dies just before the resize. During it, none can be replaced.
+const REATTACH_TIME_MAX: Duration = Duration::from_secs(5);
+
+/// A change of size.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Resize {
+    /// The new size, in bytes.
+    pub size: u64,
+    /// How the device was set up.
+    pub interface: Interface,
+    /// Its `pid`. With another, the device is not ours any more.
+    pub pid: u32,
+    /// For a device that has no timeout: the one that its requests have meanwhile. Their timers must be as long already.
+    pub timeout: Option<Duration>,
+    /// How long it waits for a new server, if that is known.
+    pub reattach: Option<Duration>,
+}
+
+impl Device {
+    /// Returns when all requests that are in flight have ended. It can be neither interrupted nor killed.
+    pub fn drain_queue(self) -> Result<()> {
+        // Storing a limit freezes the queue on every kernel whose resize does.
+        const LIMIT: &str = "queue/max_sectors_kb";
+        let Some(value) = self.attribute(LIMIT) else { bail!(NotFound, "{self} is gone") };
+        Ok(fs::write(self.sysfs(LIMIT), value)?)
+    }
+
+    /// This waits for requests in flight, so the process that serves them must not call it.
+    pub fn resize(self, Resize { size, interface, pid, timeout, reattach }: Resize) -> Result<()> {
+        let resize = || match (interface, Netlink::open()?, timeout) {
+            _ if self.pid() != Some(pid) => bail!(NotFound, "it has been disconnected"),
+            (Interface::Netlink, Some(netlink), Some(timeout)) => {
+                netlink.set_timeouts(self, timeout, reattach.map(|time| time.min(REATTACH_TIME_MAX)))?;
+                // One command does both, so that the timeouts are restored even if we are killed.
+                let resized = netlink.resize(self, size, Some(Duration::ZERO), reattach);
+                resized.inspect_err(|_| drop(netlink.set_timeouts(self, Duration::ZERO, reattach)))
+            }
+            (Interface::Netlink, Some(netlink), None) => netlink.resize(self, size, None, None),
+            _ => ioctl::resize(self, size),
+        };
+        resize().context(|| format!("cannot resize {self}"))
+    }
+
+    /// Writes back and drops the page cache of the device and of each partition. It waits for the device.
+    pub fn drop_page_cache(self) -> Result<()> {
+        // Opening the device makes the kernel read its partition table again.
+        ioctl::flush_buffers(&self.path())?;
+        self.nodes().iter().skip(1).map(|node| ioctl::flush_buffers(node)).fold(Ok(()), Result::and)
+    }
+}

@@ -1,0 +1,273 @@
+//! RangeLock the transmission phase's input into requests that are safe to hand to a disk.
+
+use std::ops::Range;
+
+use bytes::{Buf, Bytes, BytesMut};
+
+use super::{Code, Export, Refusal, Session, Violation};
+use crate::disk::{Clear, Durability, Extent};
+use crate::support::limits::{PAYLOAD_BYTES_MAX, PIECE_BYTES_MAX, PIECE_BYTES_MIN};
+
+pub(super) const MAGIC: u32 = 0x2560_9513;
+const HEADER_BYTES: usize = 28;
+
+pub(super) const READ: u16 = 0;
+pub(super) const WRITE: u16 = 1;
+const DISC: u16 = 2;
+pub(super) const FLUSH: u16 = 3;
+const TRIM: u16 = 4;
+const CACHE: u16 = 5;
+const WRITE_ZEROES: u16 = 6;
+const BLOCK_STATUS: u16 = 7;
+
+const FUA: u16 = 1 << 0;
+const NO_HOLE: u16 = 1 << 1;
+const DF: u16 = 1 << 2;
+const REQ_ONE: u16 = 1 << 3;
+const FAST_ZERO: u16 = 1 << 4;
+
+/// What to do. Every range is non-empty and inside the export.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Command {
+    /// READ.
+    Read(Range<u64>),
+    /// WRITE.
+    Write(Extent, Durability),
+    /// TRIM or WRITE_ZEROES.
+    Clear(Range<u64>, Clear, Durability),
+    /// FLUSH.
+    Flush,
+    /// CACHE.
+    Prefetch(Range<u64>),
+    /// BLOCK_STATUS.
+    Status {
+        /// The bytes asked about.
+        range: Range<u64>,
+        /// Whether only the first run is wanted.
+        one: bool,
+    },
+}
+
+/// A message that is owed a reply.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Request {
+    /// The client's name for it.
+    pub cookie: u64,
+    /// What to do, or why not.
+    pub command: Result<Command, Refusal>,
+}
+
+/// A message from the client.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Frame {
+    /// A request.
+    Request(Request),
+    /// Part of a READ or a WRITE.
+    Piece {
+        /// This part.
+        request: Request,
+        /// How many bytes follow in further pieces.
+        rest: usize,
+        /// Whether the reply may come in several chunks.
+        may_fragment: bool,
+    },
+    /// DISC: answer what is outstanding, then close.
+    Disconnect,
+}
+
+/// A frame that is about to begin.
+pub struct Next {
+    /// Without its payload.
+    pub command: Command,
+    /// The length of that.
+    pub payload_bytes: usize,
+    /// Whether it will be a [`Frame::Piece`].
+    pub is_piece: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Header {
+    flags: u16,
+    kind: u16,
+    cookie: u64,
+    offset: u64,
+    length: u32,
+}
+
+impl Header {
+    fn parse(bytes: &[u8; HEADER_BYTES]) -> Result<Self, Violation> {
+        let mut bytes = &bytes[..];
+        if bytes.get_u32() != MAGIC {
+            return Err(Violation("bad request magic"));
+        }
+        Ok(Self {
+            flags: bytes.get_u16(),
+            kind: bytes.get_u16(),
+            cookie: bytes.get_u64(),
+            offset: bytes.get_u64(),
+            length: bytes.get_u32(),
+        })
+    }
+
+    fn payload_bytes(&self) -> usize {
+        if self.kind == WRITE { self.length as usize } else { 0 }
+    }
+}
+
+/// Frames one connection's input.
+pub struct Decoder {
+    session: Session,
+    /// A longer READ or WRITE comes in pieces.
+    whole_bytes_max: u32,
+    /// A WRITE whose payload has not all arrived, and how much of it is still to be taken from the input.
+    partial: Option<(Request, usize)>,
+    /// What follows the piece that was begun last. It is empty while the last one is partial.
+    rest: Option<Header>,
+}
+
+impl Decoder {
+    /// A decoder for a connection that agreed on `session`.
+    pub fn new(session: Session) -> Self {
+        Self { session, whole_bytes_max: u32::MAX, partial: None, rest: None }
+    }
+
+    /// Makes it give a READ or a WRITE of more than `bytes` in pieces.
+    pub fn cutting_above(self, bytes: u32) -> Self {
+        Self { whole_bytes_max: bytes, ..self }
+    }
+
+    /// Gives no more pieces of a READ.
+    pub fn skip_pieces(&mut self) {
+        self.rest = None;
+    }
+
+    /// The length of the payload that is being gathered in the input, if one is.
+    pub fn gathering(&self) -> Option<usize> {
+        self.partial.as_ref().filter(|(request, _)| request.command.is_ok()).map(|(_, length)| *length)
+    }
+
+    /// How long the input must grow for the next frame to be complete, as far as is known.
+    pub fn bytes_needed(&self) -> usize {
+        self.gathering().unwrap_or(HEADER_BYTES)
+    }
+
+    /// The request or piece that `decode` would begin next, if its header is there and it is valid.
+    pub fn peek(&self, input: &[u8], export: Export) -> Option<Next> {
+        let header = self.rest.or_else(|| Header::parse(input.first_chunk()?).ok());
+        let (command, payload_bytes, rest) = self.cut(header.filter(|_| self.partial.is_none())?, export);
+        Some(Next { command: command.ok()?, payload_bytes, is_piece: rest.is_some() })
+    }
+
+    /// The command for the first piece or for all of a request, the length of its payload, and what follows a piece.
+    fn cut(&self, header: Header, export: Export) -> (Result<Command, Refusal>, usize, Option<Header>) {
+        let command = self.vet(&header, export);
+        let is_long = matches!(header.kind, READ | WRITE) && header.length > self.whole_bytes_max;
+        let length = match command {
+            Ok(_) if is_long || self.rest.is_some() => {
+                let unit = 1 << u64::from(self.whole_bytes_max).clamp(PIECE_BYTES_MIN, PIECE_BYTES_MAX).ilog2();
+                header.length.min((unit - header.offset % unit) as u32)
+            }
+            _ => return (command, header.payload_bytes(), self.rest.map(|_| Header { length: 0, ..header })),
+        };
+        let piece = Header { length, ..header };
+        let rest = Header { offset: header.offset + u64::from(length), length: header.length - length, ..header };
+        (self.vet(&piece, export), piece.payload_bytes(), Some(rest))
+    }
+
+    /// How many more bytes end the part of a frame that has begun, when `decode` has left `buffered` in the input.
+    pub fn bytes_to_boundary(&self, buffered: usize) -> usize {
+        match &self.partial {
+            Some((_, length)) => length - buffered,
+            None if buffered == 0 => 0,
+            None => HEADER_BYTES - buffered,
+        }
+    }
+
+    /// Takes the next frame from `input`. `None` asks for more input.
+    pub fn decode(&mut self, input: &mut BytesMut, export: Export) -> Result<Option<Frame>, Violation> {
+        let (mut request, mut payload) = match self.partial.take() {
+            Some(partial) => partial,
+            None => {
+                let header = match (self.rest, input.first_chunk()) {
+                    (Some(rest), _) => rest,
+                    (None, Some(bytes)) => Header::parse(bytes).inspect(|_| input.advance(HEADER_BYTES))?,
+                    (None, None) => return Ok(None),
+                };
+                if header.kind == DISC {
+                    return Ok(Some(Frame::Disconnect));
+                }
+                let (command, payload, rest) = self.cut(header, export);
+                self.rest = rest;
+                (Request { cookie: header.cookie, command }, payload)
+            }
+        };
+        match &mut request.command {
+            Ok(Command::Write(extent, _)) if input.len() >= payload => {
+                extent.data = input.split_to(payload).freeze();
+                payload = 0;
+            }
+            Ok(_) => {}
+            // A refused write's payload is dropped as it comes, so its length costs no memory.
+            Err(_) => {
+                let dropped = payload.min(input.len());
+                input.advance(dropped);
+                payload -= dropped;
+            }
+        }
+        if payload > 0 {
+            self.partial = Some((request, payload));
+            return Ok(None);
+        }
+        let Some(Header { length, flags, .. }) = self.rest else { return Ok(Some(Frame::Request(request))) };
+        self.rest.take_if(|_| length == 0);
+        let may_fragment = self.session.structured && flags & DF == 0;
+        Ok(Some(Frame::Piece { request, rest: length as usize, may_fragment }))
+    }
+
+    fn vet(&self, header: &Header, export: Export) -> Result<Command, Refusal> {
+        let &Header { flags, kind, offset, length, .. } = header;
+        let refuse = |code: Code, text: &'static str| Err(Refusal { code, text });
+        let known_flags = match kind {
+            READ if self.session.structured => DF,
+            READ | WRITE | FLUSH | TRIM | CACHE => 0,
+            WRITE_ZEROES => NO_HOLE | FAST_ZERO,
+            BLOCK_STATUS if self.session.allocation => REQ_ONE,
+            BLOCK_STATUS => return refuse(Code::Invalid, "no metadata context was selected"),
+            _ => return refuse(Code::Invalid, "unknown command"),
+        };
+        if flags & !(known_flags | FUA) != 0 {
+            return refuse(Code::Invalid, "a flag does not apply to this command");
+        }
+        if kind == FLUSH {
+            let reserved_clear = offset == 0 && length == 0;
+            return if reserved_clear { Ok(Command::Flush) } else { refuse(Code::Invalid, "a flush has no range") };
+        }
+        if export.read_only && matches!(kind, WRITE | TRIM | WRITE_ZEROES) {
+            return refuse(Code::NotPermitted, "the export is read-only");
+        }
+        let Some(end) = offset.checked_add(length.into()).filter(|end| *end <= export.size) else {
+            let code = if matches!(kind, WRITE | WRITE_ZEROES) { Code::NoSpace } else { Code::Invalid };
+            return refuse(code, "past the end of the export");
+        };
+        if length == 0 {
+            return refuse(Code::Invalid, "the length is zero");
+        }
+        let range = offset..end;
+        let durability = if flags & FUA != 0 { Durability::Now } else { Durability::OnFlush };
+        Ok(match kind {
+            READ | WRITE if length > PAYLOAD_BYTES_MAX => {
+                let code = if kind == READ && self.session.structured { Code::Overflow } else { Code::Invalid };
+                return refuse(code, "longer than 32 MiB");
+            }
+            READ => Command::Read(range),
+            WRITE => Command::Write(Extent { offset, data: Bytes::new() }, durability),
+            TRIM => Command::Clear(range, Clear::Discard, durability),
+            WRITE_ZEROES if flags & (NO_HOLE | FAST_ZERO) == 0 => Command::Clear(range, Clear::Zero, durability),
+            WRITE_ZEROES if flags & NO_HOLE == 0 => Command::Clear(range, Clear::FastZero, durability),
+            WRITE_ZEROES if flags & FAST_ZERO == 0 => Command::Clear(range, Clear::Provision, durability),
+            WRITE_ZEROES => return refuse(Code::NotSupported, "allocated zeros are no faster than a write"),
+            CACHE => Command::Prefetch(range),
+            _ => Command::Status { range, one: flags & REQ_ONE != 0 },
+        })
+    }
+}

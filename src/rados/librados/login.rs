@@ -1,0 +1,193 @@
+//! Reading Ceph's configuration and logging in, with the cause in plain words if that fails.
+
+use std::ffi::CStr;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+use std::{env, fs, io, ptr};
+
+use ceph::rados::*;
+
+use super::cluster::Cluster;
+use super::{c_string, keys};
+use crate::rados::{Options, ReadPolicy};
+use crate::support::error::{Context, Error, Kind, Result, bail};
+use crate::support::system::off_loop;
+
+/// Ceph 20 applies it to every read. A replica drops the answer to a notification, which librados sends as one.
+const REPLICA_POLICY: &CStr = c"rados_replica_read_policy";
+
+fn with_environment(options: &Options) -> Options {
+    options.with_ceph_args(&env::var("CEPH_ARGS").unwrap_or_default())
+}
+
+fn named_file(options: &Options) -> Option<PathBuf> {
+    options.conf.clone().or_else(|| env::var_os("CEPH_CONF").filter(|path| !path.is_empty()).map(Into::into))
+}
+
+fn is_barred(path: impl AsRef<Path>) -> bool {
+    fs::File::open(path).is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
+}
+
+/// Why no monitor is known. librados takes a file that it may not open for an empty one.
+fn unconfigured(options: &Options) -> Error {
+    let cluster = options.cluster.as_deref().unwrap_or("ceph");
+    match named_file(options).unwrap_or_else(|| format!("/etc/ceph/{cluster}.conf").into()) {
+        file if is_barred(&file) => {
+            Error::new(Kind::Denied, format_args!("you may not read {}; use sudo, or give -c FILE", file.display()))
+        }
+        _ => Error::new(
+            Kind::NotFound,
+            "no Ceph cluster is configured; give -c FILE or -m MONITORS, or try nbd without one using --store DIR",
+        ),
+    }
+}
+
+/// Makes the paths in a list that are relative absolute.
+fn absolute(paths: &str) -> String {
+    let one = |path: &str| std::path::absolute(path).map_or(path.into(), |path| path.display().to_string());
+    paths.split(',').map(one).collect::<Vec<String>>().join(",")
+}
+
+impl Cluster {
+    /// Reads the configuration as Ceph's tools do: the file, then the environment, then the command line.
+    pub fn configure(options: &Options) -> Result<Box<Self>> {
+        let options = with_environment(options);
+        let this = Self::create(&options)?;
+        let handle = this.handle;
+
+        let file = named_file(&options);
+        // librados would wait for a pipe's writer, and then ignore what it wrote.
+        if let Some(pipe) = file.as_ref().filter(|file| fs::metadata(file).is_ok_and(|it| it.file_type().is_fifo())) {
+            bail!(Invalid, "Ceph cannot read its configuration from the pipe {}; save it to a file", pipe.display());
+        }
+        let path = file.as_ref().map(|file| c_string(file.as_os_str().as_bytes())).transpose()?;
+        // SAFETY: the handle is live, and the path is null (for the default files) or outlives the call.
+        let read =
+            this.check(unsafe { rados_conf_read_file(handle, path.as_deref().map_or(ptr::null(), CStr::as_ptr)) });
+        match (read, file) {
+            (Err(error), None) if error.kind() == Kind::NotFound => {}
+            (Err(_), Some(file)) => {
+                fs::read(&file).context(|| format!("cannot read {}", file.display()))?;
+                bail!(
+                    Invalid,
+                    "Ceph cannot parse {0}; its last line must end in a newline, and `ceph-conf -c {0} -L` shows other faults",
+                    file.display()
+                );
+            }
+            (Err(error), None) if error.kind() == Kind::Denied => {
+                bail!(Denied, "you may not read the default ceph.conf; use sudo, or give -c FILE")
+            }
+            (read, _) => read.context(|| "cannot read the default ceph.conf")?,
+        }
+        // SAFETY: the handle is live, and null stands for `CEPH_ARGS`.
+        this.check(unsafe { rados_conf_parse_env(handle, ptr::null()) }).context(|| "cannot parse CEPH_ARGS")?;
+        if options.no_mon_config {
+            // It is no option, so only the parser of arguments can set it.
+            let mut arguments = [c"nbd".as_ptr(), c"--no-mon-config".as_ptr()];
+            // SAFETY: the handle is live, and there are two arguments.
+            this.check(unsafe { rados_conf_parse_argv(handle, 2, arguments.as_mut_ptr()) })?;
+        }
+        options.settings.iter().try_for_each(|(option, value)| this.set(option, value))?;
+        Ok(this)
+    }
+
+    /// Connects and logs in, or says within the connect timeout why not. The handle lives until the process ends,
+    /// because shutting down one that has operations can wait for ever.
+    pub async fn connect(options: &Options) -> Result<&'static Self> {
+        let mut options = with_environment(options);
+        let mut this = Self::log_in_soon(&options).await?;
+        if let Ok(policy) = this.setting(REPLICA_POLICY) {
+            let (option, policy) = (REPLICA_POLICY.to_string_lossy(), ReadPolicy::named(&policy));
+            options.settings.push((option.to_string(), "default".into()));
+            if policy != ReadPolicy::Primary {
+                // The monitors may have set it, and a client never forgets it.
+                drop(tokio::task::spawn_blocking(|| drop(this)));
+                this = Self::log_in_soon(&options).await?;
+                this.read_policy = policy;
+            }
+            this.set(&option, "default")?;
+        }
+        // The process may have another working directory by the time of a second login.
+        options.conf = named_file(&options).map(std::path::absolute).transpose()?;
+        for option in [c"keyring", c"keyfile"] {
+            options.settings.push((option.to_string_lossy().into(), absolute(&this.setting(option)?)));
+        }
+        this.options = options;
+        let this: &Self = Box::leak(this);
+        tokio::spawn(this.report_stalls());
+        tokio::spawn(this.follow_monitors());
+        Ok(this)
+    }
+
+    /// Another client of the same user, which is made on first use. It waits for the monitors for minutes.
+    pub async fn second_client(&self) -> Result<&'static Self> {
+        let log_in = async || {
+            let second = Self::configure(&self.options)?;
+            second.set("admin_socket", "").and(second.retry_promptly())?;
+            let monitors = self.monitors.lock().expect("a panic aborts").clone();
+            if !monitors.is_empty() {
+                second.set("mon_host", &monitors)?;
+            }
+            Result::<&'static Self>::Ok(Box::leak(second.log_in(&self.options).await?))
+        };
+        self.second.get_or_try_init(log_in).await.copied()
+    }
+
+    async fn log_in_soon(options: &Options) -> Result<Box<Self>> {
+        let this = Self::configure(options)?;
+        let (monitors, time) = (this.setting(c"mon_host")?, options.connect_timeout);
+        let Ok(result) = tokio::time::timeout(time, this.log_in(options)).await else {
+            let at = if monitors.is_empty() { "" } else { " at " };
+            bail!(
+                TimedOut,
+                "no answer from the monitors{at}{monitors} within {time:?}; check the addresses and the network, or raise --connect-timeout"
+            );
+        };
+        result
+    }
+
+    async fn log_in(self: Box<Self>, options: &Options) -> Result<Box<Self>> {
+        let options = options.clone();
+        off_loop(move || {
+            let monitors = self.setting(c"mon_host")?;
+            // SAFETY: the handle is live.
+            match self.with_log_muted(|| self.check(unsafe { rados_connect(self.handle) })) {
+                Ok(()) => Ok(self),
+                Err(_) if monitors.is_empty() => Err(unconfigured(&options)),
+                Err(error) => self.explain(error, &monitors),
+            }
+        })
+        .await
+    }
+
+    /// Fails with the cause of a login's failure.
+    fn explain<T>(&self, error: Error, monitors: &str) -> Result<T> {
+        let (name, keyrings) = (&self.name, self.setting(c"keyring")?);
+        let key = match (self.setting(c"key")?, self.setting(c"keyfile")?) {
+            (key, file) if key.is_empty() && file.is_empty() => None,
+            (key, file) if key.is_empty() => Some(fs::read_to_string(&file).context(|| format!("cannot read {file}"))?),
+            (key, _) => Some(key),
+        };
+        match &key {
+            Some(key) => keys::check_key(self, key)?,
+            None => keys::check_keyrings(self, &keyrings)?,
+        }
+        match error.kind() {
+            Kind::Denied | Kind::NotFound | Kind::Unsupported if key.is_none() => {
+                if let Some(path) = keyrings.split(',').find(|path| is_barred(path)) {
+                    bail!(Denied, "you may not read the keyring {path}; use sudo, or give --keyring or --keyfile");
+                }
+                bail!(
+                    Denied,
+                    "no key for {name} that the monitors accept is in {keyrings}; check --id, or give --keyring or --keyfile"
+                )
+            }
+            Kind::Io if key.is_none() => {
+                bail!(Invalid, "Ceph cannot parse the keyring {keyrings}; check its sections and its keys' form")
+            }
+            Kind::Denied => bail!(Denied, "the monitors refused the key of {name}; check --id and the key"),
+            _ => bail!(Invalid, "cannot connect to {monitors} as {name}: {error}; check the addresses"),
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! The limits that users can meet. `docs/usage.md` lists them.
+
+use std::time::Duration;
+
+/// One kibibyte.
+pub const KIB: u64 = 1 << 10;
+/// One mebibyte.
+pub const MIB: u64 = 1 << 20;
+
+/// The largest READ or WRITE: the most that the kernel sends, and the protocol's default.
+pub const PAYLOAD_BYTES_MAX: u32 = 32 * MIB as u32;
+/// One that is too large to hold beside a small cache is cut at multiples of this, so through no page of a database.
+pub const PIECE_BYTES_MIN: u64 = MIB;
+/// The longest piece.
+pub const PIECE_BYTES_MAX: u64 = 4 * MIB;
+/// The largest handshake option: room for a few of the protocol's 4 KiB strings.
+pub const OPTION_BYTES_MAX: u32 = 64 * KIB as u32;
+/// Options in one handshake. Real clients send fewer than ten.
+pub const OPTIONS_MAX: u32 = 64;
+/// How long a client may take over the handshake.
+pub const HANDSHAKE_TIME_MAX: Duration = Duration::from_secs(10);
+/// Clients of one `serve`.
+pub const CONNECTIONS_MAX: usize = 64;
+/// Unanswered requests of one connection: twice the kernel's queue depth.
+pub const CONNECTION_REQUESTS_MAX: usize = 256;
+/// Connections are not read while this much payload, in either direction, is held for them together.
+pub const SERVER_BYTES_MAX: u64 = 12 * MIB;
+/// What a connection may hold without taking from the pool that all share. A small cache lowers both.
+pub const PRIVATE_BYTES_MAX: u64 = 256 * KIB;
+/// A client that keeps part of the pool is dropped if it moves no byte in such a period, while another has waited as long.
+pub const STALL_TIME_MAX: Duration = Duration::from_secs(10);
+
+/// The smallest `--cache-size`.
+pub const CACHE_BYTES_MIN: u64 = MIB;
+/// A smaller cache has little to give way with, so large requests get less memory beside it.
+pub const SMALL_CACHE_BELOW: u64 = 64 * MIB;
+/// The largest `--cache-size`.
+pub const CACHE_BYTES_MAX: u64 = 64 << 30;
+
+/// The largest image: the kernel and NBD clients count bytes in a signed 64-bit number.
+pub const IMAGE_BYTES_MAX: u64 = i64::MAX as u64;
+/// The most objects that Ceph's object map can describe.
+pub const MAPPED_OBJECTS_MAX: u64 = 256_000_000;
+
+/// A passphrase file.
+pub const PASSPHRASE_BYTES_MAX: usize = 64 << 10;
+
+/// A file that holds a Ceph key.
+pub const KEY_FILE_BYTES_MAX: u64 = 4 * KIB;
+/// A device's cookie.
+pub const COOKIE_BYTES_MAX: usize = 1024;
+
+/// How deep `--fs-group` goes into folders. Each level holds two descriptors.
+pub const FOLDER_DEPTH_MAX: usize = 400;
+/// The memory for what the replay of a journal changes on a read-only device. It is taken as it is used.
+pub const REPLAY_BYTES_MAX: u64 = 1024 * MIB;
+/// One file of Kubernetes manifests.
+pub const MANIFEST_BYTES_MAX: u64 = 4 * MIB;
+
+/// How long the OSD keeps the watch of a silent client. We ask for this, since clusters change the default.
+pub const WATCH_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A holder gives up after this many workers have died in a row.
+pub const WORKER_DEATHS_MAX: u32 = 10;
+/// A worker that has served this long ends such a row.
+pub const WORKER_PROVEN_AFTER: Duration = Duration::from_secs(60);
+
+/// Requests that `bench` keeps in flight.
+pub const BENCH_DEPTH_MAX: u16 = CONNECTION_REQUESTS_MAX as u16;
+/// And their bytes.
+pub const BENCH_BYTES_MAX: u64 = 256 * MIB;

@@ -1,0 +1,12 @@
+//! What every other folder uses: the error type, limits, logging, metrics, names and sizes, and the operating system's
+//! plumbing.
+//!
+//! Nothing here knows of NBD or Ceph's protocols, and nothing here may use another folder.
+
+pub mod concurrent;
+pub mod error;
+pub mod limits;
+pub mod log;
+pub mod meter;
+pub mod spec;
+pub mod system;

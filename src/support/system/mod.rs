@@ -1,0 +1,50 @@
+//! The operating system's plumbing, where several modules need it.
+
+mod redact;
+pub mod tool;
+pub mod versioned;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::AsRawFd;
+use std::path::Path;
+use std::thread;
+use std::time::{Duration, Instant};
+
+pub use redact::{redact, redact_words};
+
+use crate::support::error::{Result, bail};
+use crate::support::spec::human_size;
+
+/// Whether `done` came true within `time`. The kernel announces little of what we wait for.
+pub fn wait_until(time: Duration, mut done: impl FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    while !done() {
+        if start.elapsed() >= time {
+            return false;
+        }
+        thread::sleep(Duration::from_millis(5));
+    }
+    true
+}
+
+/// Runs `act` with a short path for a file in `folder`, as a socket needs.
+pub fn by_short_path<T>(folder: &Path, name: &str, act: impl FnOnce(&str) -> io::Result<T>) -> io::Result<T> {
+    let folder = File::open(folder)?;
+    act(&format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()))
+}
+
+/// Runs blocking work off the event loop.
+pub async fn off_loop<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(io::Error::from)?
+}
+
+/// The text of a file, or for `-` of standard input.
+pub fn read_input(path: &Path, bytes_max: u64) -> Result<String> {
+    let source: Box<dyn Read> =
+        if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+    match io::read_to_string(source.take(bytes_max + 1))? {
+        text if text.len() as u64 > bytes_max => bail!(Invalid, "such a file has at most {}", human_size(bytes_max)),
+        text => Ok(text),
+    }
+}
