@@ -22,6 +22,8 @@ use crate::support::system::off_loop;
 const MAGIC: &[u8] = b"LUKS\xba\xbe";
 /// librbd 18 and later mark a clone that has a key of its own so.
 const CLONE_MAGIC: &[u8] = b"RBDL\xba\xbe";
+/// The two bytes that follow the magic in a LUKS1 header.
+const LUKS1_VERSION: &[u8] = &[0, 1];
 /// Holds all of a LUKS1 header, and both copies of the largest LUKS2 metadata.
 const FRONT_BYTES: u64 = 8 * MIB;
 const HEADER_BYTES_MAX: u64 = 136 * MIB;
@@ -128,7 +130,7 @@ impl Header {
             fingerprint: fingerprint(&start[LUKS1_DIGEST]),
         };
         match (&start[..6], &start[6..8]) {
-            (MAGIC, [0, 1]) => return Ok(Some(luks1)),
+            (MAGIC, LUKS1_VERSION) => return Ok(Some(luks1)),
             (MAGIC, _) => {}
             (CLONE_MAGIC, _) => bail!(Unsupported, "it is a clone with a key or format of its own; {FLATTEN}"),
             _ => return Ok(None),
@@ -162,10 +164,23 @@ impl Header {
     }
 }
 
-/// Whether the disk begins as an encrypted one does.
+/// `"luks1"` or `"luks2"` if the disk begins with a LUKS header. It reads only the magic and the version.
+pub async fn format_of(disk: &dyn Disk) -> Result<Option<&'static str>> {
+    let front = 0..(MAGIC.len() + LUKS1_VERSION.len()) as u64;
+    if disk.geometry().size < front.end {
+        return Ok(None);
+    }
+    Ok(match disk.read(front).await?.split_at(MAGIC.len()) {
+        (MAGIC | CLONE_MAGIC, LUKS1_VERSION) => Some("luks1"),
+        // A damaged version must not make the image pass for a plain one.
+        (MAGIC | CLONE_MAGIC, _) => Some("luks2"),
+        _ => None,
+    })
+}
+
+/// Whether the disk begins with a LUKS header.
 pub async fn has_header(disk: &dyn Disk) -> Result<bool> {
-    let magic = 0..MAGIC.len() as u64;
-    Ok(disk.geometry().size >= magic.end && [MAGIC, CLONE_MAGIC].contains(&&*disk.read(magic).await?))
+    Ok(format_of(disk).await?.is_some())
 }
 
 /// Opens any key slot of `disk`. Its `ancestors` must have the same key.

@@ -15,6 +15,8 @@ use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
+#[allow(unused_imports)]
+pub use header::format_of;
 pub use header::{Format, Key, has_header, unlock};
 pub use secret::Secret;
 
