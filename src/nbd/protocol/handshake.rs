@@ -41,7 +41,7 @@ const INFO_BLOCK_SIZE: u16 = 3;
 pub enum Outcome {
     /// Requests follow.
     Transmit(Session),
-    /// The client has said goodbye.
+    /// The client has sent ABORT.
     Abort,
 }
 
@@ -66,12 +66,12 @@ impl From<TryGetError> for Rejection {
 }
 
 /// Writes the replies to one option.
-struct Replies<'a> {
+struct OptionReplies<'a> {
     option: u32,
     output: &'a mut BytesMut,
 }
 
-impl Replies<'_> {
+impl OptionReplies<'_> {
     fn put(&mut self, kind: u32, parts: &[&[u8]]) {
         let body = parts.concat();
         self.output.put_u64(REPLY_MAGIC);
@@ -91,7 +91,7 @@ impl<'a> Handshake<'a> {
         Self { name, export, client_flags: None, options_seen: 0, session: Session::default() }
     }
 
-    /// Answers every whole option in `input`. `None` asks for more input. `output` is worth sending in every case.
+    /// Answers every whole option in `input`. `None` asks for more input. `output` should be sent even after an error.
     pub fn advance(&mut self, input: &mut BytesMut, output: &mut BytesMut) -> Result<Option<Outcome>, Violation> {
         let client_flags = match self.client_flags {
             Some(flags) => flags,
@@ -106,7 +106,7 @@ impl<'a> Handshake<'a> {
                 return Err(Violation("bad option magic"));
             };
             let (option, length) = (fields.get_u32(), fields.get_u32());
-            let mut replies = Replies { option, output };
+            let mut replies = OptionReplies { option, output };
             if length > OPTION_BYTES_MAX {
                 if option != OPT_EXPORT_NAME {
                     replies.put(REP_ERR_TOO_BIG, &[b"the option is too long"]);
@@ -150,8 +150,8 @@ impl<'a> Handshake<'a> {
         Ok(Outcome::Transmit(self.session))
     }
 
-    /// Writes an option's replies but for the last, which follows from the result.
-    fn answer(&mut self, data: Bytes, replies: &mut Replies) -> Result<Option<Outcome>, Rejection> {
+    /// Writes an option's replies except the last, which follows from the result.
+    fn answer(&mut self, data: Bytes, replies: &mut OptionReplies) -> Result<Option<Outcome>, Rejection> {
         match replies.option {
             OPT_ABORT => return Ok(Some(Outcome::Abort)),
             OPT_LIST | OPT_STRUCTURED_REPLY if !data.is_empty() => {
@@ -166,7 +166,7 @@ impl<'a> Handshake<'a> {
         Ok((replies.option == OPT_GO).then_some(Outcome::Transmit(self.session)))
     }
 
-    fn info(&self, mut data: Bytes, replies: &mut Replies) -> Result<(), Rejection> {
+    fn info(&self, mut data: Bytes, replies: &mut OptionReplies) -> Result<(), Rejection> {
         let name = take_string(&mut data)?;
         if usize::from(data.try_get_u16()?) * 2 != data.len() {
             return Err(MALFORMED);
@@ -183,7 +183,7 @@ impl<'a> Handshake<'a> {
         Ok(())
     }
 
-    fn meta_context(&mut self, mut data: Bytes, replies: &mut Replies) -> Result<(), Rejection> {
+    fn meta_context(&mut self, mut data: Bytes, replies: &mut OptionReplies) -> Result<(), Rejection> {
         let listing = replies.option == OPT_LIST_META_CONTEXT;
         if !listing {
             // Even a selection that fails replaces the one before it.

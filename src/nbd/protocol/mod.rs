@@ -1,7 +1,8 @@
 //! The NBD wire format, as `doc/proto.md` of NetworkBlockDevice/nbd defines it. No I/O happens here.
 //!
 //! A connection feeds its input to a [`Handshake`] until that gives a [`Session`], and then to a [`Decoder`]. Both
-//! take what they can use from the front of the buffer and leave the rest, so input may be cut at any byte.
+//! take what they can use from the front of the buffer and leave the rest, so input may be cut at any byte. This folder
+//! uses only the types of `disk` and `support`.
 
 mod handshake;
 mod query;
@@ -18,7 +19,7 @@ pub use request::{Command, Decoder, Frame, Request};
 /// What a client may connect to.
 #[derive(Clone, Copy, Debug)]
 pub struct Export {
-    /// In bytes.
+    /// Its size in bytes.
     pub size: u64,
     /// Whether changes are refused.
     pub read_only: bool,
@@ -63,7 +64,8 @@ impl Export {
         flag::HAS_FLAGS | flag::SEND_FLUSH | access
     }
 
-    /// The transmission flags for a client that shook hands. Connections share one cache, so several are safe.
+    /// The transmission flags for a client that has done the handshake. Connections share one cache, so several are
+    /// safe.
     fn flags(self, session: Session) -> u16 {
         let fast_zero = if self.read_only { 0 } else { flag::SEND_FAST_ZERO };
         let unfragmented = if session.structured { flag::SEND_DF } else { 0 };

@@ -1,4 +1,4 @@
-//! As much of a client's side as it takes to measure the server.
+//! The client's side of the protocol, as far as `nbd bench` needs it.
 
 use std::ops::Range;
 

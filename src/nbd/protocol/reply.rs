@@ -37,9 +37,9 @@ pub enum Code {
 /// An error reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Refusal {
-    /// For the client.
+    /// The error number.
     pub code: Code,
-    /// For its user. Only structured replies carry it.
+    /// A message for the client's user. Only structured replies carry it.
     pub text: &'static str,
 }
 
@@ -64,13 +64,13 @@ pub enum Reply {
     Data(u64, Bytes),
     /// The same, as a structured chunk that others follow.
     Fragment(u64, Bytes),
-    /// Data of which `rest` more bytes follow in tails, with no other reply between.
+    /// The start of a read reply. `rest` more bytes follow as [`Reply::Tail`], with no other reply in between.
     Head {
         /// Where the data begins.
         offset: u64,
         /// Its first piece.
         data: Bytes,
-        /// The length of the others.
+        /// The length of the remaining pieces.
         rest: usize,
     },
     /// A later piece.
@@ -82,7 +82,7 @@ pub enum Reply {
 }
 
 impl Reply {
-    /// Appends the reply to `output`, but for read data, which is returned to be sent next without a copy.
+    /// Appends the reply to `output`. Read data is returned instead, so that it can be sent next without a copy.
     pub fn encode(self, cookie: u64, session: Session, output: &mut BytesMut) -> Option<Bytes> {
         match self {
             Self::Done => put_simple(output, cookie, 0),

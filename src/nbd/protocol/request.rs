@@ -1,4 +1,4 @@
-//! RangeLock the transmission phase's input into requests that are safe to hand to a disk.
+//! Turns the transmission phase's input into requests that are safe to hand to a disk.
 
 use std::ops::Range;
 
@@ -48,10 +48,10 @@ pub enum Command {
     },
 }
 
-/// A message that is owed a reply.
+/// A message that needs a reply.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Request {
-    /// The client's name for it.
+    /// The client's id for it, which the reply repeats.
     pub cookie: u64,
     /// What to do, or why not.
     pub command: Result<Command, Refusal>,
@@ -77,16 +77,16 @@ pub enum Frame {
 
 /// A frame that is about to begin.
 pub struct Next {
-    /// Without its payload.
+    /// The command, without its payload.
     pub command: Command,
-    /// The length of that.
+    /// The length of its payload.
     pub payload_bytes: usize,
     /// Whether it will be a [`Frame::Piece`].
     pub is_piece: bool,
 }
 
 #[derive(Clone, Copy)]
-struct Header {
+struct RequestHeader {
     flags: u16,
     kind: u16,
     cookie: u64,
@@ -94,7 +94,7 @@ struct Header {
     length: u32,
 }
 
-impl Header {
+impl RequestHeader {
     fn parse(bytes: &[u8; HEADER_BYTES]) -> Result<Self, Violation> {
         let mut bytes = &bytes[..];
         if bytes.get_u32() != MAGIC {
@@ -114,15 +114,15 @@ impl Header {
     }
 }
 
-/// Frames one connection's input.
+/// Splits one connection's input into frames.
 pub struct Decoder {
     session: Session,
     /// A longer READ or WRITE comes in pieces.
     whole_bytes_max: u32,
     /// A WRITE whose payload has not all arrived, and how much of it is still to be taken from the input.
     partial: Option<(Request, usize)>,
-    /// What follows the piece that was begun last. It is empty while the last one is partial.
-    rest: Option<Header>,
+    /// The part of a split request after the current piece. Its length is zero while the last piece's payload arrives.
+    rest: Option<RequestHeader>,
 }
 
 impl Decoder {
@@ -131,50 +131,57 @@ impl Decoder {
         Self { session, whole_bytes_max: u32::MAX, partial: None, rest: None }
     }
 
-    /// Makes it give a READ or a WRITE of more than `bytes` in pieces.
+    /// Makes the decoder return a READ or a WRITE of more than `bytes` in pieces.
     pub fn cutting_above(self, bytes: u32) -> Self {
         Self { whole_bytes_max: bytes, ..self }
     }
 
-    /// Gives no more pieces of a READ.
+    /// Drops the remaining pieces of a READ.
     pub fn skip_pieces(&mut self) {
         self.rest = None;
     }
 
-    /// The length of the payload that is being gathered in the input, if one is.
-    pub fn gathering(&self) -> Option<usize> {
+    /// The length of the payload that has not all arrived yet, if there is one.
+    pub fn pending_payload(&self) -> Option<usize> {
         self.partial.as_ref().filter(|(request, _)| request.command.is_ok()).map(|(_, length)| *length)
     }
 
     /// How long the input must grow for the next frame to be complete, as far as is known.
     pub fn bytes_needed(&self) -> usize {
-        self.gathering().unwrap_or(HEADER_BYTES)
+        self.pending_payload().unwrap_or(HEADER_BYTES)
     }
 
     /// The request or piece that `decode` would begin next, if its header is there and it is valid.
     pub fn peek(&self, input: &[u8], export: Export) -> Option<Next> {
-        let header = self.rest.or_else(|| Header::parse(input.first_chunk()?).ok());
-        let (command, payload_bytes, rest) = self.cut(header.filter(|_| self.partial.is_none())?, export);
+        let header = self.rest.or_else(|| RequestHeader::parse(input.first_chunk()?).ok());
+        let (command, payload_bytes, rest) = self.next_piece(header.filter(|_| self.partial.is_none())?, export);
         Some(Next { command: command.ok()?, payload_bytes, is_piece: rest.is_some() })
     }
 
-    /// The command for the first piece or for all of a request, the length of its payload, and what follows a piece.
-    fn cut(&self, header: Header, export: Export) -> (Result<Command, Refusal>, usize, Option<Header>) {
-        let command = self.vet(&header, export);
+    /// Returns the command for a request or for its next piece, that command's payload length, and the remainder if the
+    /// request is split.
+    fn next_piece(
+        &self,
+        header: RequestHeader,
+        export: Export,
+    ) -> (Result<Command, Refusal>, usize, Option<RequestHeader>) {
+        let command = self.validate(&header, export);
         let is_long = matches!(header.kind, READ | WRITE) && header.length > self.whole_bytes_max;
         let length = match command {
             Ok(_) if is_long || self.rest.is_some() => {
                 let unit = 1 << u64::from(self.whole_bytes_max).clamp(PIECE_BYTES_MIN, PIECE_BYTES_MAX).ilog2();
                 header.length.min((unit - header.offset % unit) as u32)
             }
-            _ => return (command, header.payload_bytes(), self.rest.map(|_| Header { length: 0, ..header })),
+            _ => return (command, header.payload_bytes(), self.rest.map(|_| RequestHeader { length: 0, ..header })),
         };
-        let piece = Header { length, ..header };
-        let rest = Header { offset: header.offset + u64::from(length), length: header.length - length, ..header };
-        (self.vet(&piece, export), piece.payload_bytes(), Some(rest))
+        let piece = RequestHeader { length, ..header };
+        let rest =
+            RequestHeader { offset: header.offset + u64::from(length), length: header.length - length, ..header };
+        (self.validate(&piece, export), piece.payload_bytes(), Some(rest))
     }
 
-    /// How many more bytes end the part of a frame that has begun, when `decode` has left `buffered` in the input.
+    /// How many more bytes complete the header or payload that has begun to arrive. `decode` has left `buffered` bytes
+    /// in the input.
     pub fn bytes_to_boundary(&self, buffered: usize) -> usize {
         match &self.partial {
             Some((_, length)) => length - buffered,
@@ -190,13 +197,13 @@ impl Decoder {
             None => {
                 let header = match (self.rest, input.first_chunk()) {
                     (Some(rest), _) => rest,
-                    (None, Some(bytes)) => Header::parse(bytes).inspect(|_| input.advance(HEADER_BYTES))?,
+                    (None, Some(bytes)) => RequestHeader::parse(bytes).inspect(|_| input.advance(HEADER_BYTES))?,
                     (None, None) => return Ok(None),
                 };
                 if header.kind == DISC {
                     return Ok(Some(Frame::Disconnect));
                 }
-                let (command, payload, rest) = self.cut(header, export);
+                let (command, payload, rest) = self.next_piece(header, export);
                 self.rest = rest;
                 (Request { cookie: header.cookie, command }, payload)
             }
@@ -218,14 +225,14 @@ impl Decoder {
             self.partial = Some((request, payload));
             return Ok(None);
         }
-        let Some(Header { length, flags, .. }) = self.rest else { return Ok(Some(Frame::Request(request))) };
+        let Some(RequestHeader { length, flags, .. }) = self.rest else { return Ok(Some(Frame::Request(request))) };
         self.rest.take_if(|_| length == 0);
         let may_fragment = self.session.structured && flags & DF == 0;
         Ok(Some(Frame::Piece { request, rest: length as usize, may_fragment }))
     }
 
-    fn vet(&self, header: &Header, export: Export) -> Result<Command, Refusal> {
-        let &Header { flags, kind, offset, length, .. } = header;
+    fn validate(&self, header: &RequestHeader, export: Export) -> Result<Command, Refusal> {
+        let &RequestHeader { flags, kind, offset, length, .. } = header;
         let refuse = |code: Code, text: &'static str| Err(Refusal { code, text });
         let known_flags = match kind {
             READ if self.session.structured => DF,

@@ -22,7 +22,7 @@ fn request(flags: u16, kind: u16, offset: u64, length: u32) -> Vec<u8> {
     bytes
 }
 
-fn shake(script: &[u8], step: usize) -> (Result<Option<Outcome>, Violation>, BytesMut) {
+fn run_handshake(script: &[u8], step: usize) -> (Result<Option<Outcome>, Violation>, BytesMut) {
     let (mut input, mut output) = (BytesMut::new(), BytesMut::new());
     let mut handshake = Handshake::new("pool/disk", EXPORT, &mut output);
     let mut results = script.chunks(step).map(|piece| {
@@ -47,10 +47,10 @@ fn commands(script: &[u8], step: usize, export: Export) -> Vec<Result<Command, C
 fn a_handshake_may_be_cut_anywhere() {
     let select = b"\0\0\0\0\0\0\0\x01\0\0\0\x0fbase:allocation";
     let script = [vec![0, 0, 0, 3], option(99, b"x"), option(8, b""), option(10, select), option(7, &[0; 6])].concat();
-    let whole = shake(&script, script.len());
+    let whole = run_handshake(&script, script.len());
     assert_eq!(whole.0, Ok(Some(Outcome::Transmit(FULL))));
     for step in 1..script.len() {
-        assert_eq!(shake(&script, step), whole, "in pieces of {step}");
+        assert_eq!(run_handshake(&script, step), whole, "in pieces of {step}");
     }
 }
 
@@ -59,7 +59,7 @@ fn a_failed_selection_drops_the_one_before() {
     let select = b"\0\0\0\0\0\0\0\x01\0\0\0\x0fbase:allocation";
     let script = [vec![0, 0, 0, 3], option(8, b""), option(10, select), option(10, b"?"), option(1, b"")].concat();
     let session = Session { structured: true, allocation: false };
-    assert_eq!(shake(&script, 1).0, Ok(Some(Outcome::Transmit(session))));
+    assert_eq!(run_handshake(&script, 1).0, Ok(Some(Outcome::Transmit(session))));
 }
 
 #[test]

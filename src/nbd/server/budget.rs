@@ -4,48 +4,54 @@ use std::cell::Cell;
 
 use futures_util::future::LocalBoxFuture;
 
-use super::pool::Pool;
-use super::terms::Terms;
+use super::memory_limits::MemoryLimits;
+use super::pool::PayloadPool;
 use crate::support::limits::{CACHE_BYTES_MAX, PAYLOAD_BYTES_MAX};
 
 /// Memory that is being freed. It need not be waited for.
-pub(super) type Freeing = LocalBoxFuture<'static, ()>;
+pub(super) type Reclaiming = LocalBoxFuture<'static, ()>;
 
-/// What the connections hold together.
+/// Counts the memory that all connections hold, and reclaims from the cache what exceeds the soft limit.
 pub struct Budget {
     held: Cell<u64>,
     shares: Cell<u64>,
-    make_room: Box<dyn Fn(u64) -> Option<Freeing>>,
-    pub(super) terms: Terms,
-    pub(super) pool: Pool,
+    reclaim: Box<dyn Fn(u64) -> Option<Reclaiming>>,
+    pub(super) limits: MemoryLimits,
+    pub(super) pool: PayloadPool,
 }
 
 impl Budget {
-    /// The budget beside a cache of `cache_bytes`. Large requests and many connections overdraw it, as far as the pool
-    /// lets them. `make_room` is told by how many bytes before they are allocated.
-    pub fn new(cache_bytes: u64, make_room: impl Fn(u64) -> Option<Freeing> + 'static) -> Self {
-        let terms = Terms::beside(cache_bytes);
-        Self { held: 0.into(), shares: 0.into(), make_room: Box::new(make_room), terms, pool: Pool::new(terms.pool) }
+    /// The budget beside a cache of `cache_bytes`. Large requests and many connections may exceed the soft limit, as
+    /// far as the pool allows. `reclaim` is called with the excess before that is allocated.
+    pub fn new(cache_bytes: u64, reclaim: impl Fn(u64) -> Option<Reclaiming> + 'static) -> Self {
+        let limits = MemoryLimits::for_cache(cache_bytes);
+        Self {
+            held: 0.into(),
+            shares: 0.into(),
+            reclaim: Box::new(reclaim),
+            limits,
+            pool: PayloadPool::new(limits.pool),
+        }
     }
 
-    /// Serves no request in pieces. The kernel would send a read for ever that ends its connection by failing.
+    /// Never splits a request. A split read that fails closes the connection, and the kernel would resend it for ever.
     pub fn for_kernel(mut self) -> Self {
-        self.terms.whole = PAYLOAD_BYTES_MAX;
+        self.limits.unsplit_max = PAYLOAD_BYTES_MAX;
         self
     }
 
-    /// Asks for the room to hold `bytes` in all.
-    pub(super) fn make_room(&self, bytes: u64) -> Option<Freeing> {
-        if bytes > self.terms.usual { (self.make_room)(bytes - self.terms.usual) } else { None }
+    /// Reclaims enough memory for the connections to hold `bytes` in all.
+    pub(super) fn reclaim(&self, bytes: u64) -> Option<Reclaiming> {
+        if bytes > self.limits.soft_total { (self.reclaim)(bytes - self.limits.soft_total) } else { None }
     }
 
     pub(super) fn held_bytes(&self) -> u64 {
         self.held.get()
     }
 
-    pub(super) fn share(&self) -> Share<'_> {
+    pub(super) fn share(&self) -> BudgetShare<'_> {
         self.shares.update(|count| count + 1);
-        Share { budget: self, bytes: 0 }
+        BudgetShare { budget: self, bytes: 0 }
     }
 }
 
@@ -55,17 +61,17 @@ impl Default for Budget {
     }
 }
 
-/// One connection's part of it.
-pub(super) struct Share<'a> {
+/// One connection's part of the budget.
+pub(super) struct BudgetShare<'a> {
     budget: &'a Budget,
     bytes: u64,
 }
 
-impl Share<'_> {
+impl BudgetShare<'_> {
     /// Whether a connection that holds `bytes` may take another request.
     pub fn has_room(&self, bytes: u64) -> bool {
-        let Terms { usual, private, .. } = self.budget.terms;
-        self.others() + bytes < usual || bytes < private.max(usual / self.budget.shares.get())
+        let MemoryLimits { soft_total, private, .. } = self.budget.limits;
+        self.others() + bytes < soft_total || bytes < private.max(soft_total / self.budget.shares.get())
     }
 
     /// What the other connections hold.
@@ -77,12 +83,12 @@ impl Share<'_> {
         let (before, held) = (std::mem::replace(&mut self.bytes, bytes), &self.budget.held);
         held.update(|held| held - before + bytes);
         if bytes > before {
-            self.budget.make_room(held.get());
+            self.budget.reclaim(held.get());
         }
     }
 }
 
-impl Drop for Share<'_> {
+impl Drop for BudgetShare<'_> {
     fn drop(&mut self) {
         self.set(0);
         self.budget.shares.update(|count| count - 1);
@@ -97,7 +103,7 @@ mod tests {
     use crate::support::limits::{MIB, PRIVATE_BYTES_MAX};
 
     #[test]
-    fn a_greedy_connection_leaves_the_others_their_part_and_asks_for_room() {
+    fn a_greedy_connection_leaves_the_others_their_part_and_reclaims_the_excess() {
         let asked = Rc::new(Cell::new(0));
         let told = asked.clone();
         let budget = Budget::new(128 * MIB, move |bytes| {

@@ -12,17 +12,18 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::BytesMut;
-
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr, setsockopt, sockopt};
 use nix::sys::stat::{Mode, fchmod};
-
 use tokio::net::{TcpListener, UnixListener};
 use tokio::task::JoinSet;
 use tracing::warn;
 
-use super::admission::{Admission, Slot};
-use super::connection::{Halt, negotiate, transmit_or_abandon, widen_socket};
-use super::{Budget, Socket, Stop};
+use super::admission::{Admission, ClientSlot};
+use super::budget::Budget;
+use super::negotiate::negotiate;
+use super::socket::{Socket, widen_socket};
+use super::stop::{Stop, StopMode};
+use super::transmit::transmit_or_abandon;
 use crate::disk::Disk;
 use crate::support::error::{Context, Kind, Result, bail};
 use crate::support::limits::HANDSHAKE_TIME_MAX;
@@ -47,9 +48,9 @@ impl fmt::Display for Address {
 
 /// A listening socket. Dropping it removes a Unix socket's file.
 pub enum Listener {
-    /// With its path.
+    /// A Unix socket, with its path.
     Unix(UnixListener, PathBuf),
-    /// On TCP.
+    /// A TCP port.
     Tcp(TcpListener),
 }
 
@@ -79,8 +80,8 @@ impl Listener {
 
     /// Serves `disk` under `name` until `stop` fires and all that was started on the disk has ended.
     pub async fn serve(self, name: String, disk: Rc<dyn Disk>, budget: Budget, stop: Stop) {
-        let (mut clients, admission) = (JoinSet::new(), Admission::new(budget.terms.private));
-        let service = Rc::new(Service { name, disk, budget, admission, served: 0.into() });
+        let (mut clients, admission) = (JoinSet::new(), Admission::new(budget.limits.private));
+        let server = Rc::new(ServerState { name, disk, budget, admission, served: 0.into() });
         loop {
             let accepted = tokio::select! {
                 biased;
@@ -89,8 +90,8 @@ impl Listener {
                 accepted = self.accept() => accepted,
             };
             match accepted {
-                Ok(socket) => match service.admission.admit(&socket) {
-                    Ok(slot) => drop(clients.spawn_local(client(socket, slot, service.clone(), stop.clone()))),
+                Ok(socket) => match server.admission.admit(&socket) {
+                    Ok(slot) => drop(clients.spawn_local(client(socket, slot, server.clone(), stop.clone()))),
                     Err(error) => warn!("refusing a client: {error}"),
                 },
                 Err(error) => {
@@ -141,8 +142,8 @@ fn bind_unix(path: &Path) -> Result<UnixListener> {
         }
     }
     // It gets its real name only once it is listening, so a client that sees it can connect.
-    let draft = path.with_file_name(format!(".{}", std::process::id()));
-    let (Ok(_), Ok(address)) = (UnixAddr::new(path), UnixAddr::new(&draft)) else {
+    let temporary = path.with_file_name(format!(".{}", std::process::id()));
+    let (Ok(_), Ok(address)) = (UnixAddr::new(path), UnixAddr::new(&temporary)) else {
         bail!(Invalid, "the path is too long for a socket; 99 bytes always fit");
     };
     let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
@@ -151,12 +152,12 @@ fn bind_unix(path: &Path) -> Result<UnixListener> {
     fchmod(&listener, Mode::S_IRUSR | Mode::S_IWUSR)?;
     socket::bind(listener.as_raw_fd(), &address)?;
     socket::listen(&listener, Backlog::MAXCONN)?;
-    fs::hard_link(&draft, path).and(fs::remove_file(&draft))?;
+    fs::hard_link(&temporary, path).and(fs::remove_file(&temporary))?;
     Ok(UnixListener::from_std(listener.into())?)
 }
 
 /// What all clients share.
-struct Service {
+struct ServerState {
     name: String,
     disk: Rc<dyn Disk>,
     budget: Budget,
@@ -165,19 +166,19 @@ struct Service {
     served: Cell<u64>,
 }
 
-async fn client(mut socket: Socket, slot: Rc<Slot>, service: Rc<Service>, stop: Stop) {
-    let Service { name, disk, budget, admission, served } = &*service;
-    let mut halt = pin!(async {
+async fn client(mut socket: Socket, slot: Rc<ClientSlot>, server: Rc<ServerState>, stop: Stop) {
+    let ServerState { name, disk, budget, admission, served } = &*server;
+    let mut stopped = pin!(async {
         tokio::select! {
-            () = stop.wait() => Halt::Now,
-            () = slot.evicted() => Halt::Abandon,
+            () = stop.wait() => StopMode::Now,
+            () = slot.evicted() => StopMode::Abandon,
         }
     });
     let mut input = BytesMut::new();
     let handshake = tokio::time::timeout(HANDSHAKE_TIME_MAX, negotiate(&mut socket, &mut input, name, &**disk));
     let outcome = tokio::select! {
         outcome = handshake => outcome,
-        _ = &mut halt => return,
+        _ = &mut stopped => return,
     };
     let session = match outcome {
         Ok(Ok(Some(session))) => session,
@@ -187,16 +188,16 @@ async fn client(mut socket: Socket, slot: Rc<Slot>, service: Rc<Service>, stop: 
     };
     served.update(|count| count + 1);
     let number = served.get();
-    let is_superseded = || served.get() > number && slot.has_gone();
+    let is_superseded = || served.get() > number && slot.has_disconnected();
     let mut memory = tokio::select! {
         memory = admission.private_memory() => memory,
-        _ = &mut halt => return,
+        _ = &mut stopped => return,
     };
-    // What it has sent while it waited must not land on top of what it has sent since, on another connection.
+    // What the client sent while this connection waited must not overwrite what it has since sent on another.
     if is_superseded() {
         return;
     }
-    let ending = transmit_or_abandon(socket, input, session, &**disk, budget, halt, &is_superseded).await;
+    let ending = transmit_or_abandon(socket, input, session, &**disk, budget, stopped, &is_superseded).await;
     if let Err((bytes, requests)) = ending {
         drop(memory.split(memory.num_permits().saturating_sub(bytes as usize)));
         requests.await;

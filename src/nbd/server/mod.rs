@@ -1,50 +1,31 @@
-//! Serves a [`Disk`](crate::disk::Disk) over sockets. All connections run on the thread that owns the disk.
+//! Serves a [`Disk`](crate::disk::Disk) to NBD clients over sockets.
+//!
+//! `listener` accepts clients, `negotiate` runs the handshake, and `transmit` polls a `connection` until it ends. A
+//! mapped device needs only `transmit`, on a socket that the kernel already has. All connections run on the thread that
+//! owns the disk, and share one [`Budget`] of memory for payloads, so a slow disk slows the clients. This folder may
+//! use `protocol`, `disk` and `support`, and knows nothing of what is behind the disk.
 
 mod admission;
 mod budget;
 mod connection;
+mod execute;
 mod listener;
-mod outbox;
+mod memory_limits;
+mod negotiate;
 mod pool;
-mod relay;
+mod reservation;
+mod send_queue;
 mod socket;
-mod terms;
+mod split_request;
+mod stop;
 #[cfg(test)]
 mod tests;
-
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
+mod transmit;
 
 pub use budget::Budget;
-#[cfg(feature = "internals")]
-pub use connection::negotiate;
-pub use connection::{CloseReason, Halt, has_hung_up, transmit, widen_socket};
 pub use listener::{Address, Listener};
-pub use socket::Socket;
-
-use crate::support::error::Result;
-
-/// Tells connections to stop taking requests.
-#[derive(Clone)]
-pub struct Stop(watch::Receiver<bool>);
-
-impl Stop {
-    /// Fires on SIGTERM or SIGINT, which from now on no longer end the process.
-    pub fn on_signal() -> Result<Self> {
-        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let (fire, fired) = watch::channel(false);
-        tokio::task::spawn_local(async move {
-            tokio::select! {
-                _ = terminate.recv() => {}
-                _ = interrupt.recv() => {}
-            }
-            fire.send_replace(true);
-        });
-        Ok(Self(fired))
-    }
-
-    /// Waits until it has fired.
-    pub async fn wait(mut self) {
-        let _ = self.0.wait_for(|fired| *fired).await;
-    }
-}
+#[cfg(feature = "internals")]
+pub use negotiate::negotiate;
+pub use socket::{Socket, has_hung_up, widen_socket};
+pub use stop::{CloseReason, Stop, StopMode as Halt};
+pub use transmit::transmit;

@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::*;
 use crate::disk::{Disk, Durability, Extent, Geometry, total_bytes};
 use crate::nbd::protocol::Session;
-use crate::support::error::bail;
+use crate::support::error::{Result, bail};
 use crate::support::limits::{
     CONNECTION_REQUESTS_MAX, MIB, PAYLOAD_BYTES_MAX as LARGEST, PIECE_BYTES_MIN, PRIVATE_BYTES_MAX, SERVER_BYTES_MAX,
     STALL_TIME_MAX,
@@ -73,10 +73,10 @@ async fn disc_is_found_behind_requests_that_can_no_longer_be_answered() {
     }
 }
 
-/// Reads as zeros, and takes a second over each request. It notes the most bytes that it has had in hand.
+/// Reads as zeros, and takes a second over each request. It notes the most bytes that it has had in flight.
 #[derive(Default)]
 struct Slow {
-    in_hand: Cell<u64>,
+    in_flight: Cell<u64>,
     peak: Cell<u64>,
     /// Whatever touches this byte fails.
     bad: Cell<Option<u64>>,
@@ -91,10 +91,10 @@ impl Slow {
     }
 
     async fn work(&self, bytes: u64) {
-        self.in_hand.update(|sum| sum + bytes);
-        self.peak.update(|peak| peak.max(self.in_hand.get()));
+        self.in_flight.update(|sum| sum + bytes);
+        self.peak.update(|peak| peak.max(self.in_flight.get()));
         sleep(Duration::from_secs(1)).await;
-        self.in_hand.update(|sum| sum - bytes);
+        self.in_flight.update(|sum| sum - bytes);
     }
 }
 
@@ -125,16 +125,16 @@ impl Disk for Slow {
 }
 
 /// Connections that share a budget.
-struct Service {
+struct TestServer {
     disk: Slow,
     budget: Budget,
 }
 
-impl Service {
+impl TestServer {
     fn connect(self: &Rc<Self>) -> DuplexStream {
-        let ((client, socket), service) = (duplex(MIB as usize), self.clone());
+        let ((client, socket), server) = (duplex(MIB as usize), self.clone());
         spawn_local(async move {
-            let Service { disk, budget } = &*service;
+            let TestServer { disk, budget } = &*server;
             transmit(socket, BytesMut::new(), Session::default(), disk, budget, pending(), &|| false).await
         });
         client
@@ -145,14 +145,14 @@ impl Service {
     }
 
     fn with(budget: Budget, body: impl AsyncFnOnce(&Rc<Self>)) {
-        let service = Rc::new(Self { disk: Slow::default(), budget });
+        let server = Rc::new(Self { disk: Slow::default(), budget });
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-        LocalSet::new().block_on(&runtime, async { timeout(Duration::from_secs(900), body(&service)).await.unwrap() });
+        LocalSet::new().block_on(&runtime, async { timeout(Duration::from_secs(900), body(&server)).await.unwrap() });
     }
 }
 
 /// Makes one request, and gives the time that it took.
-async fn ask(client: &mut DuplexStream, kind: u8, length: u32) -> Duration {
+async fn time_request(client: &mut DuplexStream, kind: u8, length: u32) -> Duration {
     let (began, (sent, received)) = (Instant::now(), if kind == WRITE { (length, 0) } else { (0, length) });
     client.write_all(&request(kind, length)).await.unwrap();
     client.write_all(&vec![0; sent as usize]).await.unwrap();
@@ -163,31 +163,32 @@ async fn ask(client: &mut DuplexStream, kind: u8, length: u32) -> Duration {
 
 #[test]
 fn large_requests_take_turns_and_small_ones_pass_them() {
-    Service::test(async |service| {
-        let large = (0..24).map(async |number| ask(&mut service.connect(), [READ, WRITE][number % 2], LARGEST).await);
+    TestServer::test(async |server| {
+        let large =
+            (0..24).map(async |number| time_request(&mut server.connect(), [READ, WRITE][number % 2], LARGEST).await);
         let small = async {
             sleep(Duration::from_millis(1500)).await;
-            let (mut client, began) = (service.connect(), Instant::now());
+            let (mut client, began) = (server.connect(), Instant::now());
             client.write_all(&request(READ, CACHED).repeat(3)).await.unwrap();
             client.read_exact(&mut vec![0; 3 * (16 + CACHED as usize)]).await.unwrap();
-            began.elapsed() + ask(&mut client, READ, PRIVATE_BYTES_MAX as u32).await
+            began.elapsed() + time_request(&mut client, READ, PRIVATE_BYTES_MAX as u32).await
         };
         let (large, small) = tokio::join!(join_all(large), small);
         assert!(large.iter().map(Duration::as_secs).eq(1..=24));
-        assert_eq!((small.as_secs(), service.disk.peak.get()), (1, u64::from(LARGEST) + PRIVATE_BYTES_MAX));
+        assert_eq!((small.as_secs(), server.disk.peak.get()), (1, u64::from(LARGEST) + PRIVATE_BYTES_MAX));
     });
 }
 
 #[test]
 fn a_stalled_client_is_dropped_only_if_it_holds_up_another() {
     for (kind, taken) in [(READ, 0), (READ, LARGEST as usize - MIB as usize - 100), (WRITE, 0)] {
-        Service::test(async |service| {
-            let (mut stalled, mut other) = (service.connect(), service.connect());
+        TestServer::test(async |server| {
+            let (mut stalled, mut other) = (server.connect(), server.connect());
             stalled.write_all(&request(kind, LARGEST)).await.unwrap();
             stalled.read_exact(&mut vec![0; taken]).await.unwrap();
             sleep(10 * STALL_TIME_MAX).await;
-            assert_eq!(ask(&mut other, WRITE, SERVER_BYTES_MAX as u32).await.as_secs(), 1);
-            let waited = ask(&mut other, WRITE, LARGEST).await;
+            assert_eq!(time_request(&mut other, WRITE, SERVER_BYTES_MAX as u32).await.as_secs(), 1);
+            let waited = time_request(&mut other, WRITE, LARGEST).await;
             assert!((STALL_TIME_MAX..3 * STALL_TIME_MAX).contains(&waited), "{waited:?}");
             assert!(stalled.read_to_end(&mut Vec::new()).await.unwrap() < LARGEST as usize - taken);
         });
@@ -196,8 +197,8 @@ fn a_stalled_client_is_dropped_only_if_it_holds_up_another() {
 
 #[test]
 fn a_slow_client_is_waited_for_and_one_that_holds_up_only_itself_stays() {
-    Service::test(async |service| {
-        let (mut slow, mut other) = (service.connect(), service.connect());
+    TestServer::test(async |server| {
+        let (mut slow, mut other) = (server.connect(), server.connect());
         slow.write_all(&request(WRITE, LARGEST)).await.unwrap();
         other.write_all(&request(READ, LARGEST / 8)).await.unwrap();
         let drip = async {
@@ -220,26 +221,32 @@ fn a_slow_client_is_waited_for_and_one_that_holds_up_only_itself_stays() {
 
 #[test]
 fn beside_a_small_cache_a_request_larger_than_the_pool_runs_alone() {
-    Service::with(Budget::new(MIB, |_| None).for_kernel(), async |service| {
+    TestServer::with(Budget::new(MIB, |_| None).for_kernel(), async |server| {
         // This client reads nothing until it has sent all.
-        let (mut eager, small) = (service.connect(), 2 * MIB as u32);
+        let (mut eager, small) = (server.connect(), 2 * MIB as u32);
         let all = [request(READ, small), request(WRITE, LARGEST), vec![0; LARGEST as usize]].concat();
         eager.write_all(&all).await.unwrap();
         eager.read_exact(&mut vec![0; 32 + small as usize]).await.unwrap();
-        assert_eq!(service.disk.peak.take(), u64::from(LARGEST));
-        join_all((0..60).map(async |number| ask(&mut service.connect(), [READ, WRITE][number % 2], MIB as u32).await))
-            .await;
-        assert_eq!(service.disk.peak.take(), 2 * MIB);
-        join_all([MIB as u32, LARGEST, MIB as u32].map(async |length| ask(&mut service.connect(), READ, length).await))
-            .await;
-        assert_eq!(service.disk.peak.take(), u64::from(LARGEST));
+        assert_eq!(server.disk.peak.take(), u64::from(LARGEST));
+        join_all(
+            (0..60)
+                .map(async |number| time_request(&mut server.connect(), [READ, WRITE][number % 2], MIB as u32).await),
+        )
+        .await;
+        assert_eq!(server.disk.peak.take(), 2 * MIB);
+        join_all(
+            [MIB as u32, LARGEST, MIB as u32]
+                .map(async |length| time_request(&mut server.connect(), READ, length).await),
+        )
+        .await;
+        assert_eq!(server.disk.peak.take(), u64::from(LARGEST));
     });
 }
 
 #[test]
 fn a_request_in_pieces_has_one_reply_and_fails_if_any_piece_does() {
-    Service::with(Budget::new(MIB, |_| None), async |service| {
-        let mut client = service.connect();
+    TestServer::with(Budget::new(MIB, |_| None), async |server| {
+        let mut client = server.connect();
         let error = async |client: &mut DuplexStream| {
             assert_eq!(client.read_u32().await.unwrap(), 0x6744_6698);
             (client.read_u32().await.unwrap(), client.read_u64().await.unwrap()).0
@@ -249,17 +256,17 @@ fn a_request_in_pieces_has_one_reply_and_fails_if_any_piece_does() {
         let mut data = vec![1; LARGEST as usize];
         client.read_exact(&mut data).await.unwrap();
         assert_eq!((data == vec![0; data.len()], error(&mut client).await), (true, 0));
-        assert_eq!(ask(&mut client, WRITE, LARGEST).await.as_secs(), u64::from(LARGEST) / PIECE_BYTES_MIN);
-        assert_eq!(service.disk.peak.get(), PIECE_BYTES_MIN);
+        assert_eq!(time_request(&mut client, WRITE, LARGEST).await.as_secs(), u64::from(LARGEST) / PIECE_BYTES_MIN);
+        assert_eq!(server.disk.peak.get(), PIECE_BYTES_MIN);
 
         for bad in [u64::from(LARGEST) - 1, PIECE_BYTES_MIN, 0] {
-            service.disk.bad.set(Some(bad));
+            server.disk.bad.set(Some(bad));
             client.write_all(&[&request(WRITE, LARGEST)[..], &data].concat()).await.unwrap();
             assert_eq!(error(&mut client).await, 28);
         }
         client.write_all(&request(READ, LARGEST)).await.unwrap();
         assert_eq!(error(&mut client).await, 28);
-        service.disk.bad.set(Some(PIECE_BYTES_MIN));
+        server.disk.bad.set(Some(PIECE_BYTES_MIN));
         client.write_all(&[request(READ, LARGEST), request(FLUSH, 0)].concat()).await.unwrap();
         assert_eq!(client.read_to_end(&mut Vec::new()).await.unwrap() as u64, 16 + PIECE_BYTES_MIN);
     });

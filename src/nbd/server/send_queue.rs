@@ -13,16 +13,16 @@ use crate::nbd::protocol::{Reply, Session};
 const SLICES_PER_CALL: usize = 128;
 
 #[derive(Default)]
-pub(super) struct Outbox {
+pub(super) struct SendQueue {
     queue: VecDeque<Bytes>,
     /// Headers that follow the queue. They are kept together so that they cost one slice.
     tail: BytesMut,
     bytes: u64,
     /// What has been sent of the queue's first piece, which is freed only as a whole.
-    spent: u64,
+    sent_of_first: u64,
 }
 
-impl Outbox {
+impl SendQueue {
     pub fn push(&mut self, cookie: u64, reply: Reply, session: Session) {
         let before = self.tail.len();
         self.tail.reserve(64);
@@ -39,9 +39,9 @@ impl Outbox {
         self.bytes
     }
 
-    /// The memory that they keep.
+    /// The memory that the unsent replies keep allocated.
     pub fn held_bytes(&self) -> u64 {
-        self.bytes + self.spent
+        self.bytes + self.sent_of_first
     }
 
     /// Read replies not yet sent, each of which may pin a buffer larger than itself.
@@ -49,7 +49,7 @@ impl Outbox {
         self.queue.len() / 2
     }
 
-    /// Sends until the outbox is empty or the socket is full.
+    /// Sends until the queue is empty or the socket is full.
     pub fn poll_send(&mut self, socket: &mut (impl AsyncWrite + Unpin), cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         while self.bytes > 0 {
             let mut slices = [IoSlice::new(&[]); SLICES_PER_CALL];
@@ -67,10 +67,10 @@ impl Outbox {
         self.bytes -= sent as u64;
         while let Some(piece) = self.queue.front_mut() {
             if sent < piece.len() {
-                self.spent += sent as u64;
+                self.sent_of_first += sent as u64;
                 return piece.advance(sent);
             }
-            self.spent = 0;
+            self.sent_of_first = 0;
             sent -= piece.len();
             self.queue.pop_front();
         }
