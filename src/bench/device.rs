@@ -10,7 +10,7 @@ use nix::libc::{O_DIRECT, O_EXCL};
 use nix::time::ClockId;
 use tokio::sync::oneshot;
 
-use super::load::{Load, Measurement, Requester};
+use super::workload::{Measurement, Requester, Workload};
 use crate::mapping::Mapping;
 use crate::nbd::protocol::Query;
 use crate::stack::event_loop;
@@ -19,25 +19,25 @@ use crate::support::error::{Context, Result};
 /// Direct I/O needs an aligned buffer.
 const ALIGNMENT: usize = 4096;
 
-type Job = (Query, oneshot::Sender<io::Result<()>>);
+type QueuedRequest = (Query, oneshot::Sender<io::Result<()>>);
 
-pub fn measure(mapping: &Mapping, load: &Load) -> Result<Measurement> {
-    let (device, writes) = (mapping.device, load.pattern.writes());
-    // A writer's claim keeps mounts away.
+pub fn measure(mapping: &Mapping, workload: &Workload) -> Result<Measurement> {
+    let (device, writes) = (mapping.device, workload.pattern.writes());
+    // O_EXCL keeps the device from being mounted while it is overwritten.
     let flags = if writes { O_DIRECT | O_EXCL } else { O_DIRECT };
     let file = File::options().read(true).write(writes).custom_flags(flags).open(device.path());
     let (file, server) = (file.context(|| format!("cannot open {device}"))?, mapping.worker()?);
     let (queue, jobs) = unbounded();
     thread::scope(|scope| {
         let queue = Queue(queue);
-        for _ in 0..load.pattern.depth {
-            thread::Builder::new().spawn_scoped(scope, || work(&file, &jobs, load.pattern.block_size as usize))?;
+        for _ in 0..workload.pattern.depth {
+            thread::Builder::new().spawn_scoped(scope, || work(&file, &jobs, workload.pattern.block_size as usize))?;
         }
-        event_loop(load.drive(&queue, &[ClockId::pid_cpu_clock_id(server)?]))
+        event_loop(workload.run(&queue, &[ClockId::pid_cpu_clock_id(server)?]))
     })
 }
 
-fn work(file: &File, jobs: &Receiver<Job>, block_size: usize) {
+fn work(file: &File, jobs: &Receiver<QueuedRequest>, block_size: usize) {
     let mut memory = vec![0; block_size + ALIGNMENT];
     let padding = memory.as_ptr().align_offset(ALIGNMENT);
     let buffer = &mut memory[padding..][..block_size];
@@ -53,7 +53,7 @@ fn work(file: &File, jobs: &Receiver<Job>, block_size: usize) {
     }
 }
 
-struct Queue(Sender<Job>);
+struct Queue(Sender<QueuedRequest>);
 
 impl Requester for Queue {
     async fn call(&self, query: Query) -> Result<()> {

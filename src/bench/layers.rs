@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::thread;
 
-use super::load::{Load, Measurement, Requester};
+use super::workload::{Measurement, Requester, Workload};
 use super::{Path, socket};
 use crate::disk::{Change, IfAbsent, Objects};
 use crate::disk::{Disk, Extent, relative};
@@ -16,19 +16,19 @@ use crate::support::concurrent::finish_all;
 use crate::support::error::Result;
 
 /// Opens the image as far up as `path`, and closes it again.
-pub fn measure(path: Path, config: &Config, load: &Load) -> Result<Measurement> {
+pub fn measure(path: Path, config: &Config, workload: &Workload) -> Result<Measurement> {
     match path {
-        Path::Store | Path::Image => event_loop(below_cache(path, config, load)),
-        Path::Cache => event_loop(with_cache(config, async |cache| load.drive(cache, &[]).await)),
-        _ => through_socket(config, load),
+        Path::Store | Path::Image => event_loop(below_cache(path, config, workload)),
+        Path::Cache => event_loop(with_cache(config, async |cache| workload.run(cache, &[]).await)),
+        _ => through_socket(config, workload),
     }
 }
 
-fn through_socket(config: &Config, load: &Load) -> Result<Measurement> {
+fn through_socket(config: &Config, workload: &Workload) -> Result<Measurement> {
     let (servers, clients) = socket::pair()?;
     thread::scope(|scope| {
         let serve = async |cache: &Cache| {
-            let client = scope.spawn(|| socket::ask(clients, load));
+            let client = scope.spawn(|| socket::run_client(clients, workload));
             socket::serve(servers, cache).await?;
             client.join().expect("a panic ends the process")
         };
@@ -36,7 +36,7 @@ fn through_socket(config: &Config, load: &Load) -> Result<Measurement> {
     })
 }
 
-async fn below_cache(path: Path, config: &Config, load: &Load<'_>) -> Result<Measurement> {
+async fn below_cache(path: Path, config: &Config, workload: &Workload<'_>) -> Result<Measurement> {
     let Opened { image, events, .. } = store::open(&config.store, &config.spec, config.access()).await?;
     drop(events);
     let measured = async {
@@ -46,16 +46,16 @@ async fn below_cache(path: Path, config: &Config, load: &Load<'_>) -> Result<Mea
         match path {
             Path::Store => {
                 let objects =
-                    BareObjects { objects: image.objects(), layout: image.layout(), met_absent: false.into() };
-                let measured = load.drive(&objects, &[]).await;
-                if objects.met_absent.get() {
-                    (load.audience.note)(
+                    BareObjects { objects: image.objects(), layout: image.layout(), found_absent: false.into() };
+                let measured = workload.run(&objects, &[]).await;
+                if objects.found_absent.get() {
+                    (workload.observer.note)(
                         "parts of the image were never written, and take no time to read; --scratch is full",
                     );
                 }
                 measured
             }
-            _ => load.drive(&*image, &[]).await,
+            _ => workload.run(&*image, &[]).await,
         }
     };
     let measured = measured.await;
@@ -73,20 +73,20 @@ async fn with_cache<T>(config: &Config, work: impl AsyncFnOnce(&Cache) -> Result
     stack.close().await.and(measured)
 }
 
-/// One operation for each stripe unit, and nothing else.
+/// The store path. It makes one operation for each stripe unit, and bypasses the object map and parents.
 struct BareObjects {
     objects: Rc<dyn Objects>,
     layout: Layout,
-    met_absent: Cell<bool>,
+    found_absent: Cell<bool>,
 }
 
 impl Requester for BareObjects {
     async fn call(&self, query: Query) -> Result<()> {
-        let Self { objects, layout, met_absent } = self;
+        let Self { objects, layout, found_absent } = self;
         match query {
             Query::Read(range) => {
                 let parts = finish_all(layout.objects(&range).map(|(object, part)| objects.read(object, part))).await?;
-                met_absent.update(|met| met || parts.contains(&None));
+                found_absent.update(|found| found || parts.contains(&None));
                 Ok(())
             }
             Query::Write(extent) => {

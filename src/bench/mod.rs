@@ -1,23 +1,27 @@
-//! Runs one pattern of requests through each layer in turn, so that the cost of each can be seen.
+//! `nbd bench`: runs one pattern of requests through each layer in turn, so that the cost of each can be seen.
+//!
+//! `workload` makes and times the requests. They enter inside this process (`layers`), through the NBD server
+//! (`socket`) or through the kernel (`device`), and each such entry point is a [`Path`]. Writes go to a scratch image
+//! unless the user asks to overwrite. This folder may use `mapping` and everything below it. It prints nothing, and
+//! reports through an [`Observer`].
 
 mod device;
 mod layers;
-mod load;
 mod socket;
+mod workload;
 
-use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use serde::Serialize;
 
-pub use load::{Measurement, Pattern};
+pub use workload::{Measurement, Observer, Pattern};
 #[cfg(feature = "internals")]
 pub use {
-    load::Requester,
     socket::{Client, pair, serve},
+    workload::Requester,
 };
 
-use self::load::Load;
+use self::workload::Workload;
 use crate::mapping::{self, Host, MapRequest, Mapping, Target};
 use crate::nbd::kernel;
 use crate::stack::{Config, event_loop};
@@ -47,52 +51,42 @@ pub enum Path {
 }
 
 impl Path {
-    /// As the user writes it.
+    /// The path's name, as the user writes it.
     pub fn name(self) -> &'static str {
         ["store", "image", "cache", "socket", "device"][self as usize]
     }
 }
 
 /// What to measure.
-pub struct Plan {
+pub struct BenchPlan {
     /// The user's image, and the cache to put over it.
     pub config: Config,
-    /// The requests.
+    /// The requests to make.
     pub pattern: Pattern,
-    /// How many bytes from the start of the image they fall in, if the user has said.
+    /// How many bytes at the start of the image to use, if the user has given that.
     pub area: Option<u64>,
-    /// If it is empty, all that apply.
+    /// The paths to measure. An empty list means all that apply.
     pub paths: Vec<Path>,
     /// Whether to use a scratch image like the user's, rather than that one.
     pub scratch: bool,
 }
 
-impl Plan {
+impl BenchPlan {
     fn overwrites(&self) -> bool {
         self.pattern.writes() && !self.scratch
     }
 }
 
-/// Follows a run, from any thread.
-pub struct Audience<'a> {
-    /// Once it is set, the run cleans up and fails.
-    pub interrupted: &'a AtomicBool,
-    /// Is told what is running, which share of it is done, and at how many requests a second.
-    pub progress: &'a (dyn Fn(&str, f64, f64) + Sync),
-    /// Is told what the user should know.
-    pub note: &'a (dyn Fn(&str) + Sync),
-}
-
 /// The results of a run.
-pub struct Report {
+pub struct BenchReport {
     /// How many bytes the requests fell in.
     pub area: u64,
-    /// From the lowest layer up.
+    /// The measurements, from the lowest layer up.
     pub paths: Vec<(Path, Measurement)>,
 }
 
 /// Measures each path with a cold cache.
-pub fn run(plan: &Plan, host: &Host, audience: &Audience) -> Result<Report> {
+pub fn run(plan: &BenchPlan, host: &Host, observer: &Observer) -> Result<BenchReport> {
     let Config { store, spec, .. } = &plan.config;
     let image = event_loop(FoundImage::of(store, spec))?;
     let size = image.size;
@@ -110,17 +104,17 @@ pub fn run(plan: &Plan, host: &Host, audience: &Audience) -> Result<Report> {
     }
 
     let mapping = mappings.into_iter().find(|mapping| mapping.server().is_some() && is_plain(mapping));
-    let paths = choose_paths(plan, mapping.as_ref(), audience)?;
-    let run = Run { plan, paths, area, host, audience };
+    let paths = choose_paths(plan, mapping.as_ref(), observer)?;
+    let run = Runner { plan, paths, area, host, observer };
     let paths = if plan.scratch { run.on_scratch() } else { run.measure_all(&plan.config, mapping.as_ref()) }?;
-    Ok(Report { area, paths })
+    Ok(BenchReport { area, paths })
 }
 
 fn is_plain(mapping: &Mapping) -> bool {
     mapping.subject.iter().all(|it| it.key_fingerprint.is_none())
 }
 
-/// Nobody may have the image but our own `mappings` of it, and those must be served and unused.
+/// Checks that the image may be overwritten: only our own `mappings` have it open, and they are served and unused.
 fn check_idle(spec: &Spec, image: &FoundImage, mappings: &[Mapping]) -> Result<()> {
     if let Some(mapping) = mappings.iter().find(|mapping| mapping.device.is_claimed() || mapping.server().is_none()) {
         bail!(Busy, "{spec} is mounted, or waits for `attach`, on {}, so it is not overwritten", mapping.device);
@@ -134,20 +128,20 @@ fn check_idle(spec: &Spec, image: &FoundImage, mappings: &[Mapping]) -> Result<(
     Ok(())
 }
 
-fn choose_paths(plan: &Plan, mapping: Option<&Mapping>, audience: &Audience) -> Result<Vec<Path>> {
+fn choose_paths(plan: &BenchPlan, mapping: Option<&Mapping>, observer: &Observer) -> Result<Vec<Path>> {
     let (spec, overwrites) = (&plan.config.spec, plan.overwrites());
     // Below the cache nothing holds writes back for a snapshot, and the store path bypasses the object map.
     let lowest = if overwrites { Path::Cache } else { Path::Store };
     let mut paths = plan.paths.clone();
     if paths.is_empty() && mapping.is_some() && !plan.scratch && plan.config.store.directory().is_some() {
-        (audience.note)("measuring only the device, whose server has the directory store's image to itself");
+        (observer.note)("measuring only the device, whose server has the directory store's image to itself");
         paths.push(Path::Device);
     } else if paths.is_empty() {
         paths = [Path::Store, Path::Image, Path::Cache, Path::Socket].into();
         paths.retain(|path| *path >= lowest);
         paths.extend(mapping.map(|_| Path::Device));
         if overwrites {
-            (audience.note)("leaving out the store and image paths, which write only to a scratch image");
+            (observer.note)("leaving out the store and image paths, which write only to a scratch image");
         }
     }
     paths.sort();
@@ -165,54 +159,54 @@ fn choose_paths(plan: &Plan, mapping: Option<&Mapping>, audience: &Audience) -> 
     Ok(paths)
 }
 
-struct Run<'a> {
-    plan: &'a Plan,
+struct Runner<'a> {
+    plan: &'a BenchPlan,
     paths: Vec<Path>,
     area: u64,
     host: &'a Host,
-    audience: &'a Audience<'a>,
+    observer: &'a Observer<'a>,
 }
 
-impl Run<'_> {
+impl Runner<'_> {
     fn on_scratch(&self) -> Result<Vec<(Path, Measurement)>> {
         let Config { store, spec: model, .. } = &self.plan.config;
         let image = format!("nbd-bench-{:08x}", fastrand::u32(..));
         let spec = Spec { image, snap: String::new(), snap_id: None, ..model.clone() };
         event_loop(store::create_like(store, model, &spec, self.area))?;
-        (self.audience.note)(&format!("using the scratch image {spec}, of {}", human_size(self.area)));
+        (self.observer.note)(&format!("using the scratch image {spec}, of {}", human_size(self.area)));
         let config = Config { spec, read_only: false, ..self.plan.config.clone() };
-        // Every path then meets objects that exist, and that the object map knows of.
-        let filled = layers::measure(Path::Image, &config, &Load::filling(self.area, self.audience));
+        // Filling it first means that every path finds objects that exist and are in the object map.
+        let filled = layers::measure(Path::Image, &config, &Workload::filling(self.area, self.observer));
         let measured = filled.and_then(|_| self.measure_all(&config, None));
         let removed = event_loop(store::remove_own(store, &config.spec));
-        removed.unwrap_or_else(|error| (self.audience.note)(&format!("{error}; remove it with `nbd rm`")));
+        removed.unwrap_or_else(|error| (self.observer.note)(&format!("{error}; remove it with `nbd rm`")));
         measured
     }
 
     fn measure_all(&self, config: &Config, mapping: Option<&Mapping>) -> Result<Vec<(Path, Measurement)>> {
         let measure = |path: Path| {
-            let load = Load::timed(path.name(), self.plan.pattern, self.area, self.audience);
+            let workload = Workload::timed(path.name(), self.plan.pattern, self.area, self.observer);
             let measured = match (path, mapping) {
                 (Path::Device, Some(mapping)) => {
-                    (self.audience.note)(&format!(
+                    (self.observer.note)(&format!(
                         "{} is measured with the cache that it has, warm or not",
                         mapping.device
                     ));
-                    device::measure(mapping, &load)
+                    device::measure(mapping, &workload)
                 }
-                (Path::Device, None) => self.measure_mapped(config, &load),
-                _ => layers::measure(path, config, &load),
+                (Path::Device, None) => self.measure_mapped(config, &workload),
+                _ => layers::measure(path, config, &workload),
             };
             Ok((path, measured.context(|| format!("the {} path", path.name()))?))
         };
         self.paths.iter().copied().map(measure).collect()
     }
 
-    /// Maps the scratch image for as long as it takes.
-    fn measure_mapped(&self, config: &Config, load: &Load) -> Result<Measurement> {
+    /// Maps the scratch image, measures its device, and unmaps it.
+    fn measure_mapped(&self, config: &Config, workload: &Workload) -> Result<Measurement> {
         let request = MapRequest::plain(config.clone(), self.host.state.clone(), log::Destination::System);
         let target = Target::Device(mapping::map_on_behalf(&request)?);
-        let measured = self.host.find(&target).and_then(|mapping| device::measure(&mapping, load));
+        let measured = self.host.find(&target).and_then(|mapping| device::measure(&mapping, workload));
         mapping::unmap(self.host, &target, true, UNMAP_TIME_MAX).and(measured)
     }
 }

@@ -9,10 +9,9 @@ use std::os::unix::net::UnixStream;
 use bytes::BytesMut;
 use nix::errno::Errno;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, ReadHalf, WriteHalf, copy_buf, sink, split};
-
 use tokio::sync::{Notify, oneshot};
 
-use super::load::{Load, Measurement, Requester};
+use super::workload::{Measurement, Requester, Workload};
 use crate::disk::Disk;
 use crate::nbd::protocol::{Query, SIMPLE_REPLY_BYTES, Session, decode_simple_reply};
 use crate::nbd::server::{Budget, Socket, transmit, widen_socket};
@@ -38,18 +37,18 @@ pub async fn serve(socket: UnixStream, disk: &dyn Disk) -> Result<()> {
     Ok(())
 }
 
-/// Puts the load on the server at the other end.
-pub fn ask(socket: UnixStream, load: &Load) -> Result<Measurement> {
+/// Runs the workload against the server at the other end.
+pub fn run_client(socket: UnixStream, workload: &Workload) -> Result<Measurement> {
     event_loop(async {
         let client = Client::default();
         tokio::select! {
-            measured = load.drive(&client, &[]) => measured,
+            measured = workload.run(&client, &[]) => measured,
             failure = client.converse(socket) => failure.map(|never| match never {}),
         }
     })
 }
 
-/// Requests that are on their way.
+/// A minimal NBD client, which keeps track of its requests in flight.
 #[derive(Default)]
 pub struct Client {
     last_cookie: Cell<u64>,

@@ -30,11 +30,11 @@ pub enum Kind {
     NoSpace,
     /// Valid, but not something we can do safely.
     Unsupported,
-    /// A deadline passed. A write that timed out may still land.
+    /// A deadline passed. A write that timed out may still be applied.
     TimedOut,
-    /// The image is no longer ours. This never heals.
+    /// The image is no longer ours. This is permanent.
     Fenced,
-    /// A process of ours has ended without a word.
+    /// A process of ours has ended without reporting why.
     #[doc(hidden)]
     Died,
     /// Anything else.
@@ -57,7 +57,7 @@ impl Error {
         Self { kind, message: message.to_string().into(), is_eio: false }
     }
 
-    /// Adds the next step, unless a layer below has.
+    /// Appends advice for the user, unless a layer below has added the same.
     pub(crate) fn advise(self, step: impl Display) -> Self {
         let step = format!("; {step}");
         if self.message.ends_with(&step) { self } else { self.reworded(format_args!("{self}{step}")) }
@@ -67,7 +67,7 @@ impl Error {
         Self { message: message.to_string().into(), ..self.clone() }
     }
 
-    /// Whether the system or the cluster has said EIO, which unlike other errors of its kind is meant to last.
+    /// Whether the system or the cluster has returned EIO, which is permanent, unlike other errors of kind `Io`.
     pub(crate) fn is_eio(&self) -> bool {
         self.is_eio
     }
@@ -133,7 +133,7 @@ pub trait Context<T> {
     /// Puts what was being done in front of the cause, and keeps the kind.
     fn context<M: Display>(self, doing: impl FnOnce() -> M) -> Result<T>;
 
-    /// RangeLock an error of this kind into `None`.
+    /// Turns an error of this kind into `None`.
     fn unless(self, kind: Kind) -> Result<Option<T>>;
 }
 

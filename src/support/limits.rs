@@ -9,7 +9,8 @@ pub const MIB: u64 = 1 << 20;
 
 /// The largest READ or WRITE: the most that the kernel sends, and the protocol's default.
 pub const PAYLOAD_BYTES_MAX: u32 = 32 * MIB as u32;
-/// One that is too large to hold beside a small cache is cut at multiples of this, so through no page of a database.
+/// A request that is too large to hold beside a small cache is split at multiples of this, so no database page is
+/// split.
 pub const PIECE_BYTES_MIN: u64 = MIB;
 /// The longest piece.
 pub const PIECE_BYTES_MAX: u64 = 4 * MIB;
@@ -27,12 +28,12 @@ pub const CONNECTION_REQUESTS_MAX: usize = 256;
 pub const SERVER_BYTES_MAX: u64 = 12 * MIB;
 /// What a connection may hold without taking from the pool that all share. A small cache lowers both.
 pub const PRIVATE_BYTES_MAX: u64 = 256 * KIB;
-/// A client that keeps part of the pool is dropped if it moves no byte in such a period, while another has waited as long.
+/// A client that holds part of the pool is dropped if it transfers nothing for this long while another waits as long.
 pub const STALL_TIME_MAX: Duration = Duration::from_secs(10);
 
 /// The smallest `--cache-size`.
 pub const CACHE_BYTES_MIN: u64 = MIB;
-/// A smaller cache has little to give way with, so large requests get less memory beside it.
+/// Little memory can be reclaimed from a smaller cache, so large requests get less memory beside it.
 pub const SMALL_CACHE_BELOW: u64 = 64 * MIB;
 /// The largest `--cache-size`.
 pub const CACHE_BYTES_MAX: u64 = 64 << 30;
@@ -42,30 +43,30 @@ pub const IMAGE_BYTES_MAX: u64 = i64::MAX as u64;
 /// The most objects that Ceph's object map can describe.
 pub const MAPPED_OBJECTS_MAX: u64 = 256_000_000;
 
-/// A passphrase file.
+/// The largest passphrase file.
 pub const PASSPHRASE_BYTES_MAX: usize = 64 << 10;
 
-/// A file that holds a Ceph key.
+/// The largest file that holds a Ceph key.
 pub const KEY_FILE_BYTES_MAX: u64 = 4 * KIB;
-/// A device's cookie.
+/// The longest cookie of a device.
 pub const COOKIE_BYTES_MAX: usize = 1024;
 
 /// How deep `--fs-group` goes into folders. Each level holds two descriptors.
 pub const FOLDER_DEPTH_MAX: usize = 400;
 /// The memory for what the replay of a journal changes on a read-only device. It is taken as it is used.
 pub const REPLAY_BYTES_MAX: u64 = 1024 * MIB;
-/// One file of Kubernetes manifests.
+/// The largest file of Kubernetes manifests.
 pub const MANIFEST_BYTES_MAX: u64 = 4 * MIB;
 
 /// How long the OSD keeps the watch of a silent client. We ask for this, since clusters change the default.
 pub const WATCH_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A holder gives up after this many workers have died in a row.
+/// A supervisor gives up after this many workers have crashed in a row.
 pub const WORKER_DEATHS_MAX: u32 = 10;
-/// A worker that has served this long ends such a row.
+/// That count starts again once a worker has served for this long.
 pub const WORKER_PROVEN_AFTER: Duration = Duration::from_secs(60);
 
 /// Requests that `bench` keeps in flight.
 pub const BENCH_DEPTH_MAX: u16 = CONNECTION_REQUESTS_MAX as u16;
-/// And their bytes.
+/// The bytes that `bench` keeps in flight.
 pub const BENCH_BYTES_MAX: u64 = 256 * MIB;

@@ -1,4 +1,4 @@
-//! What every layer uses to tell of itself: how many operations it has done and how fast, and why it is waiting.
+//! Metrics for any layer: how many operations it has done and how fast, and why it is waiting.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -79,11 +79,11 @@ impl Drop for Running<'_> {
 pub struct Tally {
     /// How many operations took just under each number of microseconds. No bucket straddles a power of two.
     pub latencies: BTreeMap<u64, u64>,
-    /// The time of all together.
+    /// The sum of their latencies.
     pub seconds: f64,
-    /// Of those that succeeded.
+    /// The bytes of the operations that succeeded.
     pub bytes: u64,
-    /// How many did not.
+    /// How many failed.
     pub errors: u64,
     /// How many have not ended, and are not counted yet.
     pub in_flight: u64,
@@ -130,7 +130,7 @@ impl Tally {
 pub struct Wait {
     /// One of the few words in `docs/monitoring.md`.
     pub cause: String,
-    /// The same for people.
+    /// An explanation for people.
     pub text: String,
 }
 

@@ -1,7 +1,8 @@
-//! What every other folder uses: the error type, limits, logging, metrics, names and sizes, and the operating system's
-//! plumbing.
+//! What every other folder uses: the error type, limits, logging, metrics, image names and sizes, and helpers for the
+//! operating system.
 //!
-//! Nothing here knows of NBD or Ceph's protocols, and nothing here may use another folder.
+//! Each module stands alone, apart from using `error` and `spec`. Nothing here knows of NBD or Ceph's protocols, and
+//! nothing here may use another folder.
 
 pub mod concurrent;
 pub mod error;

@@ -10,10 +10,10 @@ use openssl::cipher_ctx::CipherCtx;
 use openssl::error::ErrorStack;
 use tokio::sync::oneshot;
 
-use super::Key;
+use super::secret::Key;
 use crate::support::error::{Error, Kind, Result};
 
-/// So much takes less time than waking another thread does.
+/// Up to this many bytes are converted in place, since waking another thread would take longer.
 const INLINE_BYTES_MAX: usize = 16 << 10;
 const THREADS_MAX: usize = 4;
 
@@ -23,7 +23,7 @@ pub enum Direction {
     Decrypt,
 }
 
-/// Whether a sector's cipher text is that of a hole. No key turns any plain text into it, but by a chance of 2^-4096.
+/// Whether a stored sector is all zeros, as a hole is. The chance that real cipher text looks so is 2^-4096.
 pub fn is_unwritten(sector: &[u8]) -> bool {
     sector.chunks(64).all(|chunk| chunk.iter().fold(0, |bits, byte| bits | byte) == 0)
 }
@@ -46,7 +46,7 @@ impl Contexts {
     }
 
     fn convert(&mut self, direction: Direction, offset: u64, data: Bytes) -> Result<Bytes, ErrorStack> {
-        // This copies it only if somebody else has it too.
+        // This copies the data only if its buffer is shared.
         let mut data = BytesMut::from(data);
         for (offset, sector) in (offset..).step_by(self.sector_bytes).zip(data.chunks_mut(self.sector_bytes)) {
             // plain64 counts in units of 512 bytes, whatever the size of a sector.
@@ -69,12 +69,12 @@ impl From<ErrorStack> for Error {
     }
 }
 
-type Job = (Direction, u64, Bytes, oneshot::Sender<Result<Bytes, ErrorStack>>);
+type CipherJob = (Direction, u64, Bytes, oneshot::Sender<Result<Bytes, ErrorStack>>);
 
 /// Dropping it waits for its threads to end, so that their copies of the key are wiped before the process is gone.
 pub struct Engine {
     inline: RefCell<Contexts>,
-    jobs: Sender<Job>,
+    jobs: Sender<CipherJob>,
     threads: Vec<thread::JoinHandle<()>>,
 }
 
@@ -88,7 +88,7 @@ impl Drop for Engine {
 impl Engine {
     /// The threads are started now, since there may be no memory for one when it is needed.
     pub fn start(key: &Key) -> Result<Self> {
-        let ((jobs, queue), mut threads) = (unbounded::<Job>(), Vec::new());
+        let ((jobs, queue), mut threads) = (unbounded::<CipherJob>(), Vec::new());
         for _ in 0..thread::available_parallelism()?.get().min(THREADS_MAX) {
             let (mut contexts, queue) = (Contexts::new(key)?, queue.clone());
             threads.push(thread::Builder::new().name("nbd-crypt".into()).spawn(move || {

@@ -1,4 +1,4 @@
-//! From an image's LUKS header and a passphrase to its key.
+//! Reads an image's LUKS header, and unlocks its key with a passphrase.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -13,28 +13,30 @@ use serde_json::Value;
 use twox_hash::XxHash3_64;
 use zeroize::Zeroizing;
 
-use super::{Secret, cryptsetup};
+use super::cryptsetup;
+use super::secret::{Key, SecretBytes};
 use crate::disk::{Disk, split};
 use crate::support::error::{Context, Result, bail};
 use crate::support::limits::MIB;
 use crate::support::system::off_loop;
 
 const MAGIC: &[u8] = b"LUKS\xba\xbe";
-/// librbd 18 and later mark a clone that has a key of its own so.
+/// librbd 18 and later give this magic to a clone that has a key of its own.
 const CLONE_MAGIC: &[u8] = b"RBDL\xba\xbe";
 /// The two bytes that follow the magic in a LUKS1 header.
 const LUKS1_VERSION: &[u8] = &[0, 1];
-/// Holds all of a LUKS1 header, and both copies of the largest LUKS2 metadata.
-const FRONT_BYTES: u64 = 8 * MIB;
+/// This is enough for all of a LUKS1 header, and both copies of the largest LUKS2 metadata.
+const METADATA_AREA_BYTES: u64 = 8 * MIB;
 const HEADER_BYTES_MAX: u64 = 136 * MIB;
 /// Where LUKS1 has the digest of its key, and that digest's salt.
 const LUKS1_DIGEST: Range<usize> = 112..164;
 
-const FLATTEN: &str = "nbd uses one key for a whole chain, so flatten it first with librbd and all its passphrases";
+const FLATTEN_ADVICE: &str =
+    "nbd uses one key for a whole chain, so flatten it first with librbd and all its passphrases";
 
 /// Which header the user expects.
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
-pub enum Format {
+pub enum LuksFormat {
     /// Either
     Luks,
     /// LUKS1
@@ -43,22 +45,9 @@ pub enum Format {
     Luks2,
 }
 
-/// All that it takes to use an encrypted image.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Key {
-    pub(super) bytes: Secret,
-    /// Where the data begins in the image.
-    pub(super) offset: u64,
-    pub(super) sector_bytes: u64,
-    /// The IV of the first sector.
-    pub(super) first_iv: u64,
-    /// Tells this key from others, and reveals nothing of it.
-    pub fingerprint: String,
-}
-
 /// What we need of LUKS2's metadata.
 #[derive(Deserialize)]
-struct Metadata {
+struct Luks2Metadata {
     keyslots: BTreeMap<String, KeySlot>,
     segments: BTreeMap<String, Segment>,
     digests: BTreeMap<String, Digest>,
@@ -92,10 +81,10 @@ struct Segment {
     integrity: Option<Value>,
 }
 
-struct Header {
+struct LuksHeader {
     /// cryptsetup may repair what it reads, so it gets a copy.
     copy: Arc<File>,
-    format: Format,
+    format: LuksFormat,
     sector_bytes: u64,
     first_iv: u64,
     key_slots_end: u64,
@@ -113,17 +102,17 @@ async fn copy(disk: &dyn Disk, range: Range<u64>, file: &File) -> Result<()> {
     Ok(())
 }
 
-impl Header {
-    /// `None` if the disk does not begin with one.
+impl LuksHeader {
+    /// Returns `None` if the disk does not begin with a header.
     async fn read(disk: &dyn Disk) -> Result<Option<Self>> {
         let (file, mut start) = (File::from(memfd_create("luks-header", MFdFlags::empty())?), [0; 512]);
         file.set_len(disk.geometry().size.max(start.len() as u64))?;
-        copy(disk, 0..FRONT_BYTES, &file).await?;
+        copy(disk, 0..METADATA_AREA_BYTES, &file).await?;
         file.read_exact_at(&mut start, 0)?;
         let fingerprint = |digest: &[u8]| format!("{:016x}", XxHash3_64::oneshot(digest));
         let luks1 = Self {
             copy: file.into(),
-            format: Format::Luks1,
+            format: LuksFormat::Luks1,
             sector_bytes: 512,
             first_iv: 0,
             key_slots_end: 0,
@@ -132,12 +121,12 @@ impl Header {
         match (&start[..6], &start[6..8]) {
             (MAGIC, LUKS1_VERSION) => return Ok(Some(luks1)),
             (MAGIC, _) => {}
-            (CLONE_MAGIC, _) => bail!(Unsupported, "it is a clone with a key or format of its own; {FLATTEN}"),
+            (CLONE_MAGIC, _) => bail!(Unsupported, "it is a clone with a key or format of its own; {FLATTEN_ADVICE}"),
             _ => return Ok(None),
         }
         let copy = luks1.copy.clone();
         let json = off_loop(move || cryptsetup::metadata(&copy)).await?;
-        let Metadata { keyslots, segments, digests, config } =
+        let Luks2Metadata { keyslots, segments, digests, config } =
             serde_json::from_slice(&json).context(|| "cannot read the LUKS2 metadata")?;
         let (Some((id, segment)), 1, None) = (segments.first_key_value(), segments.len(), config.get("requirements"))
         else {
@@ -154,7 +143,7 @@ impl Header {
             key_slots_end = number(&area.offset)?.saturating_add(number(&area.size)?).max(key_slots_end);
         }
         Ok(Some(Self {
-            format: Format::Luks2,
+            format: LuksFormat::Luks2,
             sector_bytes: segment.sector_size,
             first_iv: number(&segment.iv_tweak)?,
             key_slots_end,
@@ -184,24 +173,32 @@ pub async fn has_header(disk: &dyn Disk) -> Result<bool> {
 }
 
 /// Opens any key slot of `disk`. Its `ancestors` must have the same key.
-pub async fn unlock(disk: &dyn Disk, ancestors: &[Rc<dyn Disk>], format: Format, passphrase: Secret) -> Result<Key> {
-    let Some(header) = Header::read(disk).await? else {
+pub async fn unlock(
+    disk: &dyn Disk,
+    ancestors: &[Rc<dyn Disk>],
+    format: LuksFormat,
+    passphrase: SecretBytes,
+) -> Result<Key> {
+    let Some(header) = LuksHeader::read(disk).await? else {
         bail!(Invalid, "it has no LUKS header; if it had one, `cryptsetup repair` on a plain mapping may restore it");
     };
     match (format, header.format) {
-        (Format::Luks1, Format::Luks2) => bail!(Invalid, "it is LUKS2; give --encryption-format luks2"),
-        (Format::Luks2, Format::Luks1) => bail!(Invalid, "it is LUKS1; give --encryption-format luks1"),
+        (LuksFormat::Luks1, LuksFormat::Luks2) => bail!(Invalid, "it is LUKS2; give --encryption-format luks2"),
+        (LuksFormat::Luks2, LuksFormat::Luks1) => bail!(Invalid, "it is LUKS1; give --encryption-format luks1"),
         _ => {}
     }
     for ancestor in ancestors {
-        let theirs = Header::read(&**ancestor).await.context(|| "its parent")?;
+        let theirs = LuksHeader::read(&**ancestor).await.context(|| "its parent")?;
         if theirs.is_none_or(|theirs| theirs.fingerprint != header.fingerprint) {
-            bail!(Unsupported, "it is a clone whose parent has another key or format, or is not encrypted; {FLATTEN}");
+            bail!(
+                Unsupported,
+                "it is a clone whose parent has another key or format, or is not encrypted; {FLATTEN_ADVICE}"
+            );
         }
     }
-    copy(disk, FRONT_BYTES..header.key_slots_end.min(HEADER_BYTES_MAX), &header.copy).await?;
-    let Header { copy, sector_bytes, first_iv, fingerprint, .. } = header;
-    let cryptsetup::Opened { cipher, offset, key } = off_loop(move || open(&copy, &passphrase.0)).await?;
+    copy(disk, METADATA_AREA_BYTES..header.key_slots_end.min(HEADER_BYTES_MAX), &header.copy).await?;
+    let LuksHeader { copy, sector_bytes, first_iv, fingerprint, .. } = header;
+    let cryptsetup::VolumeKey { cipher, offset, key } = off_loop(move || open(&copy, &passphrase.0)).await?;
     if cipher != "aes-xts-plain64" || ![32, 64].contains(&key.0.len()) {
         bail!(
             Unsupported,
@@ -216,7 +213,7 @@ pub async fn unlock(disk: &dyn Disk, ancestors: &[Rc<dyn Disk>], format: Format,
     Ok(Key { bytes: key, offset, sector_bytes, first_iv, fingerprint })
 }
 
-fn open(header: &File, passphrase: &[u8]) -> Result<cryptsetup::Opened> {
+fn open(header: &File, passphrase: &[u8]) -> Result<cryptsetup::VolumeKey> {
     if let Some(opened) = cryptsetup::open(header, passphrase)? {
         return Ok(opened);
     }

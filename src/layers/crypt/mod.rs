@@ -1,6 +1,8 @@
-//! LUKS: a [`Disk`] of plain text over one that holds a header and cipher text.
+//! LUKS encryption: a [`Disk`] of plain text over one that holds a header and cipher text.
 //!
-//! It lies above the cache, so the state folder sees no plain text, and recovery needs no key.
+//! `header` has the `cryptsetup` program turn a passphrase into the key, and `cipher` encrypts sectors with OpenSSL.
+//! The layer lies above the cache, so the state folder sees no plain text, and recovery needs no key. It may use `disk`
+//! and `support`.
 
 mod cipher;
 mod cryptsetup;
@@ -17,8 +19,8 @@ use tokio::sync::Semaphore;
 
 #[allow(unused_imports)]
 pub use header::format_of;
-pub use header::{Format, Key, has_header, unlock};
-pub use secret::Secret;
+pub use header::{LuksFormat, has_header, unlock};
+pub use secret::{Key, SecretBytes};
 
 use self::cipher::{Direction, Engine, is_unwritten};
 use crate::disk::RangeLock;
@@ -27,17 +29,17 @@ use crate::support::concurrent::for_each_bounded;
 use crate::support::error::{Result, bail};
 use crate::support::limits::MIB;
 
-/// The least that the cache tracks.
-const PIECE_BYTES: u64 = 512;
-/// Zeros are written a mebibyte at a time, and by all requests together so many at once.
+/// The smallest unit that the cache tracks.
+const CACHE_UNIT_BYTES: u64 = 512;
+/// Zeros are written a mebibyte at a time. This many such writes may be in flight, over all requests.
 const ZERO_WRITES_MAX: usize = 8;
 
 /// How to get at an image's plain text.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Encryption {
-    /// What the user has given.
-    Passphrase(Format, Secret),
-    /// What that has unlocked. A later worker need not repeat the seconds of work that it took.
+    /// The passphrase that the user has given.
+    Passphrase(LuksFormat, SecretBytes),
+    /// The key that the passphrase has unlocked. Deriving it takes seconds, which a new worker need not repeat.
     Key(Key),
 }
 
@@ -47,33 +49,34 @@ pub struct Crypt {
     engine: Engine,
     offset: u64,
     sector_bytes: u64,
-    /// By whole sectors.
-    turns: RangeLock,
+    /// Orders the writes that touch the same sector.
+    sector_locks: RangeLock,
     zeros: Bytes,
     zero_writes: Semaphore,
 }
 
-fn widen(range: &Range<u64>, unit: u64) -> Range<u64> {
+fn align_outward(range: &Range<u64>, unit: u64) -> Range<u64> {
     range.start / unit * unit..range.end.next_multiple_of(unit)
 }
 
 impl Crypt {
-    /// `disk` must take changes that overlap, as the cache does.
+    /// `disk` must accept overlapping writes in flight, as the cache does.
     pub fn new(disk: Rc<dyn Disk>, key: &Key) -> Result<Self> {
         let (&Key { offset, sector_bytes, .. }, zeros) = (key, vec![0; MIB as usize].into());
         let (engine, zero_writes) = (Engine::start(key)?, Semaphore::new(ZERO_WRITES_MAX));
-        Ok(Self { disk, engine, offset, sector_bytes, turns: RangeLock::default(), zeros, zero_writes })
+        Ok(Self { disk, engine, offset, sector_bytes, sector_locks: RangeLock::default(), zeros, zero_writes })
     }
 
     fn below(&self, range: &Range<u64>) -> Range<u64> {
         self.offset + range.start..self.offset + range.end
     }
 
-    /// The caller has the turn for the sectors that `extent` touches.
+    /// Encrypts and writes. The caller must hold the lock on the sectors that `extent` touches.
     async fn store(&self, extent: Extent, durability: Durability) -> Result<()> {
         let range = extent.range();
-        let sectors = widen(&range, self.sector_bytes);
-        let (plain, changed) = if range == sectors { (extent.data, range) } else { self.complete(extent).await? };
+        let sectors = align_outward(&range, self.sector_bytes);
+        let (plain, changed) =
+            if range == sectors { (extent.data, range) } else { self.pad_to_sectors(extent).await? };
         let data = self.engine.convert(Direction::Encrypt, sectors.start, plain).await?;
         let data = data.slice(relative(&changed, sectors.start));
         self.disk.write(vec![Extent { offset: self.offset + changed.start, data }], durability).await
@@ -84,15 +87,16 @@ impl Crypt {
     /// XTS changes only the 16-byte blocks whose plain text has changed. So the rest of a sector is left alone, and
     /// with it what another client may have written there meanwhile. But a sector that was never written must become
     /// whole, or other readers would decrypt the rest of it to noise.
-    async fn complete(&self, extent: Extent) -> Result<(Bytes, Range<u64>)> {
-        // The lock's last owner may still have the sector in its cache.
+    async fn pad_to_sectors(&self, extent: Extent) -> Result<(Bytes, Range<u64>)> {
+        // The previous owner of the image's lock may still have the sector in its cache.
         self.disk.acquire_lock().await?;
         let range = extent.range();
-        let (sectors, mut changed) = (widen(&range, self.sector_bytes), widen(&range, PIECE_BYTES));
+        let (sectors, mut changed) =
+            (align_outward(&range, self.sector_bytes), align_outward(&range, CACHE_UNIT_BYTES));
         let mut plain = BytesMut::zeroed((sectors.end - sectors.start) as usize);
         for (_, part) in split(&range, self.sector_bytes).filter(|(_, part)| part.end - part.start < self.sector_bytes)
         {
-            let sector = widen(&part, self.sector_bytes);
+            let sector = align_outward(&part, self.sector_bytes);
             let stored = self.disk.read(self.below(&sector)).await?;
             if is_unwritten(&stored) {
                 changed = changed.start.min(sector.start)..changed.end.max(sector.end);
@@ -113,14 +117,14 @@ impl Disk for Crypt {
     }
 
     async fn read(&self, range: Range<u64>) -> Result<Bytes> {
-        let sectors = widen(&range, self.sector_bytes);
+        let sectors = align_outward(&range, self.sector_bytes);
         let stored = self.disk.read(self.below(&sectors)).await?;
         Ok(self.engine.convert(Direction::Decrypt, sectors.start, stored).await?.slice(relative(&range, sectors.start)))
     }
 
     async fn write(&self, extents: Vec<Extent>, durability: Durability) -> Result<()> {
         for extent in extents {
-            let _turn = self.turns.take(&widen(&extent.range(), self.sector_bytes)).await;
+            let _lock = self.sector_locks.take(&align_outward(&extent.range(), self.sector_bytes)).await;
             self.store(extent, durability).await?;
         }
         Ok(())
@@ -131,9 +135,9 @@ impl Disk for Crypt {
         if how == Clear::FastZero {
             bail!(Unsupported, "encrypted zeros are no faster than a write");
         }
-        let _turn = self.turns.take(&widen(&range, self.sector_bytes)).await;
+        let _lock = self.sector_locks.take(&align_outward(&range, self.sector_bytes)).await;
         let zero = async |(_, part): (u64, Range<u64>)| {
-            let _room = self.zero_writes.acquire().await;
+            let _permit = self.zero_writes.acquire().await;
             self.store(Extent { offset: part.start, data: self.zeros.slice(relative(&part, part.start)) }, durability)
                 .await
         };

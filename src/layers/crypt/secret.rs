@@ -14,10 +14,10 @@ use crate::support::spec::human_size;
 
 /// Bytes that are wiped when they are dropped. They must never grow, since that leaves a copy behind.
 #[derive(Clone)]
-pub struct Secret(pub(super) Zeroizing<Vec<u8>>);
+pub struct SecretBytes(pub(super) Zeroizing<Vec<u8>>);
 
-impl Secret {
-    /// Every byte of the file counts, a last newline too.
+impl SecretBytes {
+    /// Reads a passphrase. Every byte of the file counts, including a final newline.
     pub fn from_file(path: &Path) -> Result<Self> {
         let read = || {
             let secret = Self::read(File::open(path)?, PASSPHRASE_BYTES_MAX + 1)?;
@@ -30,7 +30,7 @@ impl Secret {
         read().context(|| format!("cannot use the passphrase file {}", path.display()))
     }
 
-    /// Up to `most` bytes, with no buffer in between.
+    /// Reads up to `most` bytes. There is no buffer in between that could keep a copy.
     pub(super) fn read(mut source: impl Read, most: usize) -> io::Result<Self> {
         let (mut bytes, mut length) = (Zeroizing::new(vec![0; most]), 0);
         while let count @ 1.. = source.read(&mut bytes[length..])? {
@@ -41,13 +41,26 @@ impl Secret {
     }
 }
 
-impl Serialize for Secret {
+/// An image's key, and all else that is needed to decrypt its data.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Key {
+    pub(super) bytes: SecretBytes,
+    /// Where the data begins in the image.
+    pub(super) offset: u64,
+    pub(super) sector_bytes: u64,
+    /// The IV of the first sector.
+    pub(super) first_iv: u64,
+    /// Identifies the key without revealing it.
+    pub fingerprint: String,
+}
+
+impl Serialize for SecretBytes {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_str(&Zeroizing::new(BASE64_STANDARD.encode(&self.0)))
     }
 }
 
-impl<'de> Deserialize<'de> for Secret {
+impl<'de> Deserialize<'de> for SecretBytes {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let bytes = BASE64_STANDARD.decode(<&str>::deserialize(deserializer)?);
         bytes.map(|bytes| Self(bytes.into())).map_err(|_| de::Error::custom("a secret is not in base64"))

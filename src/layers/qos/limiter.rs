@@ -1,4 +1,4 @@
-//! Makes requests wait for their share.
+//! Token buckets, and the queues in which requests wait for them.
 
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
@@ -7,32 +7,33 @@ use tokio::sync::{Mutex, Notify};
 use tokio::task::coop::unconstrained;
 use tokio::time::{Instant, timeout};
 
-use super::limits::{Limit, Limits, Operation};
+use super::limits::{Limit, Limits, RequestKind};
 
 struct Bucket {
     limit: Limit,
-    /// For each second.
+    /// Tokens per second.
     rate: f64,
     capacity: f64,
-    /// It is below zero while requests wait.
+    /// This is below zero while requests wait.
     tokens: f64,
-    filled: Instant,
+    refilled_at: Instant,
 }
 
 impl Bucket {
-    /// One for the long run, which starts full, and one for the speed of a burst, which starts empty.
+    /// A limit needs two buckets. The one for the average rate starts full, and the one for the burst rate starts
+    /// empty.
     fn pair(limit: Limit) -> [Self; 2] {
-        let (rate, burst, filled) = (limit.rate as f64, limit.burst as f64, Instant::now());
+        let (rate, burst, refilled_at) = (limit.rate as f64, limit.burst as f64, Instant::now());
         let capacity = burst * limit.burst_seconds as f64;
         [
-            Self { limit, rate, capacity, tokens: capacity, filled },
-            Self { limit, rate: burst, capacity: burst, tokens: 0.0, filled },
+            Self { limit, rate, capacity, tokens: capacity, refilled_at },
+            Self { limit, rate: burst, capacity: burst, tokens: 0.0, refilled_at },
         ]
     }
 
     /// Takes tokens, and says how many seconds it will be until they have been earned.
     fn take(&mut self, cost: u64, now: Instant) -> f64 {
-        let earned = (now - std::mem::replace(&mut self.filled, now)).as_secs_f64() * self.rate;
+        let earned = (now - std::mem::replace(&mut self.refilled_at, now)).as_secs_f64() * self.rate;
         self.tokens = (self.tokens + earned).min(self.capacity) - cost as f64;
         if cost == 0 { 0.0 } else { -self.tokens / self.rate }
     }
@@ -43,13 +44,14 @@ pub struct Limiter {
     limits: RefCell<Limits>,
     buckets: RefCell<Vec<Bucket>>,
     changed: Notify,
-    /// One for reads and one for changes, which must stay in the order of their arrival.
+    /// Reads have one queue, and writes and discards share the other, since they must stay in the order of their
+    /// arrival.
     queues: [Mutex<()>; 2],
     queued: Cell<usize>,
 }
 
 impl Limiter {
-    /// Applies to the requests that are waiting too. False if nothing has changed.
+    /// Replaces the limits, also for the requests that are waiting. Returns whether they have changed.
     pub fn set(&self, limits: &Limits) -> bool {
         if *self.limits.borrow() == *limits {
             return false;
@@ -65,25 +67,25 @@ impl Limiter {
     }
 
     /// Returns when the request may go ahead.
-    pub async fn admit(&self, operation: Operation, bytes: u64) {
+    pub async fn admit(&self, kind: RequestKind, bytes: u64) {
         if self.buckets.borrow().is_empty() && self.queued.get() == 0 {
             return;
         }
         self.queued.update(|count| count + 1);
         // A forced yield here would let a later request take this one's place in the queue.
-        let _head = unconstrained(self.queues[usize::from(operation == Operation::Read)].lock()).await;
-        while let Some(wait) = self.charge(operation, bytes)
+        let _head = unconstrained(self.queues[usize::from(kind == RequestKind::Read)].lock()).await;
+        while let Some(wait) = self.charge(kind, bytes)
             && timeout(wait, self.changed.notified()).await.is_ok()
         {}
         self.queued.update(|count| count - 1);
     }
 
-    fn charge(&self, operation: Operation, bytes: u64) -> Option<Duration> {
-        if self.limits.borrow().excluded & operation as u64 != 0 {
+    fn charge(&self, kind: RequestKind, bytes: u64) -> Option<Duration> {
+        if self.limits.borrow().excluded & kind as u64 != 0 {
             return None;
         }
         let (mut buckets, now) = (self.buckets.borrow_mut(), Instant::now());
-        let waits = buckets.iter_mut().map(|bucket| bucket.take(bucket.limit.cost(operation, bytes), now));
+        let waits = buckets.iter_mut().map(|bucket| bucket.take(bucket.limit.cost(kind, bytes), now));
         Some(waits.fold(0.0, f64::max)).filter(|seconds| *seconds > 0.0).map(Duration::from_secs_f64)
     }
 }
@@ -93,7 +95,7 @@ mod tests {
     use futures_util::future::join_all;
     use tokio::time::sleep;
 
-    use super::Operation::*;
+    use super::RequestKind::*;
     use super::*;
 
     fn limits(limits: &[(&'static str, u64)]) -> Limits {
@@ -108,11 +110,11 @@ mod tests {
     }
 
     /// How many seconds it takes eight clients to make so many requests together.
-    async fn time(limiter: &Limiter, operation: Operation, bytes: u64, requests: u64) -> f64 {
+    async fn time(limiter: &Limiter, kind: RequestKind, bytes: u64, requests: u64) -> f64 {
         let start = Instant::now();
         join_all((0..8).map(async |_| {
             for _ in 0..requests / 8 {
-                limiter.admit(operation, bytes).await;
+                limiter.admit(kind, bytes).await;
             }
         }))
         .await;
@@ -135,8 +137,8 @@ mod tests {
             ("read_bps", 1024, [32000.0, 0.0, 0.0]),
             ("write_bps", 4096 * 4000, [0.0, 2.0, 2.0]),
         ] {
-            for (operation, expected) in [Read, Write, Discard].into_iter().zip(expected) {
-                assert_near(time(&limiter(limits(&[(name, rate)])), operation, 4096, 8000).await, expected);
+            for (kind, expected) in [Read, Write, Discard].into_iter().zip(expected) {
+                assert_near(time(&limiter(limits(&[(name, rate)])), kind, 4096, 8000).await, expected);
             }
         }
     }

@@ -6,7 +6,7 @@ use crate::support::error::{Context, Kind, Result, bail};
 
 /// What a request counts as. The numbers are Ceph's, for `rbd_qos_exclude_ops`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Operation {
+pub enum RequestKind {
     Read = 1,
     Write = 2,
     /// librbd writes zeroes by discarding.
@@ -16,47 +16,47 @@ pub enum Operation {
 /// One rate that must not be exceeded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limit {
-    /// The part of its options' names that tells them from the others'.
+    /// The middle of its options' names, such as `read_iops` in `rbd_qos_read_iops_limit`.
     pub name: &'static str,
-    /// In the long run, for each second.
+    /// The average rate per second.
     pub rate: u64,
-    /// For a while after a rest. It is no less than `rate`.
+    /// The rate allowed for a while after an idle time. It is no less than `rate`.
     pub burst: u64,
     pub burst_seconds: u64,
 }
 
 impl Limit {
-    /// How much of it a request uses.
-    pub(super) fn cost(&self, operation: Operation, bytes: u64) -> u64 {
-        let spared = if operation == Operation::Read { "write" } else { "read" };
+    /// How many tokens a request takes.
+    pub(super) fn cost(&self, kind: RequestKind, bytes: u64) -> u64 {
+        let other_direction = if kind == RequestKind::Read { "write" } else { "read" };
         match self.name {
-            name if name.starts_with(spared) => 0,
+            name if name.starts_with(other_direction) => 0,
             name if name.ends_with("bps") => bytes,
             _ => 1,
         }
     }
 }
 
-/// All that apply to an image.
+/// All limits of an image.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Limits {
     pub(super) limits: Vec<Limit>,
-    /// The sum of the operations that are not limited.
+    /// A bit mask of the kinds of request that are not limited.
     pub(super) excluded: u64,
-    /// What is wrong with the options that are passed over.
-    pub(super) faults: Vec<String>,
+    /// Why each ignored option is invalid.
+    pub(super) invalid_options: Vec<String>,
 }
 
 impl Limits {
-    /// `setting` gives an option's value. As in librbd, a value that makes no sense is passed over.
+    /// `setting` gives an option's value. As in librbd, an invalid value is ignored.
     pub fn of(setting: impl Fn(&CStr) -> Result<String>) -> Self {
-        let mut faults = Vec::new();
+        let mut invalid_options = Vec::new();
         let mut get = |name: String, parse: fn(&str) -> Result<u64>| {
             let option = CString::new(format!("rbd_qos_{name}")).expect("it has no NUL");
             // An older librados does not know them all.
             let parsed = |text: String| parse(text.trim()).context(|| format!("the Ceph option rbd_qos_{name}"));
             let value = setting(&option).and_then(parsed).unless(Kind::NotFound);
-            value.inspect_err(|error| faults.push(error.to_string())).ok().flatten().unwrap_or(0)
+            value.inspect_err(|error| invalid_options.push(error.to_string())).ok().flatten().unwrap_or(0)
         };
         let limit = |name: &'static str| {
             let [rate, burst, seconds] =
@@ -66,7 +66,7 @@ impl Limits {
         };
         let names = ["iops", "read_iops", "write_iops", "bps", "read_bps", "write_bps"];
         let limits = names.into_iter().filter_map(limit).collect();
-        Self { limits, excluded: get("exclude_ops".into(), operations), faults }
+        Self { limits, excluded: get("exclude_ops".into(), operations), invalid_options }
     }
 }
 

@@ -1,6 +1,7 @@
-//! Ceph's limits on an image's requests and bytes a second: a [`Disk`] over a [`Disk`].
+//! Ceph's `rbd_qos_*` limits on an image's requests and bytes per second, as a [`Disk`] over a [`Disk`].
 //!
-//! As in librbd they count what clients ask for, whether or not the cache can answer.
+//! `limits` parses the options, and `limiter` delays requests with token buckets. As in librbd, the limits count what
+//! clients ask for, whether or not the cache can answer. This folder may use `disk` and `support`.
 
 mod limiter;
 mod limits;
@@ -15,19 +16,19 @@ use tracing::{info, warn};
 pub use limits::Limits;
 
 use self::limiter::Limiter;
-use self::limits::{Limit, Operation};
+use self::limits::{Limit, RequestKind};
 use crate::disk::{Clear, Disk, Durability, Extent, Geometry, Run, total_bytes};
 use crate::support::error::Result;
 use crate::support::meter::Wait;
 
-/// A disk whose requests wait for their share.
+/// A disk that delays the requests which exceed its limits.
 pub struct Throttle {
     disk: Rc<dyn Disk>,
     limiter: Limiter,
 }
 
 impl Throttle {
-    /// With no limits yet.
+    /// Wraps `disk`, with no limits yet.
     pub fn new(disk: Rc<dyn Disk>) -> Self {
         Self { disk, limiter: Limiter::default() }
     }
@@ -45,7 +46,7 @@ impl Throttle {
     /// Replaces the limits.
     pub fn set(&self, limits: Limits) {
         if self.limiter.set(&limits) {
-            limits.faults.iter().for_each(|fault| warn!("ignoring {fault}"));
+            limits.invalid_options.iter().for_each(|invalid| warn!("ignoring {invalid}"));
             let list: Vec<_> = limits.limits.iter().map(|Limit { name, rate, .. }| format!("{name} {rate}")).collect();
             info!("QoS limits: {}", if list.is_empty() { "none".into() } else { list.join(", ") });
         }
@@ -59,23 +60,23 @@ impl Disk for Throttle {
     }
 
     async fn read(&self, range: Range<u64>) -> Result<Bytes> {
-        self.limiter.admit(Operation::Read, range.end - range.start).await;
+        self.limiter.admit(RequestKind::Read, range.end - range.start).await;
         self.disk.read(range).await
     }
 
     async fn write(&self, extents: Vec<Extent>, durability: Durability) -> Result<()> {
-        self.limiter.admit(Operation::Write, total_bytes(&extents)).await;
+        self.limiter.admit(RequestKind::Write, total_bytes(&extents)).await;
         self.disk.write(extents, durability).await
     }
 
     async fn clear(&self, range: Range<u64>, how: Clear, durability: Durability) -> Result<()> {
-        let (operation, bytes) = match how {
-            Clear::Provision => (Operation::Write, range.end - range.start),
-            Clear::Discard | Clear::Zero => (Operation::Discard, range.end - range.start),
-            // It is to be quick, or to be refused quickly.
-            Clear::FastZero => (Operation::Discard, 0),
+        let (kind, bytes) = match how {
+            Clear::Provision => (RequestKind::Write, range.end - range.start),
+            Clear::Discard | Clear::Zero => (RequestKind::Discard, range.end - range.start),
+            // A fast zero must succeed or be refused quickly, so its bytes are not counted.
+            Clear::FastZero => (RequestKind::Discard, 0),
         };
-        self.limiter.admit(operation, bytes).await;
+        self.limiter.admit(kind, bytes).await;
         self.disk.clear(range, how, durability).await
     }
 
@@ -88,7 +89,7 @@ impl Disk for Throttle {
     }
 
     async fn prefetch(&self, range: Range<u64>) -> Result<()> {
-        self.limiter.admit(Operation::Read, range.end - range.start).await;
+        self.limiter.admit(RequestKind::Read, range.end - range.start).await;
         self.disk.prefetch(range).await
     }
 }

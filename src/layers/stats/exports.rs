@@ -1,4 +1,4 @@
-//! Where the servers of `nbd serve` can be found: each has a socket in one folder.
+//! Where the servers of `nbd serve` can be found: each has a stats socket in one folder.
 
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -11,34 +11,34 @@ use crate::support::error::{Context, Kind, Result, bail};
 
 const PREFIX: &str = "export-";
 
-/// The folder.
+/// The folder that holds the exports' stats sockets.
 pub struct Exports(pub PathBuf);
 
 impl Exports {
-    /// Makes a server known.
-    pub fn join(&self, sample: impl Fn() -> Sample + 'static) -> Result<StatsSocket> {
-        let join = || {
+    /// Creates a server's stats socket.
+    pub fn register(&self, sample: impl Fn() -> Sample + 'static) -> Result<StatsSocket> {
+        let register = || {
             DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
             // In a shared place, somebody else may have made it first.
             if fs::symlink_metadata(&self.0)?.uid() != nix::unistd::geteuid().as_raw() {
                 bail!(Denied, "it belongs to another user");
             }
-            self.sweep()?;
+            self.remove_dead_sockets()?;
             let id = Uuid::new_v4().simple().to_string();
             StatsSocket::start(&self.0, &format!("{PREFIX}{}-{}", std::process::id(), &id[..8]), sample)
         };
-        join().context(|| format!("cannot use {} (NBD_STATE_DIR)", self.0.display()))
+        register().context(|| format!("cannot use {} (NBD_STATE_DIR)", self.0.display()))
     }
 
     /// Removes the sockets of servers that were killed.
-    fn sweep(&self) -> Result<()> {
+    fn remove_dead_sockets(&self) -> Result<()> {
         for name in self.names()?.iter().filter(|name| super::socket::is_dead(&self.0, name)) {
             let _ = fs::remove_file(self.0.join(name));
         }
         Ok(())
     }
 
-    /// Those of the sockets. Each has its server's pid in it.
+    /// The sockets' names. Each has its server's pid in it.
     pub fn names(&self) -> Result<Vec<String>> {
         let entries =
             fs::read_dir(&self.0).unless(Kind::NotFound).context(|| format!("cannot read {}", self.0.display()));
@@ -46,7 +46,7 @@ impl Exports {
         Ok(names.filter(|name| name.starts_with(PREFIX)).collect())
     }
 
-    /// `None` if that server is gone.
+    /// Fetches a sample, or returns `None` if that server is gone.
     pub fn sample(&self, name: &str) -> Result<Option<Sample>> {
         fetch(&self.0, name).context(|| self.0.join(name).display().to_string())
     }

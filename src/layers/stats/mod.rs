@@ -1,7 +1,8 @@
-//! What a server tells of itself, and how `nbd stats` gets it.
+//! A server's statistics, and the stats socket from which `nbd stats` reads them.
 //!
-//! A server only counts. Rates and percentiles come from the difference between two samples, so any number of
-//! onlookers can each have their own interval.
+//! [`Metered`] is the layer that times clients' requests. A server only counts, and sends a [`Sample`] of its counters
+//! to whoever connects. Rates and percentiles come from the difference between two samples, so each reader can have its
+//! own interval. This folder may use `disk`, `support` and the cache's status.
 
 mod exports;
 mod requests;
@@ -23,11 +24,11 @@ use crate::support::meter::{Tally, Wait};
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Sample {
-    /// Its SPEC.
+    /// The image's SPEC.
     pub image: String,
     /// Where an export listens.
     pub address: Option<String>,
-    /// Tells this server from the next. It is zero while there is none.
+    /// An id that differs from one server to the next. It is zero while there is no server.
     pub server: u64,
     /// How long it has been serving.
     pub seconds: f64,
@@ -35,9 +36,9 @@ pub struct Sample {
     pub requests: BTreeMap<String, Tally>,
     /// What the store was asked for, by operation.
     pub store: BTreeMap<String, Tally>,
-    /// In all writes to the store.
+    /// The number of extents in all writes to the store.
     pub extents: u64,
-    /// The cache.
+    /// The cache's state and counters.
     pub cache: cache::Status,
     /// `held`, `exclusive`, `released`, `lost`, or `none` if there is none to hold.
     pub lock: Option<String>,
@@ -45,6 +46,6 @@ pub struct Sample {
     pub waiting: Option<Wait>,
     /// Why they fail, if they do.
     pub failed: Option<String>,
-    /// The latest that a client has got.
+    /// The latest error that was sent to a client.
     pub last_error: Option<String>,
 }

@@ -26,7 +26,7 @@ pub struct Requests {
 }
 
 impl Requests {
-    /// By the commands' names.
+    /// The counts, by the commands' names.
     pub fn tallies(&self) -> BTreeMap<String, Tally> {
         let meters = [
             ("read", &self.read),
@@ -40,7 +40,7 @@ impl Requests {
         meters.map(|(name, meter)| (name.into(), meter.tally())).into()
     }
 
-    /// The latest that a client has got.
+    /// The latest error that was sent to a client.
     pub fn last_error(&self) -> Option<Error> {
         self.last_error.borrow().clone()
     }
@@ -48,7 +48,7 @@ impl Requests {
     async fn time<T>(&self, meter: &Meter, bytes: u64, request: impl Future<Output = Result<T>>) -> Result<T> {
         let running = meter.start();
         match request.await {
-            // That is how FAST_ZERO is answered, and no failure.
+            // A refused FAST_ZERO is a normal answer, and does not count as an error.
             Err(error) if error.kind() == Kind::Unsupported && std::ptr::eq(meter, &self.write_zeroes) => Err(error),
             result => {
                 running.end(bytes, result).inspect_err(|error| drop(self.last_error.replace(Some(error.clone()))))

@@ -1,4 +1,4 @@
-//! The socket on which a server gives its sample, as JSON, to whoever connects. It reads nothing.
+//! The stats socket, on which a server sends its sample as JSON to whoever connects. It reads nothing.
 
 use std::fs::{self, File};
 use std::io::ErrorKind::{ConnectionRefused, ConnectionReset, NotFound, WouldBlock};
@@ -20,29 +20,29 @@ use crate::support::limits::MIB;
 use crate::support::system::by_short_path;
 
 /// How long each side waits for the other.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 const SAMPLE_BYTES_MAX: u64 = 4 * MIB;
 
-/// Answers until it is dropped.
+/// A listening stats socket. Dropping it removes the file.
 pub struct StatsSocket {
     path: PathBuf,
     task: JoinHandle<()>,
 }
 
 impl StatsSocket {
-    /// Takes the place of any other of that name. Only the folder's mode keeps other users away.
+    /// Starts to listen, and replaces any socket of that name. Only the folder's mode keeps other users away.
     pub fn start(folder: &Path, name: &str, sample: impl Fn() -> Sample + 'static) -> Result<Self> {
-        let (path, draft) = (folder.join(name), format!(".{name}"));
-        let _ = fs::remove_file(folder.join(&draft));
-        // A socket that has its name and does not listen yet would be taken for a dead server's.
-        let listener = by_short_path(folder, &draft, |path| UnixListener::bind(path))
-            .and_then(|listener| fs::rename(folder.join(&draft), &path).map(|()| listener))
+        let (path, temporary) = (folder.join(name), format!(".{name}"));
+        let _ = fs::remove_file(folder.join(&temporary));
+        // It is renamed once it listens, since before that it would be taken for a dead server's.
+        let listener = by_short_path(folder, &temporary, |path| UnixListener::bind(path))
+            .and_then(|listener| fs::rename(folder.join(&temporary), &path).map(|()| listener))
             .context(|| path.display())?;
         let task = spawn_local(async move {
             loop {
                 match (listener.accept().await, serde_json::to_vec(&sample())) {
-                    (Ok((mut client, _)), Ok(text)) => drop(timeout(PATIENCE, client.write_all(&text)).await),
-                    _ => sleep(PATIENCE).await,
+                    (Ok((mut client, _)), Ok(text)) => drop(timeout(TIMEOUT, client.write_all(&text)).await),
+                    _ => sleep(TIMEOUT).await,
                 }
             }
         });
@@ -60,9 +60,9 @@ impl Drop for StatsSocket {
 /// The standard library's `connect` would wait for ever on a stopped server whose backlog is full.
 fn connect(path: &str) -> io::Result<File> {
     let client = socket::socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
-    let patience = TimeVal::seconds(PATIENCE.as_secs() as i64);
-    setsockopt(&client, sockopt::SendTimeout, &patience)?;
-    setsockopt(&client, sockopt::ReceiveTimeout, &patience)?;
+    let limit = TimeVal::seconds(TIMEOUT.as_secs() as i64);
+    setsockopt(&client, sockopt::SendTimeout, &limit)?;
+    setsockopt(&client, sockopt::ReceiveTimeout, &limit)?;
     socket::connect(client.as_raw_fd(), &UnixAddr::new(path)?)?;
     Ok(client.into())
 }
@@ -71,14 +71,14 @@ pub(super) fn is_dead(folder: &Path, name: &str) -> bool {
     by_short_path(folder, name, connect).is_err_and(|error| error.kind() == ConnectionRefused)
 }
 
-/// `None` if no server listens there.
+/// Fetches a sample, or returns `None` if no server listens there.
 pub fn fetch(folder: &Path, name: &str) -> Result<Option<Sample>> {
     let text =
         by_short_path(folder, name, connect).and_then(|server| io::read_to_string(server.take(SAMPLE_BYTES_MAX)));
 
     match text {
         Err(error) if [NotFound, ConnectionRefused, ConnectionReset].contains(&error.kind()) => Ok(None),
-        Err(error) if error.kind() == WouldBlock => bail!(TimedOut, "its server does not answer within {PATIENCE:?}"),
+        Err(error) if error.kind() == WouldBlock => bail!(TimedOut, "its server does not answer within {TIMEOUT:?}"),
         text => Ok(Some(serde_json::from_str(&text?).context(|| "its server's answer cannot be read")?)),
     }
 }

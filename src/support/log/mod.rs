@@ -1,7 +1,10 @@
-//! Where log lines go. They are written by a thread of their own, and dropped if it falls behind, so that a slow log
-//! never holds up I/O.
+//! The log: `tracing` events go to standard error, the system log or a file.
+//!
+//! A thread of its own writes the lines, and they are dropped if it falls behind, so that a slow log never holds up
+//! I/O. `warnings` also passes warnings to the user who is waiting for a command. This folder uses only `error` and
+//! `spec`.
 
-mod listener;
+mod warnings;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -20,9 +23,9 @@ use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
-pub use listener::{listen, only_listen, relay, stop_listening};
+pub use warnings::{listen, only_listen, relay, stop_listening};
 
-use self::listener::Warnings;
+use self::warnings::Warnings;
 use crate::support::error::{Context, Result};
 use crate::support::spec::Spec;
 
@@ -67,12 +70,13 @@ pub fn start(target: &Destination, spec: &Spec) -> Result<Log> {
     Ok(Log { _span: tracing::error_span!("nbd", image = %spec).entered(), _writer })
 }
 
-/// For a failure that may repeat with every request or attempt. Each cause gets one line a minute.
+/// A log for a failure that may repeat with every request or attempt. Each cause gets one line a minute.
 #[derive(Default)]
 pub struct RateLimitedLog(RefCell<HashMap<String, (Instant, u64)>>);
 
 impl RateLimitedLog {
-    /// Logs the text, or counts it for a later line about its cause. That is its last clause, which names no object.
+    /// Logs the text, or counts it for a later line about the same cause. The cause is the text after the last colon,
+    /// which names no object.
     pub fn warn(&self, text: impl Display) {
         self.admit(&text.to_string(), Instant::now(), |line| tracing::warn!("{line}"));
     }
@@ -102,7 +106,7 @@ pub fn open(path: &Path) -> Result<File> {
     file.context(|| format!("cannot open the log file {}", path.display()))
 }
 
-/// It is opened for each line, so it can be rotated with or without a signal.
+/// The file is opened for each line, so it can be rotated with or without a signal.
 struct LogFile(PathBuf);
 
 impl Write for LogFile {
@@ -141,10 +145,10 @@ mod tests {
 
     #[test]
     fn failures_that_take_turns_are_all_counted() {
-        let (sparse, start, mut lines) = (RateLimitedLog::default(), Instant::now(), Vec::new());
+        let (limited, start, mut lines) = (RateLimitedLog::default(), Instant::now(), Vec::new());
         for second in [0, 1, 2, 60] {
             for text in ["read: broken", "write: full"] {
-                sparse.admit(text, start + Duration::from_secs(second), |line| lines.push(line.to_owned()));
+                limited.admit(text, start + Duration::from_secs(second), |line| lines.push(line.to_owned()));
             }
         }
         assert_eq!(lines[..2], ["read: broken", "write: full"]);

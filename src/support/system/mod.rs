@@ -1,4 +1,7 @@
-//! The operating system's plumbing, where several modules need it.
+//! Helpers for the operating system that several folders need: running programs, polling, and reading files.
+//!
+//! `tool` runs a program, `redact` removes Ceph keys from what it prints, and `versioned` reads the JSON files that
+//! carry a format number. They keep no state, and use only `error` and `spec`.
 
 mod redact;
 pub mod tool;
@@ -16,7 +19,7 @@ pub use redact::{redact, redact_words};
 use crate::support::error::{Result, bail};
 use crate::support::spec::human_size;
 
-/// Whether `done` came true within `time`. The kernel announces little of what we wait for.
+/// Polls `done`, and returns whether it came true within `time`. The kernel has no event for most of what we wait for.
 pub fn wait_until(time: Duration, mut done: impl FnMut() -> bool) -> bool {
     let start = Instant::now();
     while !done() {
@@ -28,7 +31,7 @@ pub fn wait_until(time: Duration, mut done: impl FnMut() -> bool) -> bool {
     true
 }
 
-/// Runs `act` with a short path for a file in `folder`, as a socket needs.
+/// Runs `act` with a short path for a file in `folder`, since a socket's path is limited to 107 bytes.
 pub fn by_short_path<T>(folder: &Path, name: &str, act: impl FnOnce(&str) -> io::Result<T>) -> io::Result<T> {
     let folder = File::open(folder)?;
     act(&format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()))

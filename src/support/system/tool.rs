@@ -7,8 +7,10 @@ use std::process::{Command, Output, Stdio};
 use super::redact;
 use crate::support::error::{Context, Kind, Result, bail};
 
+pub use ToolOutput as Outcome;
+
 /// How a program ended.
-pub struct Outcome {
+pub struct ToolOutput {
     /// Its exit status.
     pub status: i32,
     /// Its standard output.
@@ -46,12 +48,12 @@ pub fn capture(command: &mut Command, input: &str) -> Result<Output> {
 
 /// Runs a program that reads `input`, and needs no Ceph key. A status that is not `expected` is an error that quotes
 /// what it said.
-pub fn run(command: &mut Command, input: &str, expected: &[i32]) -> Result<Outcome> {
+pub fn run(command: &mut Command, input: &str, expected: &[i32]) -> Result<ToolOutput> {
     let ended = capture(command.env_remove("CEPH_ARGS"), input)?;
     let name = command.get_program().display();
     let [output, errors] = [ended.stdout, ended.stderr].map(|text| String::from_utf8_lossy(&text).into_owned());
     match ended.status.code() {
-        Some(status) if expected.contains(&status) => Ok(Outcome { status, output }),
+        Some(status) if expected.contains(&status) => Ok(ToolOutput { status, output }),
         _ => bail!(Io, "{name} failed ({}): {}", ended.status, redact(&format!("{errors}{output}")).trim()),
     }
 }

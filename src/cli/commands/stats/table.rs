@@ -1,31 +1,35 @@
-//! Reports for people.
+//! Reports as text and tables.
 
 use std::time::Duration;
 
 use indicatif::{HumanCount, HumanDuration};
 
-use super::report::{Cache, Rates, Report};
+use super::report::{CacheReport, IntervalReport, Rates};
 use crate::cli::output::{columns, figure};
 use crate::support::limits::MIB;
 use crate::support::spec::human_size;
 
-/// These come first, and are shown even if there has been none.
-const USUAL: [&str; 3] = ["read", "write", "flush"];
+/// These rows come first, and are shown even if they have counted nothing.
+const MAIN_OPERATIONS: [&str; 3] = ["read", "write", "flush"];
 
-/// `more` follows each one's table.
-pub fn all(reports: &[Report], mut more: impl FnMut(&Report) -> String) -> String {
+/// Formats all reports. The text that `more` returns follows each report's table.
+pub fn all(reports: &[IntervalReport], mut more: impl FnMut(&IntervalReport) -> String) -> String {
     if reports.is_empty() {
         return "Nothing is mapped or served.\n".into();
     }
-    reports.iter().map(|report| facts(report) + &operations(report) + &more(report)).collect::<Vec<_>>().join("\n")
+    reports
+        .iter()
+        .map(|report| status_lines(report) + &operations(report) + &more(report))
+        .collect::<Vec<_>>()
+        .join("\n")
 }
 
-fn facts(report: &Report) -> String {
-    let Cache { mode, reason, size_bytes, clean_bytes, dirty_bytes, dirty_age_seconds, hit_rate } = &report.cache;
+fn status_lines(report: &IntervalReport) -> String {
+    let CacheReport { mode, reason, size_bytes, clean_bytes, dirty_bytes, dirty_age_seconds, hit_rate } = &report.cache;
     let list = |parts: &[Option<String>]| Some(parts.iter().flatten().cloned().collect::<Vec<_>>().join(", "));
     let age = dirty_age_seconds.filter(|_| *dirty_bytes > 0);
     let uptime = report.uptime_seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let facts = [
+    let status_lines = [
         ("failed", report.failed.clone()),
         ("waiting", report.waiting.as_ref().map(|wait| wait.text.clone())),
         ("last error", report.last_error.clone().filter(|error| Some(error) != report.failed.as_ref())),
@@ -54,21 +58,22 @@ fn facts(report: &Report) -> String {
                 .map(|_| format!("{} planned, {} unplanned", report.restarts.planned, report.restarts.unplanned)),
         ),
     ];
-    let lines = facts.map(|(label, text)| text.map(|text| format!("{label:12}{text}\n")).unwrap_or_default());
+    let lines = status_lines.map(|(label, text)| text.map(|text| format!("{label:12}{text}\n")).unwrap_or_default());
     let uptime = uptime.map(|time| format!(", up {}", HumanDuration(time))).unwrap_or_default();
-    format!("{} on {}: {}{uptime}\n{}", report.image, report.place(), report.state, lines.concat())
+    format!("{} on {}: {}{uptime}\n{}", report.image, report.endpoint(), report.state, lines.concat())
 }
 
-fn operations(report: &Report) -> String {
+fn operations(report: &IntervalReport) -> String {
     if report.requests.is_empty() {
         return String::new();
     }
     let heads = ["", "IOPS", "MiB/s", "p50 µs", "p99 µs", "max µs", "in flight", "total", "errors"];
     let mut lines = vec![heads.map(String::from).to_vec()];
     for (prefix, all) in [("", &report.requests), ("store ", &report.store)] {
-        let usual = USUAL.iter().filter_map(|name| all.get_key_value(*name));
-        let others = all.iter().filter(|(name, it)| !USUAL.contains(&name.as_str()) && it.total + it.in_flight > 0);
-        lines.extend(usual.chain(others).map(|(name, rates)| row(format!("{prefix}{name}"), rates)));
+        let main = MAIN_OPERATIONS.iter().filter_map(|name| all.get_key_value(*name));
+        let others =
+            all.iter().filter(|(name, it)| !MAIN_OPERATIONS.contains(&name.as_str()) && it.total + it.in_flight > 0);
+        lines.extend(main.chain(others).map(|(name, rates)| row(format!("{prefix}{name}"), rates)));
     }
     format!("\n{}", columns(&lines, 1))
 }

@@ -1,4 +1,4 @@
-//! The values of flags, as users type them.
+//! Parsers for the values of flags.
 
 use std::path::Path;
 use std::time::Duration;
@@ -44,7 +44,7 @@ pub fn interval(text: &str) -> Result<Duration> {
     if text.trim_end_matches('s').parse() == Ok(0.0) { Ok(Duration::ZERO) } else { duration(text) }
 }
 
-/// A device by its node, or by a link to that.
+/// Finds a device by the path of its node, or of a link to that.
 pub fn device_named(path: &str) -> Result<Device> {
     let linked = || std::fs::canonicalize(path).ok()?.to_str()?.parse::<Device>().ok();
     if !path.starts_with(mapping::LINKS) {

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::survey::Sighting;
+use super::collect::ServerSample;
 use crate::layers::stats::Sample;
 use crate::mapping::Restarts;
 use crate::support::meter::{Tally, Wait};
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct IntervalReport {
     pub image: String,
     pub device: Option<String>,
     pub address: Option<String>,
@@ -18,19 +18,19 @@ pub struct Report {
     pub waiting: Option<Wait>,
     pub failed: Option<String>,
     pub last_error: Option<String>,
-    /// `None` without a server, and so is all else that only a server knows.
+    /// This is `None` while there is no server, like every other field that only a server knows.
     pub uptime_seconds: Option<f64>,
     pub interval_seconds: f64,
     pub lock: Option<String>,
     pub restarts: Restarts,
-    pub cache: Cache,
+    pub cache: CacheReport,
     pub extents_per_write: Option<f64>,
     pub requests: BTreeMap<String, Rates>,
     pub store: BTreeMap<String, Rates>,
 }
 
 #[derive(Serialize)]
-pub struct Cache {
+pub struct CacheReport {
     pub mode: Option<String>,
     pub reason: Option<String>,
     pub size_bytes: Option<u64>,
@@ -44,7 +44,7 @@ pub struct Cache {
 pub struct Rates {
     pub iops: f64,
     pub bytes_per_second: f64,
-    pub latency_us: Option<Latencies>,
+    pub latency_us: Option<LatencyPercentiles>,
     pub in_flight: u64,
     /// These three count from the server's start.
     pub total: u64,
@@ -53,7 +53,7 @@ pub struct Rates {
 }
 
 #[derive(Serialize)]
-pub struct Latencies {
+pub struct LatencyPercentiles {
     pub p50: u64,
     pub p90: u64,
     pub p99: u64,
@@ -61,7 +61,7 @@ pub struct Latencies {
     pub max: u64,
 }
 
-impl Latencies {
+impl LatencyPercentiles {
     fn of(tally: &Tally) -> Option<Self> {
         let [p50, p90, p99, p99_9, max] = [0.5, 0.9, 0.99, 0.999, 1.0].map(|share| tally.quantile(share));
         Some(Self { p50: p50?, p90: p90?, p99: p99?, p99_9: p99_9?, max: max? })
@@ -78,7 +78,7 @@ fn rates(now: &BTreeMap<String, Tally>, before: &BTreeMap<String, Tally>, second
         Rates {
             iops: added.count() as f64 / seconds,
             bytes_per_second: added.bytes as f64 / seconds,
-            latency_us: Latencies::of(&added),
+            latency_us: LatencyPercentiles::of(&added),
             in_flight: tally.in_flight,
             total: tally.count(),
             total_bytes: tally.bytes,
@@ -88,9 +88,9 @@ fn rates(now: &BTreeMap<String, Tally>, before: &BTreeMap<String, Tally>, second
     now.iter().map(|(name, tally)| (name.clone(), rates(name, tally))).collect()
 }
 
-impl Report {
-    /// Without an earlier sample of the same server, it covers all of that server's time.
-    pub fn of(Sighting { device, sample: now, restarts }: &Sighting, before: Option<&Sample>) -> Self {
+impl IntervalReport {
+    /// Without an earlier sample of the same server, the report covers the time since that server started.
+    pub fn of(ServerSample { device, sample: now, restarts }: &ServerSample, before: Option<&Sample>) -> Self {
         let nothing = Sample::default();
         let before = before.unwrap_or(&nothing);
         let (seconds, is_served) = (now.seconds - before.seconds, now.server != 0);
@@ -113,7 +113,7 @@ impl Report {
             interval_seconds: seconds,
             lock: now.lock.clone(),
             restarts: *restarts,
-            cache: Cache {
+            cache: CacheReport {
                 mode: is_served.then(|| now.cache.mode.clone()),
                 reason: is_served.then(|| now.cache.reason.clone()),
                 size_bytes: is_served.then_some(now.cache.size_bytes),
@@ -131,8 +131,8 @@ impl Report {
         }
     }
 
-    /// Its device, or its socket.
-    pub fn place(&self) -> &str {
+    /// The mapping's device, or the export's address.
+    pub fn endpoint(&self) -> &str {
         self.device.as_deref().or(self.address.as_deref()).unwrap_or_default()
     }
 }

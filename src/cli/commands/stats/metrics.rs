@@ -5,31 +5,32 @@ use std::collections::BTreeMap;
 use prometheus::TextEncoder;
 use prometheus::proto::{Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType};
 
-use super::survey::Sighting;
+use super::collect::ServerSample;
 use crate::support::error::{Error, Kind, Result};
 use crate::support::meter::Tally;
 
 /// The histograms' bounds are these powers of two, in microseconds: from 16 µs to 34 s.
 const BOUNDS: std::ops::RangeInclusive<u32> = 4..=25;
 
-pub fn text(sightings: &[Sighting]) -> Result<String> {
-    let (mut families, mut places) = (BTreeMap::new(), Vec::new());
-    for sighting in sightings {
-        let Sighting { device, sample, .. } = sighting;
+pub fn text(servers: &[ServerSample]) -> Result<String> {
+    let (mut families, mut label_sets) = (BTreeMap::new(), Vec::new());
+    for server in servers {
+        let ServerSample { device, sample, .. } = server;
         let device = device.map(|device| device.to_string()).unwrap_or_default();
         let labels =
             vec![("image", &*sample.image), ("device", &device), ("address", sample.address.as_deref().unwrap_or(""))];
-        // One that is still storing its last writes may share its place with the next, and series must be unique.
-        if !places.contains(&format!("{labels:?}")) {
-            places.push(format!("{labels:?}"));
-            describe(&mut Series { families: &mut families, labels }, sighting);
+        // A server that is still storing its last writes may have the same labels as the next, and series must be
+        // unique.
+        if !label_sets.contains(&format!("{labels:?}")) {
+            label_sets.push(format!("{labels:?}"));
+            describe(&mut Series { families: &mut families, labels }, server);
         }
     }
     let families: Vec<MetricFamily> = families.into_values().collect();
     TextEncoder::new().encode_to_string(&families).map_err(|error| Error::new(Kind::Invalid, error))
 }
 
-fn describe(series: &mut Series, Sighting { sample, restarts, .. }: &Sighting) {
+fn describe(series: &mut Series, ServerSample { sample, restarts, .. }: &ServerSample) {
     let (cache, flag) = (&sample.cache, |is_set: bool| f64::from(u8::from(is_set)));
     series.gauge("up", "Whether a server answers for it.", flag(sample.server != 0));
     series.gauge("failed", "Whether its requests fail. `nbd stats` says why.", flag(sample.failed.is_some()));

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use console::{Term, truncate_str};
 
-use super::report::Report;
+use super::report::IntervalReport;
 use super::table;
 use crate::cli::output::{columns, figure};
 use crate::support::error::Result;
@@ -16,7 +16,7 @@ const POINTS: usize = 48;
 const GRAPHS: [&str; 4] = ["IOPS", "MiB/s", "p99 µs", "dirty MiB"];
 
 /// The latest values of each graph.
-type History = VecDeque<[f64; GRAPHS.len()]>;
+type GraphPoints = VecDeque<[f64; GRAPHS.len()]>;
 
 fn repeat(mut frame: impl FnMut() -> Result<String>) -> Result<()> {
     loop {
@@ -27,16 +27,16 @@ fn repeat(mut frame: impl FnMut() -> Result<String>) -> Result<()> {
     }
 }
 
-pub fn lines(mut next: impl FnMut() -> Result<Vec<Report>>) -> Result<()> {
+pub fn lines(mut next: impl FnMut() -> Result<Vec<IntervalReport>>) -> Result<()> {
     repeat(|| Ok(serde_json::to_string(&next()?)? + "\n"))
 }
 
-pub fn screen(mut next: impl FnMut() -> Result<Vec<Report>>) -> Result<()> {
-    let mut histories = BTreeMap::<(String, String), History>::new();
+pub fn screen(mut next: impl FnMut() -> Result<Vec<IntervalReport>>) -> Result<()> {
+    let mut histories = BTreeMap::<(String, String), GraphPoints>::new();
     repeat(|| {
         let mut earlier = std::mem::take(&mut histories);
         let text = table::all(&next()?, |report| {
-            let key = (report.image.clone(), report.place().into());
+            let key = (report.image.clone(), report.endpoint().into());
             let history = histories.entry(key.clone()).or_insert(earlier.remove(&key).unwrap_or_default());
             history.push_back(point(report));
             history.drain(..history.len().saturating_sub(POINTS));
@@ -58,7 +58,7 @@ fn fit(text: &str, (rows, columns): (u16, u16)) -> String {
     format!("\x1b[H{lines}\x1b[J")
 }
 
-fn point(report: &Report) -> [f64; GRAPHS.len()] {
+fn point(report: &IntervalReport) -> [f64; GRAPHS.len()] {
     let all = || report.requests.values();
     let data = ["read", "write"].iter().filter_map(|name| report.requests.get(*name));
     [
@@ -69,11 +69,11 @@ fn point(report: &Report) -> [f64; GRAPHS.len()] {
     ]
 }
 
-fn graphs(history: &History) -> String {
+fn graphs(history: &GraphPoints) -> String {
     let graph = |(index, name): (usize, &&str)| {
         let values = || history.iter().map(|point| point[index]);
         let peak = values().fold(0.0, f64::max);
-        // Zero over zero is no number, and becomes the first bar.
+        // Zero divided by zero is NaN, which the cast turns into 0, the empty bar.
         let bars: String = values().map(|value| BARS[(value / peak * 8.0).ceil() as usize]).collect();
         [name.to_string(), format!("│{bars:>POINTS$}│ peak"), figure(peak)]
     };

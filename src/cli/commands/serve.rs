@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 
-use super::args::ServeArgs;
+use crate::cli::args::export::ServeArgs;
 use crate::layers::cache::Slots;
 use crate::layers::crypt::Encryption;
 use crate::layers::stats::Exports;
@@ -23,7 +23,8 @@ pub fn serve(store: Store, args: ServeArgs) -> Result<()> {
     let encryption = args.encryption.resolve()?;
     let (config, log) = args.export.resolve(store, log::Destination::Stderr)?;
     let (_log, exports) = (log::start(&log, &config.spec)?, args.state.exports()?);
-    // Log rotation sends it, and must not cost the dirty data. The file is opened anew for each line anyway.
+    // Log rotation sends SIGHUP, which would end the process and lose its dirty data. There is nothing to reopen, since
+    // the log file is opened for each line.
     signal_hook::flag::register(signal_hook::consts::SIGHUP, Arc::default())?;
     event_loop(run(&config, encryption, &address, &exports))
 }
@@ -31,15 +32,16 @@ pub fn serve(store: Store, args: ServeArgs) -> Result<()> {
 async fn run(config: &Config, encryption: Option<Encryption>, address: &Address, exports: &Exports) -> Result<()> {
     let stack = Stack::open(config, config.access(), |tuning| Slots::anonymous(tuning.bytes)).await?;
     let stack = stack.complete(&config.spec, encryption).await?;
-    let mut beacon = None;
+    let mut stats_socket = None;
     let served = async {
         let stop = Stop::on_signal()?;
         let listener = Listener::bind(address).await?;
-        let joined = exports.join(stack.sampler(&config.spec, Some(listener.address()?.to_string())));
-        beacon = joined.inspect_err(|error| tracing::warn!("`nbd stats` will not show this export: {error}")).ok();
+        let registered = exports.register(stack.sampler(&config.spec, Some(listener.address()?.to_string())));
+        stats_socket =
+            registered.inspect_err(|error| tracing::warn!("`nbd stats` will not show this export: {error}")).ok();
         tracing::info!("listening on {}", listener.address()?);
-        let lift_limits = stack.qos_remover();
-        tokio::task::spawn_local(stop.clone().wait().map(|()| lift_limits()));
+        let remove_limits = stack.qos_remover();
+        tokio::task::spawn_local(stop.clone().wait().map(|()| remove_limits()));
         listener.serve(config.spec.to_string(), stack.top.clone(), budget(&stack.cache), stop).await;
         Ok(())
     };

@@ -5,7 +5,7 @@ use plotters::prelude::*;
 use crate::bench::{Measurement, Path};
 use crate::support::error::{Error, Kind, Result};
 
-/// By path. Readers who are colour-blind can tell them apart.
+/// One colour for each path. Readers who are colour-blind can tell them apart.
 const COLOURS: [RGBColor; 5] = [
     RGBColor(110, 110, 110),
     RGBColor(230, 159, 0),
@@ -13,7 +13,7 @@ const COLOURS: [RGBColor; 5] = [
     RGBColor(0, 114, 178),
     RGBColor(213, 94, 0),
 ];
-/// The axis runs to the percentile with this many nines, with as much room for each.
+/// The axis runs to the percentile with this many nines, and gives each nine the same width.
 const NINES: u32 = 4;
 const POINTS_PER_NINE: u32 = 40;
 

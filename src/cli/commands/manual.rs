@@ -1,4 +1,4 @@
-//! Man pages and shell completions, made from the command line's grammar.
+//! Man pages and shell completions, made from the declarations in `args`.
 
 use std::path::Path;
 
@@ -6,7 +6,7 @@ use clap::{Command, CommandFactory};
 use clap_complete::Shell;
 use clap_mangen::Man;
 
-use super::args::Cli;
+use crate::cli::args::Cli;
 use crate::support::error::{Context, Result};
 
 pub fn completions(shell: Shell) -> String {

@@ -1,6 +1,5 @@
 //! The flags that choose a store, among them Ceph's own for finding a cluster and logging in.
 
-use std::ffi::OsString;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -8,7 +7,6 @@ use std::time::Duration;
 use clap::Args;
 
 use super::values::seconds;
-use crate::nbd::kernel::process::blank_command_line;
 use crate::rados::{Options, bare_key};
 use crate::store::Store;
 use crate::support::error::{Context, Result, bail};
@@ -60,7 +58,7 @@ pub struct StoreArgs {
 }
 
 impl StoreArgs {
-    /// For commands that never log in, and so must not fail for a key file that is gone.
+    /// The store without credentials. A command that never logs in must not fail because a key file is gone.
     pub fn without_key(&self) -> Result<Store> {
         if let Some(root) = &self.store {
             return Ok(Store::Directory(std::path::absolute(root)?));
@@ -88,8 +86,8 @@ impl StoreArgs {
             File::open(keyring).context(|| format!("cannot read the keyring {keyring}"))?;
         }
         let key = self.keyfile.as_deref().map(read_key).transpose()?.or(self.key).map(|key| key.trim().to_owned());
-        let proofs = [("keyring", self.keyring), ("key", key)].into_iter();
-        options.settings.extend(proofs.filter_map(|(option, value)| Some((option.into(), value?))));
+        let credentials = [("keyring", self.keyring), ("key", key)].into_iter();
+        options.settings.extend(credentials.filter_map(|(option, value)| Some((option.into(), value?))));
         Ok(store)
     }
 }
@@ -102,26 +100,4 @@ fn read_key(path: &Path) -> Result<String> {
         }
     };
     read().context(|| format!("cannot read the key file {}", path.display()))
-}
-
-/// Takes the value of `--key` out of the command line that the kernel shows.
-pub fn hide_key(arguments: &[OsString]) -> Result<()> {
-    let (mut start, mut previous) = (0, &[][..]);
-    for argument in arguments.iter().map(|argument| argument.as_encoded_bytes()) {
-        let end = start + argument.len();
-        if previous == b"--key" {
-            blank_command_line(start..end)?;
-        } else if let Some(list) = argument.strip_prefix(b"--") {
-            // It may stand anywhere in one of ceph-csi's lists.
-            let mut at = start + 2;
-            for part in list.split(|byte| *byte == b',') {
-                if let Some(key) = part.strip_prefix(b"key=") {
-                    blank_command_line(at + part.len() - key.len()..at + part.len())?;
-                }
-                at += part.len() + 1;
-            }
-        }
-        (start, previous) = (end + 1, argument);
-    }
-    Ok(())
 }

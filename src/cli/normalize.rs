@@ -1,4 +1,4 @@
-//! Sorts a command line as Ceph's tools do, before clap sees it.
+//! Reads a command line as Ceph's tools do, and rewrites it into the form that clap takes.
 //!
 //! Flags stand on either side of the command, `-` and `_` are the same inside their names, and any Ceph option is a
 //! flag. librados is asked which options there are, and only about flags that are not ours.
@@ -14,23 +14,23 @@ use super::args::Cli;
 use crate::rados::Librados;
 
 /// rbd-nbd's commands. Each takes, and ignores, the flags of the others.
-const SHARED: [&str; 5] = ["map", "attach", "unmap", "detach", "list-mapped"];
-const TRUTHS: [&str; 4] = ["true", "false", "1", "0"];
+const RBD_NBD_COMMANDS: [&str; 5] = ["map", "attach", "unmap", "detach", "list-mapped"];
+const BOOLEANS: [&str; 4] = ["true", "false", "1", "0"];
 
 /// A command line without the program's name.
 #[derive(Default)]
-pub struct Words {
+pub struct CommandLine {
     /// The command, and then its operands.
     pub operands: Vec<OsString>,
     /// Our flags, by their long names.
     flags: Vec<(String, Option<OsString>)>,
     /// Ceph's options.
     pub settings: Vec<(String, String)>,
-    /// The names of flags that nobody knows. Their values are left out, in case one is a key.
+    /// The names of flags that neither we nor Ceph know. Their values are left out, in case one is a key.
     pub unknown: Vec<String>,
 }
 
-impl Words {
+impl CommandLine {
     /// The value that a flag was last given.
     pub fn value(&self, flag: &str) -> Option<&str> {
         self.flags.iter().rfind(|(name, _)| name == flag)?.1.as_ref()?.to_str()
@@ -41,7 +41,7 @@ impl Words {
         self.flags.iter().any(|(name, _)| name == flag)
     }
 
-    /// In the order and spelling that clap takes.
+    /// The arguments in the order and spelling that clap takes.
     pub fn for_clap(&self) -> Vec<OsString> {
         if self.has("version") {
             return vec!["--version".into()];
@@ -62,7 +62,7 @@ enum Flag {
         takes_value: bool,
         applies: bool,
     },
-    /// With its value, if that is true or false and the flag alone gives one.
+    /// A Ceph option. For a boolean one, `implied` is the value that the flag gives when none follows it.
     Ceph {
         option: String,
         implied: Option<bool>,
@@ -75,13 +75,13 @@ impl Flag {
     }
 }
 
-/// Knows all flags.
-pub struct Grammar {
+/// Separates operands, our flags and Ceph's options.
+pub struct Normalizer {
     root: Command,
     ceph: OnceCell<Option<&'static Librados>>,
 }
 
-impl Grammar {
+impl Normalizer {
     pub fn new() -> Self {
         let mut root = Cli::command();
         root.build();
@@ -97,21 +97,22 @@ impl Grammar {
         self.ceph().is_some_and(|ceph| ceph.set(option, value).is_ok())
     }
 
-    pub fn sort(&self, arguments: &[OsString]) -> Words {
-        // What a flag means depends on the command, and finding that takes only knowing which flags have values.
-        let words = self.sort_for(None, arguments);
-        match words.operands.first().and_then(|name| self.root.find_subcommand(name)) {
-            Some(command) => self.sort_for(Some(command), arguments),
-            None => words,
+    pub fn normalize(&self, arguments: &[OsString]) -> CommandLine {
+        // What a flag means depends on the command. The first pass finds the command, for which it only needs to know
+        // which flags take a value.
+        let line = self.normalize_for(None, arguments);
+        match line.operands.first().and_then(|name| self.root.find_subcommand(name)) {
+            Some(command) => self.normalize_for(Some(command), arguments),
+            None => line,
         }
     }
 
-    fn sort_for(&self, command: Option<&Command>, arguments: &[OsString]) -> Words {
-        let (mut words, mut rest) = (Words::default(), arguments.iter().cloned().collect::<VecDeque<_>>());
+    fn normalize_for(&self, command: Option<&Command>, arguments: &[OsString]) -> CommandLine {
+        let (mut line, mut rest) = (CommandLine::default(), arguments.iter().cloned().collect::<VecDeque<_>>());
         while let Some(word) = rest.pop_front() {
             let (name, attached) = match word.as_bytes() {
                 b"--" => {
-                    words.operands.extend(rest.drain(..));
+                    line.operands.extend(rest.drain(..));
                     continue;
                 }
                 [b'-', b'-', list @ ..] => match &self.split_list(command, list)[..] {
@@ -126,28 +127,28 @@ impl Grammar {
                     (format!("-{}", char::from(*letter)), value.map(|value| OsStr::from_bytes(value).into()))
                 }
                 _ => {
-                    words.operands.push(word);
+                    line.operands.push(word);
                     continue;
                 }
             };
             let Some(flag) = self.flag(command, &name) else {
-                words.unknown.push(name);
+                line.unknown.push(name);
                 continue;
             };
-            let is_truth = |next: &OsString| TRUTHS.iter().any(|truth| next == truth);
+            let is_boolean = |next: &OsString| BOOLEANS.iter().any(|boolean| next == boolean);
             let takes_next = flag.takes_value()
-                || matches!(flag, Flag::Ceph { implied: Some(true), .. }) && rest.front().is_some_and(is_truth);
+                || matches!(flag, Flag::Ceph { implied: Some(true), .. }) && rest.front().is_some_and(is_boolean);
             let value = attached.or_else(|| takes_next.then(|| rest.pop_front())?);
             match (flag, value) {
-                (Flag::Ours { name, applies, .. }, value) => words.flags.extend(applies.then_some((name, value))),
+                (Flag::Ours { name, applies, .. }, value) => line.flags.extend(applies.then_some((name, value))),
                 (Flag::Ceph { option, implied: None | Some(true) }, Some(value)) => {
-                    words.settings.push((option, value.to_string_lossy().into()));
+                    line.settings.push((option, value.to_string_lossy().into()));
                 }
-                (Flag::Ceph { option, implied: Some(value) }, None) => words.settings.push((option, value.to_string())),
-                _ => words.unknown.push(name),
+                (Flag::Ceph { option, implied: Some(value) }, None) => line.settings.push((option, value.to_string())),
+                _ => line.unknown.push(name),
             }
         }
-        words
+        line
     }
 
     /// ceph-csi sends `--a=1,b` for `--a=1 --b`. A comma stays in a value unless a whole flag follows it.
@@ -165,10 +166,10 @@ impl Grammar {
         flags
     }
 
-    /// `name` has its dashes in front.
+    /// Looks up a flag by its `name`, which includes the leading dashes.
     fn flag(&self, command: Option<&Command>, name: &str) -> Option<Flag> {
         let long = name.strip_prefix("--").map(|long| long.replace('_', "-"));
-        let is_it = |arg: &&Arg| match &long {
+        let is_named = |arg: &&Arg| match &long {
             Some(long) => {
                 arg.get_long().into_iter().chain(arg.get_all_aliases().unwrap_or_default()).any(|it| it == long)
             }
@@ -178,13 +179,13 @@ impl Grammar {
             }
         };
         let ours = |owner: &Command, applies: bool| {
-            let arg = owner.get_arguments().find(is_it)?;
+            let arg = owner.get_arguments().find(is_named)?;
             Some(Flag::Ours { name: arg.get_long()?.into(), takes_value: arg.get_action().takes_values(), applies })
         };
         let mut others: Vec<&Command> = self.root.get_subcommands().collect();
-        others.sort_by_key(|other| !SHARED.contains(&other.get_name()));
+        others.sort_by_key(|other| !RBD_NBD_COMMANDS.contains(&other.get_name()));
         if let Some(command) = command {
-            others.retain(|other| [command, other].iter().all(|each| SHARED.contains(&each.get_name())));
+            others.retain(|other| [command, other].iter().all(|each| RBD_NBD_COMMANDS.contains(&each.get_name())));
         }
         let found = command.into_iter().chain([&self.root]).find_map(|owner| ours(owner, true));
         found.or_else(|| others.iter().find_map(|other| ours(other, false))).or_else(|| self.ceph_flag(&long.clone()?))
@@ -214,46 +215,46 @@ fn split_value(word: &[u8]) -> (String, Option<OsString>) {
 mod tests {
     use super::*;
 
-    /// What clap gets, then Ceph's options, then what nobody knows.
-    fn sorted(line: &str) -> String {
-        let words = Grammar::new().sort(&line.split(' ').map(Into::into).collect::<Vec<_>>());
-        let settings: Vec<_> = words.settings.iter().map(|(option, value)| format!("{option}={value}")).collect();
-        let ours = words.for_clap().join(OsStr::new(" "));
-        format!("{} | {} | {}", ours.display(), settings.join(" "), words.unknown.join(" "))
+    /// What clap gets, then Ceph's options, then the unknown flags.
+    fn normalized(text: &str) -> String {
+        let line = Normalizer::new().normalize(&text.split(' ').map(Into::into).collect::<Vec<_>>());
+        let settings: Vec<_> = line.settings.iter().map(|(option, value)| format!("{option}={value}")).collect();
+        let ours = line.for_clap().join(OsStr::new(" "));
+        format!("{} | {} | {}", ours.display(), settings.join(" "), line.unknown.join(" "))
     }
 
     #[test]
     fn flags_stand_anywhere_in_any_spelling() {
         assert_eq!(
-            sorted("--user map -m a,b --read_only map -f --nbds_max 4 disk --io-timeout=0 -cx"),
+            normalized("--user map -m a,b --read_only map -f --nbds_max 4 disk --io-timeout=0 -cx"),
             "map --id=map --mon-host=a,b --read-only --foreground --nbds-max=4 --io-timeout=0 --conf=x disk |  | "
         );
-        assert_eq!(sorted("--try-netlink --cookie x unmap disk --format json"), "unmap disk |  | ");
-        assert_eq!(sorted("mount -f pv.yaml -- -dir"), "mount --filename=pv.yaml -- -dir |  | ");
-        assert_eq!(sorted("map disk -v"), "--version |  | ");
+        assert_eq!(normalized("--try-netlink --cookie x unmap disk --format json"), "unmap disk |  | ");
+        assert_eq!(normalized("mount -f pv.yaml -- -dir"), "mount --filename=pv.yaml -- -dir |  | ");
+        assert_eq!(normalized("map disk -v"), "--version |  | ");
     }
 
     #[test]
     fn any_ceph_option_is_a_flag() {
         assert_eq!(
-            sorted("--rbd-cache map --debug-rbd 0 --rbd_cache false --no-rbd-cache --no_mon_config disk"),
+            normalized("--rbd-cache map --debug-rbd 0 --rbd_cache false --no-rbd-cache --no_mon_config disk"),
             "map --no-mon-config disk | rbd_cache=true debug_rbd=0 rbd_cache=false rbd_cache=false | "
         );
         assert_eq!(
-            sorted("map disk --pool=rbd -i --kee=secret --no-debug-rbd"),
+            normalized("map disk --pool=rbd -i --kee=secret --no-debug-rbd"),
             "map disk |  | --pool -i --kee --no-debug-rbd"
         );
-        assert_eq!(sorted("ls --read-only --debug-ms"), "ls |  | --read-only --debug-ms");
+        assert_eq!(normalized("ls --read-only --debug-ms"), "ls |  | --read-only --debug-ms");
     }
 
     #[test]
     fn a_comma_list_is_split_only_at_whole_flags() {
         assert_eq!(
-            sorted("map disk --io-timeout=5,mon_host=a,host,quiesce,rbd_cache=false,notrim"),
+            normalized("map disk --io-timeout=5,mon_host=a,host,quiesce,rbd_cache=false,notrim"),
             "map --io-timeout=5 --mon-host=a,host --quiesce --notrim disk | rbd_cache=false | "
         );
         assert_eq!(
-            sorted("map disk --cookie a,quiesce --cookie=a,b"),
+            normalized("map disk --cookie a,quiesce --cookie=a,b"),
             "map --cookie=a,quiesce --cookie=a,b disk |  | "
         );
     }

@@ -4,14 +4,14 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use crate::layers::crypt::{Encryption, Format, Secret};
+use crate::layers::crypt::{Encryption, LuksFormat, SecretBytes};
 use crate::support::error::{Result, bail};
 
 #[derive(Args)]
 pub struct EncryptionArgs {
     /// Decrypt the image, which has this format [default: luks, if there is a passphrase file]
     #[arg(long, value_enum, value_name = "FORMAT")]
-    encryption_format: Vec<Format>,
+    encryption_format: Vec<LuksFormat>,
     /// A file that holds the passphrase. Every byte of it counts, a last newline too
     #[arg(long, value_name = "FILE")]
     encryption_passphrase_file: Vec<PathBuf>,
@@ -24,8 +24,8 @@ impl EncryptionArgs {
             ([], []) => Ok(None),
             ([_], []) => bail!(Invalid, "--encryption-format needs --encryption-passphrase-file"),
             ([] | [_], [file]) => {
-                let format = self.encryption_format.first().copied().unwrap_or(Format::Luks);
-                Ok(Some(Encryption::Passphrase(format, Secret::from_file(file)?)))
+                let format = self.encryption_format.first().copied().unwrap_or(LuksFormat::Luks);
+                Ok(Some(Encryption::Passphrase(format, SecretBytes::from_file(file)?)))
             }
             _ => bail!(
                 Unsupported,

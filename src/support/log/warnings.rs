@@ -8,29 +8,29 @@ use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 
-type Listener = Box<dyn Fn(&str) + Send>;
+type WarningCallback = Box<dyn Fn(&str) + Send>;
 
-static LISTENER: Mutex<Option<Listener>> = Mutex::new(None);
+static CALLBACK: Mutex<Option<WarningCallback>> = Mutex::new(None);
 
-/// Has `listener` told of each warning from now on, besides the log.
-pub fn listen(listener: impl Fn(&str) + Send + 'static) {
-    LISTENER.lock().expect("a panic aborts").replace(Box::new(listener));
+/// Calls `callback` with each warning from now on. The log still gets them too.
+pub fn listen(callback: impl Fn(&str) + Send + 'static) {
+    CALLBACK.lock().expect("a panic aborts").replace(Box::new(callback));
 }
 
-/// The same, in a process that has no log.
-pub fn only_listen(listener: impl Fn(&str) + Send + 'static) {
+/// Like [`listen`], for a process that has no log.
+pub fn only_listen(callback: impl Fn(&str) + Send + 'static) {
     tracing_subscriber::fmt().with_writer(std::io::sink).with_max_level(Level::WARN).finish().with(Warnings).init();
-    listen(listener);
+    listen(callback);
 }
 
-/// Ends that.
+/// Removes the callback.
 pub fn stop_listening() {
-    LISTENER.lock().expect("a panic aborts").take();
+    CALLBACK.lock().expect("a panic aborts").take();
 }
 
 /// Passes on a warning that another process has logged.
 pub fn relay(warning: &str) {
-    LISTENER.lock().expect("a panic aborts").iter().for_each(|listener| listener(warning));
+    CALLBACK.lock().expect("a panic aborts").iter().for_each(|callback| callback(warning));
 }
 
 pub(super) struct Warnings;

@@ -1,28 +1,33 @@
-//! The command line's grammar.
+//! Every command and flag, declared for clap.
+//!
+//! The doc comments on commands and fields are the help text, and the man pages are made from them. The files here turn
+//! flags into the types of the folders below. They run no command and print nothing.
 
-use std::ffi::OsString;
+pub mod bench;
+pub mod device;
+mod encryption;
+pub mod export;
+pub mod image;
+pub mod state;
+pub mod stats;
+pub mod store;
+pub mod values;
+pub mod volume;
+
 use std::path::PathBuf;
 
-use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
+use clap::{ArgAction, Parser, Subcommand};
 
-use super::bench::BenchArgs;
-use super::device::{MapArgs, TargetArgs};
-use super::encryption::EncryptionArgs;
-use super::state::StateArgs;
-use super::stats::StatsArgs;
-use super::store_args::StoreArgs;
-use super::values::cache_size;
-use super::volume::{MountArgs, ProvisionArgs};
-use crate::layers::cache::Mode;
+use self::bench::BenchArgs;
+use self::device::{ListFormat, MapArgs, TargetArgs};
+use self::export::ServeArgs;
+use self::image::{ImageArgs, InfoFormat};
+use self::state::StateArgs;
+use self::stats::StatsArgs;
+use self::store::StoreArgs;
+use self::volume::{MountArgs, ProvisionArgs};
 use crate::nbd::kernel::Device;
-use crate::stack::Config;
-use crate::store::CreateOptions;
-use crate::store::Features;
-use crate::store::Store;
-use crate::support::error::Result;
-use crate::support::limits::MIB;
-use crate::support::log;
-use crate::support::spec::{Spec, parse_size};
+use crate::support::spec::Spec;
 
 /// ceph-csi looks for `--cookie` here.
 const FLAGS: &str = "\
@@ -39,7 +44,7 @@ Flags may stand on either side of the command, and any Ceph option is a flag too
 #[command(name = "nbd", version, disable_version_flag = true, args_override_self = true, max_term_width = 110, after_help = FLAGS)]
 pub struct Cli {
     #[command(subcommand)]
-    pub command: Command,
+    pub command: CliCommand,
     /// Print the version
     #[arg(short, long, short_alias = 'V', action = ArgAction::Version)]
     version: (),
@@ -48,7 +53,7 @@ pub struct Cli {
 }
 
 #[derive(Subcommand)]
-pub enum Command {
+pub enum CliCommand {
     /// Map an image to a block device, and print the device
     #[command(after_help = "Example:\n  nbd map rbd/disk --id kube --keyfile /etc/ceph/kube.key")]
     Map(MapArgs),
@@ -175,131 +180,4 @@ pub enum Command {
     },
     #[command(hide = true)]
     Udev { device: Device },
-}
-
-#[derive(Args)]
-pub struct ExportArgs {
-    /// The image, or a snapshot, which is read-only
-    pub spec: Spec,
-    /// Refuse writes
-    #[arg(long)]
-    pub read_only: bool,
-    /// The snapshot with this id, which may be one that has no name of its own
-    #[arg(long, value_name = "ID")]
-    pub snap_id: Option<u64>,
-    /// Take the image's lock now, and lend it only for maintenance, never to another writer
-    #[arg(long)]
-    pub exclusive: bool,
-    #[command(flatten)]
-    pub cache: CacheArgs,
-}
-
-#[derive(Args)]
-pub struct CacheArgs {
-    /// When writes are answered
-    #[arg(long, value_enum, env = "NBD_CACHE", default_value = "auto")]
-    pub cache: Mode,
-    /// The most memory for cached data. A bare number means bytes [default: 128M, or rbd_cache_size if that is set]
-    #[arg(long, env = "NBD_CACHE_SIZE", value_name = "SIZE", value_parser = cache_size)]
-    pub cache_size: Option<u64>,
-    /// Append the log to this file
-    #[arg(long, env = "NBD_LOG_FILE", value_name = "FILE")]
-    pub log_file: Option<OsString>,
-}
-
-impl ExportArgs {
-    /// What to open, and where to log.
-    pub fn resolve(self, store: Store, default_log: log::Destination) -> Result<(Config, log::Destination)> {
-        let spec = self.spec.with_snap_id(self.snap_id)?.in_pool(|| store.default_pool())?;
-        let config = Config { exclusive: self.exclusive, ..self.cache.config(store, spec, self.read_only) };
-        Ok((config, self.cache.log(default_log)?))
-    }
-}
-
-impl CacheArgs {
-    pub fn config(&self, store: Store, spec: Spec, read_only: bool) -> Config {
-        Config { store, spec, read_only, exclusive: false, cache_mode: self.cache, cache_bytes: self.cache_size }
-    }
-
-    pub fn log(&self, default: log::Destination) -> Result<log::Destination> {
-        let file = self.log_file.as_ref().filter(|path| !path.is_empty());
-        Ok(file.map(std::path::absolute).transpose()?.map_or(default, log::Destination::File))
-    }
-}
-
-#[derive(Args)]
-pub struct ImageArgs {
-    /// Such as 512M, 10G or 1.5T. Units are powers of 1024, and a bare number means MiB, as for rbd
-    #[arg(short, long, value_parser = |text: &str| parse_size(text, MIB))]
-    size: u64,
-    /// A power of two from 4K to 32M [default: 4M]
-    #[arg(long, value_name = "SIZE", value_parser = |text: &str| parse_size(text, 1))]
-    object_size: Option<u64>,
-    /// The object size as a power of two
-    #[arg(long, conflicts_with = "object_size", value_parser = clap::value_parser!(u8).range(12..=25))]
-    order: Option<u8>,
-    /// How much goes to one object before the next. It must divide the object size
-    #[arg(long, value_name = "SIZE", requires = "stripe_count", value_parser = |text: &str| parse_size(text, 1))]
-    stripe_unit: Option<u64>,
-    /// How many objects take stripe units in turn
-    #[arg(long, value_name = "COUNT", requires = "stripe_unit")]
-    stripe_count: Option<u64>,
-    /// Keep the data in this pool, which may be erasure-coded
-    #[arg(long, value_name = "POOL")]
-    data_pool: Option<String>,
-    /// Any of layering, exclusive-lock, object-map, fast-diff and deep-flatten, or '' for none [default: all]
-    #[arg(long, value_name = "FEATURES")]
-    image_feature: Vec<Features>,
-    /// Leave out the features that need a single writer
-    #[arg(long)]
-    image_shared: bool,
-    /// Only 2: Ceph no longer creates format 1
-    #[arg(long, value_name = "FORMAT", value_parser = ["2"], hide_possible_values = true)]
-    image_format: Option<String>,
-}
-
-impl From<ImageArgs> for CreateOptions {
-    fn from(args: ImageArgs) -> Self {
-        Self {
-            size: args.size,
-            object_bytes: args.object_size.or(args.order.map(|order| 1 << order)),
-            striping: args.stripe_unit.zip(args.stripe_count),
-            data_pool: args.data_pool,
-            features: args.image_feature.into_iter().reduce(Features::with),
-            shared: args.image_shared,
-        }
-    }
-}
-
-#[derive(Args)]
-#[command(group = clap::ArgGroup::new("address").required(true))]
-pub struct ServeArgs {
-    #[command(flatten)]
-    pub export: ExportArgs,
-    /// Listen on this Unix socket, which only you can use. It appears when the image is ready
-    #[arg(long, value_name = "PATH", group = "address")]
-    pub socket: Option<PathBuf>,
-    /// Listen on TCP, such as 127.0.0.1:10809
-    #[arg(long, value_name = "HOST:PORT", group = "address")]
-    pub listen: Option<String>,
-    /// Allow an address other than loopback. NBD has no login: whoever reaches it has the image
-    #[arg(long, requires = "listen")]
-    pub allow_remote: bool,
-    #[command(flatten)]
-    pub encryption: EncryptionArgs,
-    #[command(flatten)]
-    pub state: StateArgs,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum ListFormat {
-    Plain,
-    Json,
-    Xml,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum InfoFormat {
-    Plain,
-    Json,
 }

@@ -1,0 +1,86 @@
+//! The flags of `serve`, and those for the image and its cache that other commands share with it.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::encryption::EncryptionArgs;
+use super::state::StateArgs;
+use super::values::cache_size;
+use crate::layers::cache::Mode;
+use crate::stack::Config;
+use crate::store::Store;
+use crate::support::error::Result;
+use crate::support::log;
+use crate::support::spec::Spec;
+
+#[derive(Args)]
+#[command(group = clap::ArgGroup::new("address").required(true))]
+pub struct ServeArgs {
+    #[command(flatten)]
+    pub export: ExportArgs,
+    /// Listen on this Unix socket, which only you can use. It appears when the image is ready
+    #[arg(long, value_name = "PATH", group = "address")]
+    pub socket: Option<PathBuf>,
+    /// Listen on TCP, such as 127.0.0.1:10809
+    #[arg(long, value_name = "HOST:PORT", group = "address")]
+    pub listen: Option<String>,
+    /// Allow an address other than loopback. NBD has no login: whoever reaches it has the image
+    #[arg(long, requires = "listen")]
+    pub allow_remote: bool,
+    #[command(flatten)]
+    pub encryption: EncryptionArgs,
+    #[command(flatten)]
+    pub state: StateArgs,
+}
+
+#[derive(Args)]
+pub struct ExportArgs {
+    /// The image, or a snapshot, which is read-only
+    pub spec: Spec,
+    /// Refuse writes
+    #[arg(long)]
+    pub read_only: bool,
+    /// The snapshot with this id, which may be one that has no name of its own
+    #[arg(long, value_name = "ID")]
+    pub snap_id: Option<u64>,
+    /// Take the image's lock now, and lend it only for maintenance, never to another writer
+    #[arg(long)]
+    pub exclusive: bool,
+    #[command(flatten)]
+    pub cache: CacheArgs,
+}
+
+#[derive(Args)]
+pub struct CacheArgs {
+    /// When writes are answered
+    #[arg(long, value_enum, env = "NBD_CACHE", default_value = "auto")]
+    pub cache: Mode,
+    /// The most memory for cached data. A bare number means bytes [default: 128M, or rbd_cache_size if that is set]
+    #[arg(long, env = "NBD_CACHE_SIZE", value_name = "SIZE", value_parser = cache_size)]
+    pub cache_size: Option<u64>,
+    /// Append the log to this file
+    #[arg(long, env = "NBD_LOG_FILE", value_name = "FILE")]
+    pub log_file: Option<OsString>,
+}
+
+impl ExportArgs {
+    /// Returns what to open and where to log.
+    pub fn resolve(self, store: Store, default_log: log::Destination) -> Result<(Config, log::Destination)> {
+        let spec = self.spec.with_snap_id(self.snap_id)?.in_pool(|| store.default_pool())?;
+        let config = Config { exclusive: self.exclusive, ..self.cache.config(store, spec, self.read_only) };
+        Ok((config, self.cache.log(default_log)?))
+    }
+}
+
+impl CacheArgs {
+    pub fn config(&self, store: Store, spec: Spec, read_only: bool) -> Config {
+        Config { store, spec, read_only, exclusive: false, cache_mode: self.cache, cache_bytes: self.cache_size }
+    }
+
+    pub fn log(&self, default: log::Destination) -> Result<log::Destination> {
+        let file = self.log_file.as_ref().filter(|path| !path.is_empty());
+        Ok(file.map(std::path::absolute).transpose()?.map_or(default, log::Destination::File))
+    }
+}

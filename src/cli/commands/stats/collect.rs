@@ -1,0 +1,106 @@
+//! Finds the mappings and exports that the user has asked about, and takes a sample of each.
+
+use std::thread;
+
+use crate::cli::args::state::StateArgs;
+use crate::cli::args::values::device_named;
+use crate::cli::host::host;
+use crate::layers::stats::{Exports, Sample};
+use crate::mapping::{Host, Restarts};
+use crate::nbd::kernel::Device;
+use crate::store::Store;
+use crate::support::error::{Result, bail};
+use crate::support::spec::Spec;
+
+/// One mapping or export at one time.
+pub struct ServerSample {
+    pub device: Option<Device>,
+    pub sample: Sample,
+    pub restarts: Restarts,
+}
+
+enum Filter {
+    All,
+    Device(Device),
+    Image(String),
+}
+
+pub struct Collector {
+    host: Host,
+    exports: Exports,
+    filter: Filter,
+}
+
+impl Collector {
+    pub fn new(store: Store, state: StateArgs, target: Option<&str>) -> Result<Self> {
+        let filter = match target {
+            None => Filter::All,
+            Some(path) if path.starts_with("/dev/") => Filter::Device(device_named(path)?),
+            Some(spec) => Filter::Image(spec.parse::<Spec>()?.in_pool(|| store.default_pool())?.to_string()),
+        };
+        Ok(Self { exports: state.exports()?, host: host(&state, store)?, filter })
+    }
+
+    /// Takes the first samples, and tells `note` of each server that cannot be sampled. It fails if that is true of
+    /// all, or if the named device or image is not found.
+    pub fn first(&self, note: &dyn Fn(&str)) -> Result<Vec<ServerSample>> {
+        let (found, skipped) = self.collect()?;
+        let name = match &self.filter {
+            _ if found.is_empty() && !skipped.is_empty() => bail!(NotFound, "{}", skipped.join("; ")),
+            Filter::Device(device) if found.is_empty() => device.to_string(),
+            Filter::Image(image) if found.is_empty() => image.clone(),
+            _ => {
+                skipped.iter().for_each(|reason| note(reason));
+                return Ok(found);
+            }
+        };
+        bail!(NotFound, "{name} is neither mapped nor served by nbd; `nbd stats` alone shows all that are")
+    }
+
+    pub fn next(&self) -> Result<Vec<ServerSample>> {
+        Ok(self.collect()?.0)
+    }
+
+    fn matches(&self, device: Option<Device>, image: &str) -> bool {
+        match &self.filter {
+            Filter::All => true,
+            Filter::Device(wanted) => device == Some(*wanted),
+            Filter::Image(wanted) => image == wanted,
+        }
+    }
+
+    /// Returns the samples, and a reason for each server that could not be sampled.
+    fn collect(&self) -> Result<(Vec<ServerSample>, Vec<String>)> {
+        let (mut mappings, exports) = (self.host.mappings()?, &self.exports);
+        mappings.retain(|it| {
+            it.subject.as_ref().is_some_and(|subject| self.matches(Some(it.device), &subject.spec.to_string()))
+        });
+        let names = if let Filter::Device(_) = self.filter { Vec::new() } else { exports.names()? };
+        // The servers are asked in parallel, since each one that is stopped costs a timeout.
+        let results: Vec<Result<Option<ServerSample>>> = thread::scope(|scope| {
+            let devices = mappings.iter().map(|mapping| {
+                scope.spawn(|| match mapping.health() {
+                    Some((sample, restarts)) => {
+                        Ok(Some(ServerSample { device: Some(mapping.device), sample, restarts }))
+                    }
+                    None => bail!(
+                        NotFound,
+                        "{} is rbd-nbd's, or its state is out of reach: run this as root, with the mapping's NBD_STATE_DIR",
+                        mapping.device
+                    ),
+                })
+            });
+            let of_export = |sample| ServerSample { device: None, sample, restarts: Restarts::default() };
+            let served = names.iter().map(|name| scope.spawn(move || Ok(exports.sample(name)?.map(of_export))));
+            let threads: Vec<_> = devices.chain(served).collect();
+            threads.into_iter().map(|handle| handle.join().expect("a panic ends the process")).collect()
+        });
+        let skipped = results.iter().filter_map(|result| Some(result.as_ref().err()?.to_string())).collect();
+        let mut found: Vec<ServerSample> = results.into_iter().flatten().flatten().collect();
+        found.retain(|it| self.matches(it.device, &it.sample.image));
+        found.sort_by_key(|it| {
+            (it.device.is_none(), it.device, it.sample.server == 0, it.sample.image.clone(), it.sample.address.clone())
+        });
+        Ok((found, skipped))
+    }
+}

@@ -1,0 +1,48 @@
+//! `nbd stats`. `collect` takes samples, `report` subtracts two of them, and the other files print.
+
+mod collect;
+mod metrics;
+mod report;
+mod table;
+mod watch;
+
+use std::thread::sleep;
+
+use self::collect::{Collector, ServerSample};
+use self::report::IntervalReport;
+use crate::cli::args::stats::{StatsArgs, StatsFormat};
+use crate::cli::args::store::StoreArgs;
+use crate::cli::output::{note, pretty_json, print};
+use crate::support::error::{Result, bail};
+
+pub fn stats(store: StoreArgs, args: StatsArgs) -> Result<()> {
+    let StatsArgs { format, interval, watch, .. } = args;
+    if watch && (format == StatsFormat::Prometheus || interval.is_zero()) {
+        bail!(Invalid, "--watch needs --format table or json, and an --interval above 0");
+    }
+    let collector = Collector::new(store.without_key()?, args.state, args.target.as_deref())?;
+    let mut earlier = collector.first(&note)?;
+    if format == StatsFormat::Prometheus {
+        return print(&metrics::text(&earlier)?);
+    }
+    let mut next = || -> Result<Vec<IntervalReport>> {
+        if interval.is_zero() || (earlier.is_empty() && !watch) {
+            return Ok(reports(&earlier, &[]));
+        }
+        sleep(interval);
+        let before = std::mem::replace(&mut earlier, collector.next()?);
+        Ok(reports(&earlier, &before))
+    };
+    match (format, watch) {
+        (StatsFormat::Json, true) => watch::lines(next),
+        (StatsFormat::Json, false) => print(&pretty_json(&next()?)?),
+        (_, true) => watch::screen(next),
+        (_, false) => print(&table::all(&next()?, |_| String::new())),
+    }
+}
+
+fn reports(now: &[ServerSample], before: &[ServerSample]) -> Vec<IntervalReport> {
+    let key = |it: &ServerSample| (it.device, it.sample.address.clone(), it.sample.server);
+    let earlier = |now: &ServerSample| before.iter().find(|it| key(it) == key(now)).map(|it| &it.sample);
+    now.iter().map(|now| IntervalReport::of(now, earlier(now))).collect()
+}
