@@ -3,10 +3,10 @@
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 
-use super::Folder;
+use super::ImageFolder;
 use crate::support::error::{Context, Kind, Result};
 
-impl Folder {
+impl ImageFolder {
     /// The value that the image has under this name.
     pub fn metadata(&self, name: &str) -> Result<Option<String>> {
         let link = self.path.join(name);

@@ -1,6 +1,7 @@
 //! The embedded store: `ROOT/POOL/IMAGE/` holds a header and one sparse file for each object.
 //!
 //! `docs/formats.md` describes it. An image appears and disappears by one rename, so none is ever half there.
+//! A `flock` on the image's folder admits one writer, or any number of readers. This folder may use `disk` and `support`.
 
 mod metadata;
 mod objects;
@@ -13,7 +14,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-pub use objects::Files;
+pub use objects::ObjectFiles;
 
 use crate::support::error::{Context, Kind, Result, bail};
 use crate::support::spec::Spec;
@@ -26,7 +27,7 @@ const WRITER_LINK: &str = "writer";
 
 /// All that describes an image.
 #[derive(Serialize, Deserialize)]
-pub struct Header {
+pub struct ImageHeader {
     format: u32,
     /// Letters and digits, used in the objects' names.
     pub id: String,
@@ -36,7 +37,7 @@ pub struct Header {
     pub order: u8,
 }
 
-impl Header {
+impl ImageHeader {
     /// What each object's name begins with.
     pub fn prefix(&self) -> String {
         format!("rbd_data.{}", self.id)
@@ -44,12 +45,12 @@ impl Header {
 }
 
 /// One image's folder, which need not exist.
-pub struct Folder {
+pub struct ImageFolder {
     pool: PathBuf,
     path: PathBuf,
 }
 
-impl Folder {
+impl ImageFolder {
     /// Where `spec` belongs in the store at `root`.
     pub fn locate(root: &Path, spec: &Spec) -> Result<Self> {
         if spec.is_snapshot() {
@@ -61,7 +62,7 @@ impl Folder {
 
     /// Makes the image, and the store and pool if they are new.
     pub fn create(&self, size: u64, order: u8) -> Result<()> {
-        let header = Header { format: FORMAT, id: Uuid::new_v4().simple().to_string()[..14].into(), size, order };
+        let header = ImageHeader { format: FORMAT, id: Uuid::new_v4().simple().to_string()[..14].into(), size, order };
         let draft = self.pool.join(format!(".new-{}", header.id));
         let publish = || -> Result<()> {
             fs::create_dir_all(&self.pool)?;
@@ -82,13 +83,13 @@ impl Folder {
     }
 
     /// Reads the header.
-    pub fn header(&self) -> Result<Header> {
+    pub fn header(&self) -> Result<ImageHeader> {
         let path = self.path.join(HEADER_FILE);
         let Some(text) = fs::read(&path).context(|| path.display()).unless(Kind::NotFound)? else {
             bail!(NotFound, "no such image in {}; `nbd create` makes one", self.pool.display());
         };
         let damaged = || format!("{} is damaged", path.display());
-        let header: Header = match versioned::parse(serde_json::from_slice(&text).context(damaged)?, FORMAT) {
+        let header: ImageHeader = match versioned::parse(serde_json::from_slice(&text).context(damaged)?, FORMAT) {
             Err(error) if error.kind() == Kind::Unsupported => return Err(error).context(|| path.display()),
             header => header.context(damaged)?,
         };
@@ -99,7 +100,7 @@ impl Folder {
     }
 
     /// Locks the image for one writer or for any number of readers, until the files are dropped.
-    pub fn open(&self, read_only: bool) -> Result<(Header, Files)> {
+    pub fn open(&self, read_only: bool) -> Result<(ImageHeader, ObjectFiles)> {
         let seen = self.header()?;
         let folder = File::open(&self.path)?;
         match if read_only { folder.try_lock_shared() } else { folder.try_lock() } {
@@ -112,8 +113,13 @@ impl Folder {
         if header.id != seen.id {
             bail!(Busy, "it was replaced just now");
         }
-        let files = Files::new(folder, header.prefix());
+        let files = ObjectFiles::new(folder, header.prefix());
         Ok((header, files))
+    }
+
+    /// The objects, for a short look. Nothing is locked, so a writer may be changing them.
+    pub fn peek(&self, header: &ImageHeader) -> Result<ObjectFiles> {
+        Ok(ObjectFiles::new(File::open(&self.path)?, header.prefix()))
     }
 
     /// The number that the image's latest writer has left, if it could.
@@ -122,11 +128,11 @@ impl Folder {
     }
 
     /// Leaves our number, or at least nobody else's. We have the writer's lock.
-    pub fn sign(&self, writer: u64) -> Result<()> {
+    pub fn record_writer(&self, writer: u64) -> Result<()> {
         let (link, draft) = (self.path.join(WRITER_LINK), self.path.join("writer.new"));
         let _ = fs::remove_file(&draft);
-        let signed = std::os::unix::fs::symlink(writer.to_string(), &draft).and_then(|()| fs::rename(&draft, &link));
-        signed.or_else(|_| fs::remove_file(&link)).unless(Kind::NotFound).map(drop).context(|| link.display())
+        let recorded = std::os::unix::fs::symlink(writer.to_string(), &draft).and_then(|()| fs::rename(&draft, &link));
+        recorded.or_else(|_| fs::remove_file(&link)).unless(Kind::NotFound).map(drop).context(|| link.display())
     }
 
     /// Makes stable what a writer that has died had not synced.
@@ -137,18 +143,18 @@ impl Folder {
     /// Removes the image, unless it is in use. `progress` is told how many files are gone, and of how many.
     pub fn remove(&self, progress: impl Fn(u64, u64)) -> Result<()> {
         let (header, _lock) = self.open(false)?;
-        let doomed = self.pool.join(format!(".removed-{}", header.id));
-        fs::rename(&self.path, &doomed)?;
+        let hidden = self.pool.join(format!(".removed-{}", header.id));
+        fs::rename(&self.path, &hidden)?;
         File::open(&self.pool)?.sync_all()?;
         let empty = || -> Result<()> {
-            let total = fs::read_dir(&doomed)?.count() as u64;
-            for (done, entry) in (1..).zip(fs::read_dir(&doomed)?) {
+            let total = fs::read_dir(&hidden)?.count() as u64;
+            for (done, entry) in (1..).zip(fs::read_dir(&hidden)?) {
                 fs::remove_file(entry?.path())?;
                 progress(done, total);
             }
-            Ok(fs::remove_dir(&doomed)?)
+            Ok(fs::remove_dir(&hidden)?)
         };
-        empty().context(|| doomed.display())
+        empty().context(|| hidden.display())
     }
 }
 

@@ -25,9 +25,9 @@ const UNSYNCED_FILES_MAX: usize = 256;
 static ZEROS: [u8; 64 << 10] = [0; _];
 
 /// The objects of an open image.
-pub struct Files(Arc<Shared>);
+pub struct ObjectFiles(Arc<OpenFolder>);
 
-struct Shared {
+struct OpenFolder {
     /// Holds the image's lock.
     folder: File,
     prefix: String,
@@ -48,22 +48,22 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Files {
+impl ObjectFiles {
     pub(super) fn new(folder: File, prefix: String) -> Self {
-        Self(Arc::new(Shared { folder, prefix, unsynced: Mutex::default(), sync_failure: Mutex::default() }))
+        Self(Arc::new(OpenFolder { folder, prefix, unsynced: Mutex::default(), sync_failure: Mutex::default() }))
     }
 
     async fn with<T: Send + 'static>(
         &self,
         object: u64,
-        work: impl FnOnce(&Shared) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&OpenFolder) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let shared = self.0.clone();
         off_loop(move || work(&shared).context(|| shared.name(object))).await
     }
 }
 
-impl Shared {
+impl OpenFolder {
     fn name(&self, object: u64) -> String {
         format!("{}.{object:016x}", self.prefix)
     }
@@ -141,7 +141,7 @@ fn punch(file: &File, range: Range<u64>) -> Result<()> {
 }
 
 #[async_trait(?Send)]
-impl Objects for Files {
+impl Objects for ObjectFiles {
     async fn read(&self, object: u64, range: Range<u64>) -> Result<Option<Bytes>> {
         self.with(object, move |files| files.read(object, range)).await
     }

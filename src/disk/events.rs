@@ -15,10 +15,10 @@ pub enum Sharing {
     /// The image has no lock to hold, and another client has it open.
     Watched,
     /// The image has a lock, and we do not hold it.
-    Yielded,
+    Unlocked,
 }
 
-/// What an image tells the cache above it. A cache starts out paused, and [`Sharing::Yielded`].
+/// What an image tells the cache above it. A cache starts out paused, and [`Sharing::Unlocked`].
 #[derive(Debug)]
 pub enum Event {
     /// Admit no more writes.
@@ -50,7 +50,7 @@ impl EventSender {
         (Self(sender), events)
     }
 
-    /// All the news of a disk that nobody else uses.
+    /// All the events of a disk that nobody else uses.
     pub fn alone() -> EventReceiver {
         let (upstream, events) = Self::channel();
         drop((upstream.send(Event::Sharing(Sharing::Exclusive)), upstream.send(Event::Resume)));

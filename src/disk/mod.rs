@@ -5,6 +5,7 @@
 //! those types and does no I/O of its own. It may use only `support`.
 
 mod events;
+mod identity;
 mod objects;
 mod range_lock;
 mod ranges;
@@ -16,7 +17,8 @@ use async_trait::async_trait;
 use bytes::Bytes;
 
 pub use events::{Event, EventReceiver, EventSender, QuiesceHook, Sharing};
-pub use objects::{Change, IfAbsent, Objects};
+pub use identity::{Identity, Lookup};
+pub use objects::{Change, IfAbsent, Objects, any_exists};
 pub use range_lock::{RangeGuard, RangeLock};
 pub use ranges::{blocks, concat, overlap, relative, split};
 pub use recovery::{ClientId, LockRecord, RecoveryLog, RecoveryState, TakeoverCause};

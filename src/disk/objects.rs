@@ -4,9 +4,12 @@ use std::ops::Range;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, future, stream};
 
 use super::Extent;
 use crate::support::error::Result;
+
+const PROBES_IN_FLIGHT: usize = 64;
 
 /// A change to one object, in offsets within it.
 #[derive(Clone, Debug)]
@@ -45,9 +48,9 @@ pub trait Objects {
     /// Applies a change. False means that the object was absent and still is, which only `Refuse` always reports.
     async fn change(&self, object: u64, change: Change, if_absent: IfAbsent) -> Result<bool>;
 
-    /// Whether a large write is faster in several operations at once.
-    fn prefers_parts(&self) -> bool {
-        false
+    /// The size of the parts in which a large write is fastest, unless it is best left whole.
+    fn part_bytes(&self) -> Option<u64> {
+        None
     }
 
     /// Whether changes preserve any snapshot.
@@ -65,4 +68,10 @@ pub trait Objects {
 
     /// Makes every change that has returned stable.
     async fn sync(&self) -> Result<()>;
+}
+
+/// Whether any of the first `count` objects exists.
+pub async fn any_exists(objects: &dyn Objects, count: u64) -> Result<bool> {
+    let probes = stream::iter(0..count).map(|object| objects.exists(object));
+    probes.buffer_unordered(PROBES_IN_FLIGHT).try_any(future::ready).await
 }

@@ -24,11 +24,11 @@ impl RangeLock {
     pub async fn take(&self, range: &Range<u64>) -> RangeGuard<'_> {
         let number = self.ranges.borrow().last_key_value().map_or(0, |(last, _)| last + 1);
         self.ranges.borrow_mut().insert(number, range.clone());
-        let turn = RangeGuard(self, number);
+        let guard = RangeGuard(self, number);
         while self.ranges.borrow().range(..number).any(|(_, other)| overlap(other, range).is_some()) {
             self.ended.notified().await;
         }
-        turn
+        guard
     }
 }
 

@@ -1,4 +1,4 @@
-//! What a server that has died leaves to the next one of the same device.
+//! What a worker that has ended leaves to the next one of the same device.
 
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
@@ -21,41 +21,41 @@ pub struct ClientId {
 }
 
 /// Writes that do not overlap, in groups.
-pub type Writes = Box<dyn Iterator<Item = Result<Vec<Extent>>>>;
+pub type UnstoredWrites = Box<dyn Iterator<Item = Result<Vec<Extent>>>>;
 
-/// Where a line of servers keeps what the next must know. Each call takes effect whole or not at all.
+/// Where the workers of a device keep what the next must know. Each call takes effect whole or not at all.
 pub trait RecoveryLog {
-    /// `heir` is about to act in the others' place.
-    fn add(&self, heir: &ClientId) -> Result<()>;
+    /// `worker` is about to act in the others' place.
+    fn add(&self, worker: &ClientId) -> Result<()>;
 
-    /// The writes are given up, and no later heir may take our lock or watch as leave to replay them.
+    /// The writes are given up, and no later worker may take our lock or watch as proof that they may be replayed.
     fn discard_unreplayed(&self) -> Result<()>;
 
     /// The others are cut off, and all their writes are stored.
-    fn complete(&self, heir: &ClientId) -> Result<()>;
+    fn complete(&self, worker: &ClientId) -> Result<()>;
 }
 
 /// Told our global id after we have taken the lock, and `None` before we give it up. It keeps [`RecoveryState::lock_owner`].
 pub type LockRecord = Box<dyn Fn(Option<u64>) -> Result<()>>;
 
-/// Why a device gets a new server.
+/// Why a device gets a new worker.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum TakeoverCause {
     /// The last one has died, and is replaced without anybody being asked.
     Death,
     /// Somebody has said that the device is to go on.
     Attach,
-    /// The last one has made way, with nothing in flight.
+    /// The last one has handed over, with nothing in flight.
     Restart,
 }
 
-/// The inheritance.
+/// What a new worker must take over.
 pub struct RecoveryState {
-    /// The last server, and then those that died while taking its place. All are dead.
+    /// The last worker, and then those that died while taking its place. All are dead.
     pub predecessors: Vec<ClientId>,
     /// What it had answered and not stored, if anything.
-    pub writes: Option<Writes>,
-    /// The last of the device's servers to take the lock, unless it has given it up.
+    pub writes: Option<UnstoredWrites>,
+    /// The last of the device's workers to take the lock, unless it has given it up.
     pub lock_owner: Option<u64>,
     /// Why we are here.
     pub cause: TakeoverCause,
@@ -63,7 +63,7 @@ pub struct RecoveryState {
     pub is_sole_user: bool,
     /// Give up the writes, rather than fail, if the image may have had another writer since.
     pub may_discard_writes: bool,
-    /// Outlives us.
+    /// Where this takeover is recorded. It outlives us.
     pub log: Box<dyn RecoveryLog>,
 }
 
@@ -72,7 +72,7 @@ impl RecoveryState {
         self.predecessors.iter().any(|client| client.instance == instance)
     }
 
-    /// The device's line of servers is broken, for this reason.
+    /// Another client may have had the image, for this reason. That is an error unless the user has forced the takeover.
     pub(crate) fn discard_unreplayed(&mut self, reason: &str) -> Result<()> {
         let unstored = if self.writes.take().is_some() { ", so its unstored writes are not replayed" } else { "" };
         if !self.may_discard_writes {
@@ -83,7 +83,7 @@ impl RecoveryState {
     }
 
     /// Stores the writes. Nothing else may use the image meanwhile, and its lock must stay with us.
-    pub(crate) async fn replay(&mut self, image: &dyn Disk, heir: &ClientId) -> Result<()> {
+    pub(crate) async fn replay(&mut self, image: &dyn Disk, worker: &ClientId) -> Result<()> {
         if let Some(writes) = self.writes.take() {
             let store = async |extents: Result<Vec<Extent>>| {
                 let bytes = total_bytes(extents.as_deref().unwrap_or_default());
@@ -96,6 +96,6 @@ impl RecoveryState {
             image.flush().await?;
             info!("recovered {} of writes", human_size(bytes));
         }
-        self.log.complete(heir)
+        self.log.complete(worker)
     }
 }

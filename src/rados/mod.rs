@@ -1,28 +1,27 @@
-//! An asynchronous face on RADOS. It knows nothing of RBD.
+//! RADOS, behind traits.
 //!
-//! Behind it is librados, or in unit tests the simulation, or without the `rados` feature nothing.
-
-// Without librados, nothing reads what describes an operation.
-#![cfg_attr(any(test, not(feature = "rados")), allow(dead_code))]
+//! A [`Cluster`] is one logged-in client. It opens an [`IoCtx`] for each pool, and that runs operations on objects. The
+//! folder `librados` implements the traits for a real cluster, and the simulation does so in memory. One conformance
+//! suite holds both to the same behaviour. This folder may use only `support`, and knows nothing of RBD.
 
 #[cfg(not(feature = "rados"))]
 mod absent;
 #[cfg(feature = "rados")]
 mod librados;
+// Without librados, nothing reads what describes an operation.
+#[cfg_attr(not(feature = "rados"), allow(dead_code))]
+mod operations;
 mod options;
 mod process;
-mod terms;
+mod throttle;
+mod traits;
 
 #[cfg(not(feature = "rados"))]
-use absent as backend;
+pub use absent::Librados;
 #[cfg(feature = "rados")]
-use librados as backend;
-
-#[cfg(test)]
-pub use crate::simulation::rados::{Cluster, Notification, Pool, Registration, Watch, WatchEvent};
-pub use backend::Cluster as Librados;
-#[cfg(not(test))]
-pub use backend::{Cluster, Notification, Pool, Registration, Watch, WatchEvent};
+pub use librados::Librados;
+pub use operations::{Call, Compression, Locker, Notification, ReadPolicy, SnapContext, View, WatchEvent, WriteOp};
 pub use options::{Options, bare_key};
 pub use process::{exit, fit_heap, trim_heap, tune_heap};
-pub use terms::{Call, Compression, Locker, ReadPolicy, SnapContext, Step, ThrottleClass, View};
+pub use throttle::{InFlightLimit, ThrottleClass};
+pub use traits::{Clock, Cluster, IoCtx, Registration, Watch};

@@ -19,10 +19,8 @@ pub struct Options {
     /// How long the monitors, and then the OSDs, may take to answer for the first time.
     pub connect_timeout: Duration,
     /// Ignore the options that the monitors have.
-    #[serde(default)]
     pub no_mon_config: bool,
     /// Whether the OSDs may take any time.
-    #[serde(default)]
     pub waits_for_osds: bool,
 }
 
@@ -40,6 +38,7 @@ impl Options {
     }
 
     /// Fills in what librados leaves to its caller when it reads `CEPH_ARGS`.
+    #[cfg(feature = "rados")]
     pub(super) fn with_ceph_args(&self, ceph_args: &str) -> Self {
         let mut found = Self::default();
         let mut words = ceph_args.split_whitespace();

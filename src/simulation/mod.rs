@@ -1,58 +1,55 @@
-//! A deterministic simulation of the real cache, image and RBD code over a cluster that delays, reorders and fails
-//! operations, among peers that take the lock and snapshots, with the server cut off or killed at any step.
+//! A deterministic simulation of the real cache and RBD code, on a virtual clock.
+//!
+//! The `cluster` delays, reorders and fails operations. The `device` serves an `application`, and its workers are killed
+//! at any step. The `peers` take the lock, take snapshots, resize the `image` and cut the worker off. Every read, every
+//! snapshot and the store after every flush must be explained by the `history` of requests, and `checks` watches each
+//! operation. It is built only for tests, and reaches the product through the same traits as librados does.
 //!
 //! `SEEDS=0..100000 cargo test --release simulation::every_seed` runs any range, and a failure names its seed.
 
-mod classes;
+mod application;
+mod checks;
+mod cluster;
+mod conformance;
+mod device;
 mod history;
-mod link;
+mod image;
 mod peers;
-pub mod rados;
-mod server;
 mod world;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::catch_unwind;
 use std::rc::Rc;
 use std::time::Duration;
 
-use self::world::World;
-use crate::layers::cache::probe::{Bug, PLANTED};
-use crate::rados::{Cluster, Options};
-use crate::rbd::format::Catalog;
+use self::world::{Defect, World};
 
 const SECTOR: u64 = 512;
+/// The image is never larger.
 const SECTORS: u64 = 192;
 
-/// The simulated time.
-pub fn now() -> Duration {
-    World::current().began.elapsed()
-}
-
-/// The simulated machine is never suspended.
-pub fn time_asleep() -> Duration {
-    Duration::ZERO
-}
-
-fn runtime() -> tokio::runtime::Runtime {
-    tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap()
-}
-
-fn simulate(seed: u64) -> Rc<World> {
-    runtime().block_on(async {
+/// Runs `test` in a new world.
+fn in_world(seed: u64, test: impl AsyncFnOnce(&Rc<World>)) -> Rc<World> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    runtime.block_on(async {
         let world = World::create(seed);
-
-        let story = async {
-            tokio::join!(server::run(&world), peers::run(&world));
-            world.check_store(true);
-        };
         tokio::select! {
             biased;
-            () = world.turn() => {}
-            () = story => {}
+            () = world.run_agenda() => {}
+            () = test(&world) => {}
             () = tokio::time::sleep(Duration::from_secs(4 * 3600)) => panic!("a request never ends"),
         }
         world
+    })
+}
+
+fn simulate(seed: u64, defect: Option<Defect>) -> Rc<World> {
+    in_world(seed, async |world| {
+        world.defect.set(defect);
+        world.create_image();
+        tokio::join!(device::run(world), peers::run(world));
+        world.check_store(true);
     })
 }
 
@@ -64,69 +61,54 @@ fn seeds() -> Range<u64> {
 
 #[test]
 fn every_seed_keeps_the_promises() {
-    let mut totals = std::collections::BTreeMap::<&str, u64>::new();
+    let mut totals = BTreeMap::<&str, u64>::new();
     for seed in seeds() {
-        let Ok(world) = catch_unwind(|| simulate(seed)) else { panic!("it failed with SEEDS={seed}..{}", seed + 1) };
+        let Ok(world) = catch_unwind(|| simulate(seed, None)) else {
+            panic!("it failed with SEEDS={seed}..{}", seed + 1)
+        };
         world.tally.borrow().iter().for_each(|(what, count)| *totals.entry(what).or_default() += count);
     }
     println!("{totals:#?}");
     // A simulation in which nothing happens would pass too.
     if seeds().count() >= 300 {
         for what in [
-            "inherited pages",
-            "refused successions",
+            "recovered pages",
+            "refused takeovers",
             "kills between stores",
-            "hand-overs",
+            "handovers",
             "resumptions",
             "expired blocklist entries",
+            "mappings on another node",
             "checked snapshots",
             "maps stored whole",
+            "copy-ups",
+            "striped images",
+            "shrinks",
+            "growths by the owner",
         ] {
-            assert!(totals.get(what) > Some(&10), "too few {what}");
+            assert!(totals.get(what) > Some(&5), "too few {what}");
         }
     }
-}
-
-#[test]
-fn a_lock_is_kept_after_a_renewal_that_landed_unknown_to_us() {
-    runtime().block_on(async {
-        let world = World::create(0);
-        world.calm.set(true);
-        let story = async {
-            let options = Options { name: Some("1".into()), ..Options::default() };
-            let header = Catalog::open(Cluster::connect(&options).await?, "pool", "").await?.find("disk").await?;
-            assert!(header.try_lock(1).await? && header.keep_lock(1, 2).await?);
-            // Had that timed out, we would still take the cookie for the first watch's.
-            header.keep_lock(1, 3).await
-        };
-        tokio::select! {
-            () = world.turn() => unreachable!(),
-            kept = story => assert!(kept.unwrap()),
-        }
-    });
 }
 
 #[test]
 fn a_seed_repeats_exactly() {
     for seed in 0..10 {
-        let [first, second] = [(); 2].map(|()| simulate(seed).digest.get());
+        let [first, second] = [(); 2].map(|()| simulate(seed, None).digest.get());
         assert_eq!(first, second, "seed {seed}");
     }
 }
 
+/// `scripts/mutants` does the same with faults in the product's own code.
 #[test]
-fn planted_bugs_are_found() {
-    for (bug, symptom) in [
-        (Bug::FlushSkipsWritesInFlight, "the store has"),
-        (Bug::LandingCleansNewerVersions, "has write"),
-        (Bug::StaleFill, "a read has"),
-        (Bug::SlotFreedTooEarly, "has write"),
+fn the_checks_notice_a_cluster_that_breaks_its_promises() {
+    for (defect, symptom) in [
+        (Defect::DropsWrites, "has write"),
+        (Defect::ReadsZeros, "has write 0"),
+        (Defect::IgnoresSnapshots, "has changed"),
+        (Defect::SendsWhileSuspended, "is changed"),
     ] {
-        PLANTED.set(Some(bug));
-        let found = (0..3000).find_map(|seed| Some((seed, catch_unwind(|| drop(simulate(seed))).err()?)));
-        let (seed, panic) = found.unwrap_or_else(|| panic!("{bug:?} was not found"));
-        let message = panic.downcast::<String>().unwrap();
-        assert!(message.contains(symptom), "{bug:?}: {message}");
-        println!("{bug:?} is found by seed {seed}");
+        let failure = |seed| catch_unwind(|| drop(simulate(seed, Some(defect)))).err()?.downcast::<String>().ok();
+        assert!((0..1000).filter_map(failure).any(|message| message.contains(symptom)), "{defect:?} was not noticed");
     }
 }

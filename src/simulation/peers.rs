@@ -1,4 +1,5 @@
-//! The image's other clients: a second writer, which runs our code too, and one that takes snapshots as librbd does.
+//! The image's other clients, one after another: a second writer that runs our code too, and a client that takes
+//! snapshots and resizes as librbd does. Between them the device's worker is cut off, or loses its watch.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -6,77 +7,106 @@ use std::time::Duration;
 use tokio::task::{LocalSet, spawn_local};
 use tokio::time::sleep;
 
-use super::SECTOR;
-use super::classes::HEADER;
+use super::cluster::connect;
+use super::device::open_stack;
 use super::history::content;
-use super::rados::{Cluster, WatchEvent};
-use super::server::config;
+use super::image::{HEADER, SECTORS_MIN, read_all};
 use super::world::World;
+use super::{SECTOR, SECTORS};
 use crate::disk::{Disk, Durability, Extent};
 use crate::layers::cache::{Mode, Slots};
-use crate::rbd::format::{Answer, Catalog, Features, Header, Message, Peer, RequestId};
-use crate::stack::Stack;
-use crate::store::Store;
+use crate::rados::{View, WatchEvent};
+use crate::rbd::format::{Answer, Encoder, Header, Message, Peer, RequestId};
+use crate::rbd::{self, Access};
 use crate::support::error::Result;
 use crate::support::limits::WATCH_TIMEOUT;
 
 pub async fn run(world: &Rc<World>) {
-    let has_lock = world.image.borrow().features.has(Features::EXCLUSIVE_LOCK);
-    let (patience, robs) = (world.choose(&[300, 3000, 30_000]), world.one_in(2));
+    let has_lock = world.image().has_lock();
+    let (pause_max, breaks_locks) = (world.choose(&[300, 3000, 30_000]), world.one_in(2));
     while !world.calm.get() {
-        sleep(world.pause(&[patience])).await;
-        if robs {
-            rob(world);
+        sleep(world.pause(&[pause_max])).await;
+        if breaks_locks {
+            break_dead_lock(world);
         }
-        if let Some(server) = world.server.get().filter(|_| has_lock && world.one_in(6)) {
-            world.cut(server, Duration::from_secs(world.choose(&[3, 26, 35, 61])));
+        let (client, cut_worker) =
+            (world.next_id(), world.worker.get().filter(|_| world.one_in(if has_lock { 6 } else { 2 })));
+        if let Some(worker) = cut_worker.filter(|_| has_lock) {
+            world.cut(worker, Duration::from_secs(world.choose(&[3, 26, 35, 61, 130, 130])));
         }
-        let client = world.next_id();
-        match (world.pick(0..8), world.server.get()) {
-            (0..4, _) if has_lock => drop(LocalSet::new().run_until(write(world, client)).await),
-            (4, Some(server)) if has_lock => world.drop_watches(server),
-            _ => drop(LocalSet::new().run_until(snapshot(world, client, has_lock)).await),
-        }
-        world.kill(client);
-        // A peer that has failed is not what is tested, so an operator clears up after it.
-        world.blocklist.borrow_mut().entry(client).or_insert(client);
-        world.drop_watches(client);
+        let peer = async {
+            match (world.pick(0..10), world.worker.get()) {
+                _ if !has_lock && cut_worker.is_some() => cut_without_lock(world, cut_worker.unwrap(), client).await,
+                (0..4, _) if has_lock => drop(write(world, client, || true).await),
+                (4, Some(worker)) if has_lock => world.watches.borrow_mut().expire(worker),
+                (5 | 6, _) => drop(resize(world, client).await),
+                _ => drop(snapshot(world, client).await),
+            }
+        };
+        LocalSet::new().run_until(peer).await;
+        dismiss(world, client);
     }
+}
+
+/// A peer that has failed is not what is tested, so an operator clears up after it.
+fn dismiss(world: &World, client: u64) {
+    world.kill(client);
+    world.blocklist(client, client, Duration::from_secs(24 * 3600));
 }
 
 /// Breaks a dead owner's lock as a client does that is set not to blocklist.
-fn rob(world: &World) {
-    let Some(locker) = world.image.borrow().locker(HEADER, "rbd_lock") else { return };
+fn break_dead_lock(world: &World) {
+    let Some(locker) = world.osd.borrow().locker(HEADER, "rbd_lock") else { return };
     let owner = locker.address.parse().unwrap();
-    if world.is_dead(owner) && world.watches.borrow().keys().all(|watch| watch.instance != owner) {
-        world.image.borrow_mut().break_lock(HEADER, "rbd_lock", &locker.client, &locker.cookie).unwrap();
-        world.robbed.borrow_mut().push(owner);
+    if world.is_dead(owner) && !world.is_watching(owner) {
+        world.osd.borrow_mut().head_mut(HEADER).unwrap().attributes.remove("lock.rbd_lock");
+        world.displaced.borrow_mut().insert(owner);
     }
 }
 
-async fn write(world: &World, client: u64) -> Result<()> {
-    let config = config(world, client, Mode::Auto);
-    let stack = Stack::open(&config, config.access(), |tuning| Slots::anonymous(tuning.bytes)).await?;
+/// Cuts off the worker of an image without a lock. As in Kubernetes, another node may map it once nobody watches it.
+async fn cut_without_lock(world: &World, worker: u64, client: u64) {
+    let seconds = world.choose(&[3, 26, 35, 90, 90]);
+    world.cut(worker, Duration::from_secs(seconds));
+    sleep(Duration::from_secs(seconds / 2)).await;
+    let is_unwatched = world.watches.borrow().clients().next().is_none();
+    if is_unwatched && world.worker.get() == Some(worker) && !world.one_in(3) {
+        world.is_mapped_elsewhere.set(true);
+        world.displaced.borrow_mut().insert(worker);
+        // A client that opens the image while the worker is coming back may go unnoticed, which is a stated limit.
+        let may_write = || world.is_cut_off(worker) && world.superseded.borrow_mut().insert(worker);
+        let _ = write(world, client, may_write).await.inspect(|()| world.count("mappings on another node"));
+        dismiss(world, client);
+        world.is_mapped_elsewhere.set(false);
+    }
+    // The next peer would be taken for another node too.
+    while world.worker.get() == Some(worker) && (world.is_cut_off(worker) || !world.is_watching(worker)) {
+        sleep(Duration::from_secs(1)).await;
+    }
+    sleep(WATCH_TIMEOUT * 2).await;
+}
+
+/// Opens the image, writes if it `may_write` by then, flushes, and closes it.
+async fn write(world: &World, client: u64, may_write: impl FnOnce() -> bool) -> Result<()> {
+    let stack = open_stack(world, client, Mode::Auto, Access::default(), Slots::anonymous).await?;
     let mut changes = Vec::new();
-    for _ in 0..world.pick(1..5) {
-        let sectors = world.sectors();
+    for _ in 0..if may_write() { world.pick(1..5) } else { 0 } {
+        let sectors = world.sectors(stack.cache.geometry().size / SECTOR);
         let number = world.history.borrow_mut().begin(sectors.clone(), false, false);
         let extent = Extent { offset: sectors.start * SECTOR, data: content(number, sectors).into() };
         changes.push((number, stack.cache.write(vec![extent], Durability::OnFlush).await.is_ok()));
     }
-    // The server must see these only once they are flushed.
-    let is_flushed = stack.cache.flush().await.is_ok();
-    if is_flushed {
+    // The worker must see these only once they are flushed.
+    if stack.cache.flush().await.is_ok() {
         changes.iter().for_each(|(number, succeeded)| world.history.borrow_mut().end(*number, *succeeded, true));
-        world.count("hand-overs");
+        world.count("handovers");
     }
     stack.close().await
 }
 
-async fn snapshot(world: &World, client: u64, has_lock: bool) -> Result<()> {
-    let (began, server) = (world.history.borrow_mut().tick(), world.server.get());
-    let Store::Ceph(options) = config(world, client, Mode::None).store else { unreachable!() };
-    let header = Catalog::open(Cluster::connect(&options).await?, "pool", "").await?.find("disk").await?;
+/// Watches the header as librbd does.
+async fn open_as_librbd(client: u64) -> Result<(Header, Peer)> {
+    let header = rbd::find(connect(client), &"rbd/disk".parse()?).await?;
     let (watch, mut events) = header.watch()?;
     let me = Peer { instance: client, handle: watch.register(&header.object(), WATCH_TIMEOUT).await?.handle() };
     spawn_local(async move {
@@ -84,26 +114,66 @@ async fn snapshot(world: &World, client: u64, has_lock: bool) -> Result<()> {
             watch.acknowledge(&notification, &[]);
         }
     });
+    Ok((header, me))
+}
+
+/// Runs `job` as the lock's owner, if the image has a lock. It gives up if the owner does not let go.
+async fn with_lock(world: &World, header: &Header, me: Peer, job: impl Future<Output = Result<()>>) -> Result<()> {
     let mut attempts = 0..10;
-    while has_lock && !header.try_lock(me.handle).await? {
+    while world.image().has_lock() && !header.try_lock(me.handle).await? {
         header.notify(Message::RequestLock(me)).await?;
         sleep(Duration::from_millis(100)).await;
         let Some(_) = attempts.next() else { return Ok(()) };
     }
-    let request = RequestId(me, 1);
-    let id = all_agree(&header, Message::Quiesce(request)).await?.then(|| world.image.borrow_mut().snapshot());
-    header.notify(Message::Unquiesce(request)).await?;
-    if let Some(id) = id
-        && all_agree(&header, Message::HeaderUpdate).await?
-    {
-        let data = world.image.borrow().content(Some(id));
-        let has_all = server.is_some_and(|server| world.stands(server));
-        world.history.borrow().check("a snapshot", 0, &data, began, !has_all);
-        world.image.borrow_mut().frozen.push((id, data));
-        world.count("checked snapshots");
-    }
+    job.await?;
     header.unlock(me.handle).await?;
     header.notify(Message::ReleasedLock(me)).await.map(drop)
+}
+
+async fn snapshot(world: &World, client: u64) -> Result<()> {
+    let (began, worker) = (world.history.borrow_mut().tick(), world.worker.get());
+    let (header, me) = open_as_librbd(client).await?;
+    let job = async {
+        let request = RequestId(me, 1);
+        let id = all_agree(&header, Message::Quiesce(request)).await?.then(|| world.snapshot());
+        header.notify(Message::Unquiesce(request)).await?;
+        if let Some(id) = id
+            && all_agree(&header, Message::HeaderUpdate).await?
+        {
+            let data = read_all(&world.osd.borrow(), Some(id));
+            let has_all = worker.is_some_and(|worker| world.has_image(worker));
+            world.history.borrow().check("a snapshot", 0, &data, began, !has_all);
+            world.history.borrow_mut().snapshots.push((id, data));
+            world.count("checked snapshots");
+        }
+        Ok(())
+    };
+    with_lock(world, &header, me, job).await
+}
+
+/// Asks the lock's owner to grow the image, or resizes it itself. Without a lock, a shrink would race with writes.
+async fn resize(world: &World, client: u64) -> Result<()> {
+    const RESIZE: u32 = 7;
+    let (header, me) = open_as_librbd(client).await?;
+    let image = world.image();
+    if image.has_lock() && image.sectors < SECTORS && world.one_in(2) {
+        let request = Encoder::new().u32(RESIZE).u64(SECTORS * SECTOR).u64(me.instance).u64(me.handle).u64(1).u8(1);
+        let pool = header.cluster().open_pool(header.pool_id, "", View::Plain)?;
+        pool.notify(&header.object(), &request.versioned(7).0, Duration::from_secs(5)).await?;
+        sleep(Duration::from_secs(1)).await;
+        if world.image().sectors == SECTORS {
+            world.count("growths by the owner");
+        }
+        return Ok(());
+    }
+    let job = async {
+        let image = world.image();
+        let sectors = world.pick(if image.has_lock() { SECTORS_MIN } else { image.sectors }..SECTORS + 1);
+        world.history.borrow_mut().has_shrunk_over_parent |= image.overlap > 0 && sectors < image.sectors;
+        world.resize(sectors);
+        header.notify(Message::HeaderUpdate).await.map(drop)
+    };
+    with_lock(world, &header, me, job).await
 }
 
 async fn all_agree(header: &Header, message: Message) -> Result<bool> {

@@ -1,4 +1,4 @@
-//! The simulated cluster, its network and its clock.
+//! The simulation's clock, its dice and its faults, and all that its parts share.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -6,20 +6,14 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::sync::mpsc::UnboundedSender;
+use futures_util::future::LocalBoxFuture;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep_until};
 
-use super::classes::Image;
+use super::cluster::{Link, Osd, OwnedOp, Watches};
 use super::history::History;
-use super::link::Link;
-use super::rados::WatchEvent;
-use super::{SECTOR, SECTORS};
-use crate::rbd::format::Peer;
 use crate::support::error::{Error, Kind, Result};
-
-/// How long the OSD keeps a dead client's watch.
-pub const WATCH_TIMEOUT: Duration = Duration::from_secs(30);
+use crate::support::limits::WATCH_TIMEOUT;
 
 thread_local! {
     static CURRENT: RefCell<Option<Rc<World>>> = None.into();
@@ -27,63 +21,88 @@ thread_local! {
 
 pub type Action = Box<dyn FnOnce(&World)>;
 
+/// A way in which the cluster can be made to break its promises, to show that the checks notice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Defect {
+    /// It confirms a write that it has not made.
+    DropsWrites,
+    /// It reads zeros where there is data.
+    ReadsZeros,
+    /// It overwrites what a snapshot should keep.
+    IgnoresSnapshots,
+    /// A suspended client sends its operations all the same.
+    SendsWhileSuspended,
+}
+
 pub struct World {
     pub began: Instant,
     random: RefCell<fastrand::Rng>,
     /// One in so many operations fails, and one in so many is very late. Zero means none.
-    pub failure_rate: Cell<u64>,
-    pub stall_rate: Cell<u64>,
+    failure_rate: u64,
+    stall_rate: u64,
+    pub defect: Cell<Option<Defect>>,
+    /// The run is ending: there are no more faults, and the peers finish.
+    pub calm: Cell<bool>,
     agenda: RefCell<BTreeMap<(Instant, u64), Action>>,
     rescheduled: Notify,
     serial: Cell<u64>,
 
-    pub image: RefCell<Image>,
-    pub watches: RefCell<BTreeMap<Peer, UnboundedSender<WatchEvent>>>,
-    /// Who has blocklisted whom.
-    pub blocklist: RefCell<BTreeMap<u64, u64>>,
-    /// Whose locks were broken without that.
-    pub robbed: RefCell<Vec<u64>>,
-    pub dead: RefCell<BTreeSet<u64>>,
+    pub osd: RefCell<Osd>,
+    pub watches: RefCell<Watches>,
     pub links: RefCell<BTreeMap<u64, Link>>,
+    dead: RefCell<BTreeSet<u64>>,
+    /// Each client that has ever been blocklisted, and who did it first.
+    pub blocklisters: RefCell<BTreeMap<u64, u64>>,
+    /// The clients whose lock was broken without that, or whose image another client has opened after their watch.
+    pub displaced: RefCell<BTreeSet<u64>>,
+    /// Those of an image without a lock that must never write again, since another client has.
+    pub superseded: RefCell<BTreeSet<u64>>,
 
     pub history: RefCell<History>,
-    /// The server, while it is serving.
-    pub server: Cell<Option<u64>>,
-    /// The story is ending: there are no more faults, and the peers finish.
-    pub calm: Cell<bool>,
+    /// The device's worker, while it is serving.
+    pub worker: Cell<Option<u64>>,
+    /// Another node has the image, which has no lock, so the device gets no new worker.
+    pub is_mapped_elsewhere: Cell<bool>,
+    /// What has happened how often.
     pub tally: RefCell<BTreeMap<&'static str, u64>>,
+    /// Sums up the order and the time of everything that has happened.
     pub digest: Cell<u64>,
 }
 
 impl World {
     pub fn create(seed: u64) -> Rc<Self> {
         let mut random = fastrand::Rng::with_seed(seed);
+        let (defect, calm, agenda, rescheduled, serial, osd, watches, links, dead) = Default::default();
+        let (blocklisters, displaced, superseded, worker, is_mapped_elsewhere, tally, digest) = Default::default();
         let world = Rc::new(Self {
             began: Instant::now(),
-            failure_rate: random.choice([0, 0, 200, 30]).unwrap().into(),
-            stall_rate: random.choice([0, 0, 500, 100]).unwrap().into(),
-            image: Image::new(random.choice([0, 4, 28, 28]).unwrap(), random.u8(12..=15)).into(),
+            failure_rate: random.choice([0, 0, 200, 30]).unwrap(),
+            stall_rate: random.choice([0, 0, 500, 100]).unwrap(),
             random: random.into(),
-            agenda: RefCell::default(),
-            rescheduled: Notify::new(),
-            serial: 0.into(),
-            watches: RefCell::default(),
-            blocklist: RefCell::default(),
-            robbed: RefCell::default(),
-            dead: RefCell::default(),
-            links: RefCell::default(),
             history: History::new().into(),
-            server: None.into(),
-            calm: false.into(),
-            tally: RefCell::default(),
-            digest: 0.into(),
+            defect,
+            calm,
+            agenda,
+            rescheduled,
+            serial,
+            osd,
+            watches,
+            links,
+            dead,
+            blocklisters,
+            displaced,
+            superseded,
+            worker,
+            is_mapped_elsewhere,
+            tally,
+            digest,
         });
         CURRENT.set(Some(world.clone()));
         world
     }
 
     pub fn current() -> Rc<Self> {
-        CURRENT.with_borrow(|world| world.clone().expect("only the simulation reaches a cluster in unit tests"))
+        CURRENT.with_borrow(|world| world.clone().expect("a simulation is running"))
     }
 
     pub fn pick(&self, range: Range<u64>) -> u64 {
@@ -103,11 +122,12 @@ impl World {
         Duration::from_millis(self.pick(0..self.choose(limits) + 1))
     }
 
-    /// Some sectors, most often near the start so that requests meet.
-    pub fn sectors(&self) -> Range<u64> {
-        let unit = self.choose(&[1, 8]);
-        let start = self.pick(0..self.choose(&[16, 64, SECTORS])) / unit * unit;
-        start..(start + unit * self.pick(1..self.choose(&[2, 4, 12]))).min(SECTORS)
+    pub fn has_defect_now(&self, defect: Defect) -> bool {
+        self.defect.get() == Some(defect) && self.one_in(20)
+    }
+
+    pub fn unix_seconds(&self) -> i64 {
+        self.began.elapsed().as_secs() as i64
     }
 
     pub fn next_id(&self) -> u64 {
@@ -126,12 +146,12 @@ impl World {
 
     /// Does something once a message has crossed the network.
     pub fn on_arrival(&self, action: impl FnOnce(&Self) + 'static) {
-        let is_stalled = !self.calm.get() && self.one_in(self.stall_rate.get());
+        let is_stalled = !self.calm.get() && self.one_in(self.stall_rate);
         self.after(if is_stalled { self.pause(&[500, 25_000]) } else { self.pause(&[1, 3, 30]) }, action);
     }
 
     /// Runs the agenda for ever.
-    pub async fn turn(&self) {
+    pub async fn run_agenda(&self) {
         loop {
             let next = self.agenda.borrow().keys().next().map(|(time, _)| *time);
             match next {
@@ -152,19 +172,18 @@ impl World {
         }
     }
 
-    /// Sends an operation now. It lands even if its client dies meanwhile, and may fail before or after taking effect.
-    pub fn submit<T: 'static, F>(&self, client: u64, operation: F) -> impl Future<Output = Result<T>> + use<T, F>
-    where
-        F: FnOnce(&Self) -> Result<T> + 'static,
-    {
+    /// Sends an operation now. It arrives even if its client dies meanwhile, and may fail before or after taking effect.
+    pub fn submit<T: 'static>(
+        &self,
+        client: u64,
+        operation: impl FnOnce(&Self) -> Result<T> + 'static,
+    ) -> LocalBoxFuture<'static, Result<T>> {
         let (reply, replied) = oneshot::channel();
         if !self.is_dead(client) {
             self.send(client, move |world| {
-                let fails = !world.calm.get() && world.one_in(world.failure_rate.get());
+                let fails = !world.calm.get() && world.one_in(world.failure_rate);
                 let result = match () {
-                    () if world.is_blocklisted(client) || world.link(client, |link| link.is_fenced) => {
-                        Err(Error::new(Kind::Fenced, "blocklisted"))
-                    }
+                    () if world.is_fenced(client) => Err(Error::new(Kind::Fenced, "blocklisted")),
                     () if !fails => operation(world),
                     () if world.one_in(2) => Err(Error::new(Kind::Io, "injected")),
                     () => operation(world).and(Err(Error::new(Kind::TimedOut, "injected"))),
@@ -172,7 +191,22 @@ impl World {
                 world.on_arrival(move |_| drop(reply.send(result)));
             });
         }
-        async { if let Ok(result) = replied.await { result } else { std::future::pending().await } }
+        Box::pin(async { if let Ok(result) = replied.await { result } else { std::future::pending().await } })
+    }
+
+    /// Applies a client's write, which has arrived, and checks it.
+    pub fn write(&self, object: &str, client: u64, sequence: u64, ops: &[OwnedOp]) -> Result<()> {
+        if matches!(ops, [OwnedOp::Write(..)]) && self.has_defect_now(Defect::DropsWrites) {
+            return Ok(());
+        }
+        let sequence = if self.has_defect_now(Defect::IgnoresSnapshots) { 0 } else { sequence };
+        let before = self.osd.borrow().data(object, None).map(Vec::from);
+        self.osd.borrow_mut().write(object, client, sequence, ops)?;
+        self.osd.borrow_mut().head_mut(object).into_iter().for_each(|head| head.modified = self.unix_seconds());
+        if before.as_deref() != self.osd.borrow().data(object, None) {
+            self.on_change(object, client);
+        }
+        Ok(())
     }
 
     pub fn is_dead(&self, client: u64) -> bool {
@@ -181,27 +215,18 @@ impl World {
 
     pub fn kill(&self, client: u64) {
         self.dead.borrow_mut().insert(client);
-        self.server.set(self.server.get().filter(|server| *server != client));
-        self.after(WATCH_TIMEOUT, move |world| world.drop_watches(client));
+        self.worker.update(|worker| worker.filter(|worker| *worker != client));
+        self.after(WATCH_TIMEOUT, move |world| world.watches.borrow_mut().expire(client));
     }
 
-    pub fn drop_watches(&self, client: u64) {
-        for (_, sink) in self.watches.borrow().iter().filter(|(watch, _)| watch.instance == client) {
-            let _ = sink.send(WatchEvent::Lost(nix::errno::Errno::ENOTCONN));
-        }
-        self.watches.borrow_mut().retain(|watch, _| watch.instance != client);
+    pub fn is_watching(&self, client: u64) -> bool {
+        self.watches.borrow().clients().any(|watcher| watcher == client)
     }
 
-    /// Whether a client's view of the image still counts.
-    pub fn stands(&self, client: u64) -> bool {
-        !self.is_dead(client) && !self.blocklist.borrow().contains_key(&client)
-    }
-
-    /// What a machine crash would leave now, or with `all` what must be there once the server has closed.
-    pub fn check_store(&self, all: bool) {
-        let (data, now) = (self.image.borrow().content(None), self.history.borrow_mut().tick());
-        self.history.borrow().check("the store", 0, &data, now, !all);
-        self.image.borrow().check_snapshots();
-        assert_eq!(data.len() as u64, SECTORS * SECTOR);
+    /// Whether the image is still this client's to use.
+    pub fn has_image(&self, client: u64) -> bool {
+        !self.is_dead(client)
+            && !self.blocklisters.borrow().contains_key(&client)
+            && !self.superseded.borrow().contains(&client)
     }
 }

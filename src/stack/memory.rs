@@ -1,4 +1,4 @@
-//! Keeps a server within its memory bound: the cache gives way to payloads and to a clone's copy-ups.
+//! Keeps a server within its memory bound: the cache shrinks for large payloads and for a clone's copy-ups.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -39,12 +39,12 @@ pub(super) fn fit(image: &Image, cache: &Rc<Cache>) {
     });
 }
 
-/// A server's budget, for which `cache` gives way.
+/// A server's budget, for which `cache` shrinks.
 pub fn budget(cache: &Rc<Cache>) -> Budget {
-    // What a small cache leaves free does not cover a full budget, so at an overdraft it makes room for that too.
+    // What a small cache leaves free does not cover a full budget, so when that is exceeded it makes room for that too.
     let (shortfall, cache) = (if cache.size() < SMALL_CACHE_BELOW { cache.size() / 4 } else { 0 }, cache.clone());
-    Budget::new(cache.size(), move |overdraft| {
-        let bytes = COPIES * overdraft + shortfall;
+    Budget::new(cache.size(), move |excess| {
+        let bytes = COPIES * excess + shortfall;
         trim_heap_for(bytes, &cache);
         cache.reclaim(bytes)
     })

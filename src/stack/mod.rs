@@ -1,4 +1,8 @@
-//! An image with its cache, its decryption, its limits and its meters on top: what `serve` and a mapping's worker export.
+//! Puts the layers over one image: what `nbd serve` and a mapping's worker export.
+//!
+//! [`Stack::open`] opens the image in its store and starts the cache, as Ceph's options and the user's flags say.
+//! [`Stack::complete`] adds decryption, QoS limits and meters. All of it runs on one thread, in [`event_loop`]. This
+//! folder may use every folder below it, and is the only one that sees both the layers and RBD's settings.
 
 mod embed;
 mod memory;
@@ -81,8 +85,16 @@ impl Stack {
         slots: impl FnOnce(&mut Tuning) -> Result<Slots>,
     ) -> Result<Self> {
         let exclusive = access.exclusive;
-        let Opened { image, identity, client, events, settings } =
-            store::open(&config.store, &config.spec, access).await?;
+        Self::over(store::open(&config.store, &config.spec, access).await?, config, exclusive, slots).await
+    }
+
+    /// The same for an image that is open. With `exclusive` it waits for the lock.
+    pub async fn over(
+        Opened { image, identity, client, events, settings }: Opened,
+        config: &Config,
+        exclusive: bool,
+        slots: impl FnOnce(&mut Tuning) -> Result<Slots>,
+    ) -> Result<Self> {
         let cache = async {
             let mut tuning = settings.as_ref().map_or(Ok(Tuning::default()), |(settings, _)| tuning::of(settings))?;
             tuning.bytes = config.cache_bytes.unwrap_or(tuning.bytes);
@@ -156,17 +168,17 @@ impl Stack {
 
     /// Takes the lock, and from now on keeps it from other writers. The last server may have left it to us.
     pub async fn keep_lock(&self, recovery: RecoveryState) -> Result<()> {
-        self.image.keep_lock(recovery).await.context(|| "cannot have the image exclusively")
+        self.image.coordinator().set_exclusive(recovery).await.context(|| "cannot have the image exclusively")
     }
 
     /// Whether a server with our rights could take our place if we died.
     pub async fn can_blocklist(&self) -> Result<bool> {
-        self.image.can_blocklist().await
+        self.image.coordinator().can_blocklist().await
     }
 
-    /// As `close`, but a lock that is kept from other writers stays, for the next server to inherit. It says whether so.
+    /// As `close`, but a lock that is kept from other writers stays, for the next server to take over. It says whether so.
     pub async fn hand_over(self) -> Result<bool> {
-        if !self.image.keeps_lock() {
+        if !self.image.coordinator().is_exclusive() {
             return self.close().await.map(|()| false);
         }
         self.qos_remover()();

@@ -19,12 +19,12 @@ impl Stack {
             server,
             seconds: began.elapsed().as_secs_f64(),
             requests: requests.tallies(),
-            store: image.operations().tallies(),
-            extents: image.operations().extents(),
+            store: image.meters().tallies(),
+            extents: image.meters().extents(),
             cache: cache.status(),
-            lock: Some(image.lock_state().into()),
+            lock: Some(image.coordinator().lock_state().into()),
             // The lowest layer that waits is why the others do.
-            waiting: (image.stall().or_else(|| image.wait_reason()).or_else(|| cache.wait_reason()))
+            waiting: (image.stall().or_else(|| image.coordinator().wait_reason()).or_else(|| cache.wait_reason()))
                 .or_else(|| throttle.as_ref()?.upgrade()?.wait_reason())
                 .filter(|_| !cache.is_fenced()),
             failed: cache.failure().or_else(|| image.failure()),

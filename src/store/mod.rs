@@ -1,18 +1,27 @@
-//! Where objects and headers are kept.
+//! Images by name, in whichever store the user has chosen: a Ceph cluster or a directory.
 //!
-//! `rados` wraps librados, `rbd` speaks the RBD format over it, and `directory` is the embedded store. Both stores
-//! give an image its data through [`Objects`].
+//! Each function here looks at the [`Store`], and calls `rbd` or `directory`. The front ends and `stack` go through this
+//! folder, so that they need not tell the two apart. It may use those two, `rados`, `disk` and `support`, and `layers`
+//! to recognise encryption.
+
+mod catalog;
+mod info;
+mod inspection;
+mod open;
 
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+pub use catalog::{create, create_like, list, remove, remove_own};
+pub use info::{Info, info};
+pub use inspection::{FoundImage, Inspection};
+pub use open::open;
+
+pub use crate::disk::{Identity, Lookup};
 use crate::rados;
 pub use crate::rbd::format::Features;
-pub use crate::rbd::{
-    Access, CreateOptions, FoundImage, Identity, Image, Info, Inspection, Layout, Lookup, Opened, create, create_like,
-    info, list, open, remove, remove_own,
-};
+pub use crate::rbd::{Access, CreateOptions, Image, Layout, Opened};
 use crate::support::error::Result;
 
 /// The pool of a directory store's images when none is named.

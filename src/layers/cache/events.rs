@@ -1,4 +1,4 @@
-//! What the cache does when the image below has news.
+//! What the cache does when the image below sends an event.
 
 use std::ops::Range;
 use std::rc::Rc;

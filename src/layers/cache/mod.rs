@@ -1,30 +1,24 @@
 //! The write-back cache: a [`Disk`] over a [`Disk`].
 //!
-//! One thread owns all of it. The structures (`dirty`, `clean`, `ahead`, `warmth`, `pace`, `rhythm`) are plain code
-//! that never waits. The paths (`read`, `write`, `writeback`, `events`) wait, and never hold the state across an
-//! `await`.
+//! A write is copied into `dirty` pages and answered. The `writeback` task later sends each object's pages to the disk
+//! below as one batch. A batch that the disk has taken is *committed*. A read comes from `clean` pages or from the disk,
+//! with the dirty pages laid over it. `policy` says how far the cache may go, given who else uses the image.
+//!
+//! One thread owns all of it. `dirty` and `clean` are plain structures that never wait. `read`, `write`, `writeback` and
+//! `events` do wait, and never hold the state across an `await`. This folder may use `disk` and `support`.
 
-mod ahead;
-mod batch;
 mod clean;
 mod dirty;
 mod events;
-mod frames;
-mod leftovers;
-mod mapped;
-mod memory;
-mod pace;
+mod flush_predictor;
+mod meminfo;
 mod page;
 mod policy;
-pub mod probe;
 mod read;
-mod rhythm;
-mod room;
-mod slots;
+mod reclaim;
 mod status;
 #[cfg(test)]
 mod tests;
-mod warmth;
 mod write;
 mod writeback;
 
@@ -38,20 +32,18 @@ use bytes::Bytes;
 use tokio::sync::{Mutex, Notify, mpsc, oneshot};
 use tokio::task::spawn_local;
 
-pub use leftovers::DirtyFileReader;
+#[cfg(any(test, feature = "internals"))]
+pub use dirty::SlotIndex;
+pub use dirty::{DirtyFileReader, Slots};
 pub use policy::{Mode, Tuning};
-pub use slots::Slots;
 pub use status::Status;
 
-use self::ahead::Ahead;
-use self::clean::Clean;
-use self::dirty::Dirty;
-use self::pace::Pace;
+use self::clean::{Clean, ReadAhead, RegionPrefetch};
+use self::dirty::{Dirty, DirtyThrottle};
+use self::flush_predictor::FlushPredictor;
 use self::page::PAGE_BYTES;
 use self::policy::Policy;
-use self::rhythm::Rhythm;
-use self::warmth::Warmth;
-use self::writeback::Traffic;
+use self::writeback::WritebackQueue;
 use crate::disk::RangeLock;
 use crate::disk::{Clear, Disk, Durability, EventReceiver, Extent, Geometry, Run, Sharing, overlap};
 use crate::support::error::{Context, Error, Kind, Result};
@@ -69,10 +61,10 @@ pub type ResizeAck = oneshot::Sender<()>;
 pub struct Cache {
     disk: Rc<dyn Disk>,
     tuning: Tuning,
-    state: RefCell<State>,
-    /// A change has its turn until it is staged or committed.
-    turns: RangeLock,
-    /// Writes take room one at a time, in the order of their arrival.
+    state: RefCell<CacheState>,
+    /// A change holds its range until it is staged or committed.
+    range_lock: RangeLock,
+    /// WriteMode take room one at a time, in the order of their arrival.
     staging: Mutex<()>,
     /// Fires when something that a request may wait for has happened.
     progress: Notify,
@@ -84,21 +76,21 @@ pub struct Cache {
     warnings: RateLimitedLog,
 }
 
-struct State {
+struct CacheState {
     dirty: Dirty,
     clean: Clean,
-    ahead: Ahead,
-    warmth: Warmth,
-    pace: Pace,
-    rhythm: Rhythm,
-    traffic: Traffic,
+    read_ahead: ReadAhead,
+    region_prefetch: RegionPrefetch,
+    throttle: DirtyThrottle,
+    flush_predictor: FlushPredictor,
+    queue: WritebackQueue,
     policy: Policy,
     sharing: Sharing,
     /// Pages that dirty and clean data share.
     pages: u64,
     /// How many of them are left to large payloads, and the most that those have needed lately.
-    ceded: u64,
-    ceded_lately: u64,
+    reclaimed: u64,
+    reclaimed_lately: u64,
     /// Large payloads have waited in vain for a batch numbered below this.
     stuck_before: u64,
     dirty_age_max: Duration,
@@ -125,11 +117,11 @@ struct State {
     misses: u64,
 }
 
-impl State {
+impl CacheState {
     /// Drops all copies of what the store held in `range`, also those that are still on their way here.
     fn forget(&mut self, range: &Range<u64>) {
         self.clean.forget(range);
-        self.ahead.forget(|chunk| overlap(chunk, range).is_some());
+        self.read_ahead.forget(|chunk| overlap(chunk, range).is_some());
     }
 
     fn failure_count(&self) -> u64 {
@@ -146,24 +138,24 @@ impl Cache {
     pub fn start(disk: Rc<dyn Disk>, events: EventReceiver, tuning: Tuning, slots: Slots) -> Rc<Self> {
         let Tuning { bytes, dirty_bytes_max, dirty_age_max, .. } = tuning;
         let geometry = disk.geometry();
-        let ahead = Ahead::new(bytes);
+        let read_ahead = ReadAhead::new(bytes);
         // A sixteenth is left for the copies of reads in flight, and for the indexes.
-        let pages = (bytes - bytes / 16 - ahead.capacity_bytes()) / PAGE_BYTES;
+        let pages = (bytes - bytes / 16 - read_ahead.capacity_bytes()) / PAGE_BYTES;
         let span_bytes = geometry.batch_bytes.clamp(PAGE_BYTES, SPAN_BYTES_MAX);
-        let mut state = State {
-            pace: Pace::new(slots.ceiling().min(dirty_bytes_max / PAGE_BYTES).max(1)),
+        let mut state = CacheState {
+            throttle: DirtyThrottle::new(slots.ceiling().min(dirty_bytes_max / PAGE_BYTES).max(1)),
             dirty: Dirty::new(slots, span_bytes),
             clean: Clean::new(),
-            rhythm: Rhythm::default(),
-            traffic: Traffic::default(),
-            policy: Policy::new(tuning, Sharing::Yielded),
-            sharing: Sharing::Yielded,
+            flush_predictor: FlushPredictor::default(),
+            queue: WritebackQueue::default(),
+            policy: Policy::new(tuning, Sharing::Unlocked),
+            sharing: Sharing::Unlocked,
             pages,
-            ceded: 0,
-            ceded_lately: 0,
+            reclaimed: 0,
+            reclaimed_lately: 0,
             stuck_before: 0,
-            ahead,
-            warmth: Warmth::new(pages, span_bytes),
+            read_ahead,
+            region_prefetch: RegionPrefetch::new(pages, span_bytes),
             dirty_age_max,
             open: false,
             is_writethrough_forced: false,
@@ -183,7 +175,7 @@ impl Cache {
             disk,
             tuning,
             state: RefCell::new(state),
-            turns: RangeLock::default(),
+            range_lock: RangeLock::default(),
             staging: Mutex::new(()),
             progress: Notify::new(),
             work: Notify::new(),
@@ -218,7 +210,7 @@ impl Cache {
         }
     }
 
-    /// Writes everything back and stops. No request may be running. An error means that answered writes are lost.
+    /// WriteMode everything back and stops. No request may be running. An error means that answered writes are lost.
     pub async fn close(&self) -> Result<()> {
         let drained = self.drain().await;
         let mut state = self.state();
@@ -234,12 +226,12 @@ impl Cache {
         }
     }
 
-    fn state(&self) -> RefMut<'_, State> {
+    fn state(&self) -> RefMut<'_, CacheState> {
         self.state.borrow_mut()
     }
 
     /// Waits until `done`. It gives up if a write-back fails meanwhile, since `done` may then never come.
-    async fn wait(&self, done: impl Fn(&State) -> bool) -> Result<()> {
+    async fn wait(&self, done: impl Fn(&CacheState) -> bool) -> Result<()> {
         let failures = self.state().failure_count();
         loop {
             {
@@ -256,7 +248,7 @@ impl Cache {
     }
 
     /// Passes on a result from the disk below, and makes a fence last.
-    fn vet<T>(&self, result: Result<T>) -> Result<T> {
+    fn check_fenced<T>(&self, result: Result<T>) -> Result<T> {
         result.inspect_err(|error| match error.kind() {
             Kind::Fenced => self.fence(error),
             _ => self.warnings.warn(error),
@@ -298,7 +290,7 @@ impl Disk for Cache {
     }
 
     async fn flush(&self) -> Result<()> {
-        self.state().rhythm.flush();
+        self.state().flush_predictor.flush();
         self.flush_answered().await
     }
 
@@ -311,6 +303,6 @@ impl Disk for Cache {
     }
 
     async fn acquire_lock(&self) -> Result<()> {
-        if self.state().open { Ok(()) } else { self.vet(self.disk.acquire_lock().await) }
+        if self.state().open { Ok(()) } else { self.check_fenced(self.disk.acquire_lock().await) }
     }
 }

@@ -13,7 +13,7 @@ pub enum Mode {
     Auto,
     /// Also write back on an image without a lock: you vouch that nobody else uses it
     Writeback,
-    /// Answer a write only once it is in the store
+    /// AnswerTime a write only once it is in the store
     Writethrough,
     /// Write through, and keep no data for reads
     None,
@@ -53,7 +53,7 @@ impl Default for Tuning {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Writes {
+pub(super) enum WriteMode {
     /// Answered at once, and left to gather neighbours for a while.
     Back,
     /// Answered at once, and sent at once.
@@ -64,7 +64,7 @@ pub(super) enum Writes {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Policy {
-    pub writes: Writes,
+    pub writes: WriteMode,
     /// Whether clean data is kept and read ahead.
     pub keeps_clean: bool,
 }
@@ -72,12 +72,12 @@ pub(super) struct Policy {
 impl Policy {
     pub fn new(Tuning { mode, stale_reads, early_answers_need_lock, .. }: Tuning, sharing: Sharing) -> Self {
         let (writes, keeps_clean) = match (mode, sharing) {
-            (Mode::None, _) | (_, Sharing::Yielded) => (Writes::Through, false),
-            (Mode::Writethrough, _) => (Writes::Through, sharing == Sharing::Exclusive),
-            (Mode::Writeback, _) | (Mode::Auto, Sharing::Exclusive) => (Writes::Back, true),
-            (Mode::Auto, Sharing::Unwatched) if !early_answers_need_lock => (Writes::Around, false),
-            (Mode::Auto, Sharing::Unwatched | Sharing::Watched) => (Writes::Through, false),
+            (Mode::None, _) | (_, Sharing::Unlocked) => (WriteMode::Through, false),
+            (Mode::Writethrough, _) => (WriteMode::Through, sharing == Sharing::Exclusive),
+            (Mode::Writeback, _) | (Mode::Auto, Sharing::Exclusive) => (WriteMode::Back, true),
+            (Mode::Auto, Sharing::Unwatched) if !early_answers_need_lock => (WriteMode::Around, false),
+            (Mode::Auto, Sharing::Unwatched | Sharing::Watched) => (WriteMode::Through, false),
         };
-        Self { writes, keeps_clean: keeps_clean || (stale_reads && sharing == Sharing::Yielded && mode != Mode::None) }
+        Self { writes, keeps_clean: keeps_clean || (stale_reads && sharing == Sharing::Unlocked && mode != Mode::None) }
     }
 }

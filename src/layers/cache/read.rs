@@ -10,7 +10,7 @@ use futures_util::future::join;
 
 use super::clean::Priority;
 use super::page::PAGE_BYTES;
-use super::{Cache, State, memory};
+use super::{Cache, CacheState, meminfo};
 use crate::disk::{Run, blocks, overlap, relative, split};
 use crate::support::error::Result;
 use crate::support::limits::{KIB, MIB};
@@ -20,7 +20,7 @@ const SCAN_BYTES: u64 = 256 * KIB;
 /// No region is read whole while this much is being read.
 const FILLING_BYTES_MAX: u64 = 4 * MIB;
 
-impl State {
+impl CacheState {
     fn holds(&self, range: &Range<u64>) -> bool {
         split(range, PAGE_BYTES).all(|(page, part)| self.clean.contains(page) || self.dirty.covers(page, &part))
     }
@@ -49,7 +49,7 @@ impl Cache {
         let (window, dirty) = {
             let mut state = self.state();
             state.check()?;
-            let window = state.ahead.observe(&range);
+            let window = state.read_ahead.observe(&range);
             if state.holds(&range) && self.disk.has_lease() {
                 state.hits += 1;
                 return Ok(state.hit(&range));
@@ -58,7 +58,7 @@ impl Cache {
         };
         let scan = window.is_some() || range.end - range.start >= SCAN_BYTES;
         let (stored, was_ahead) =
-            self.fetch(&range, window, if scan { Priority::Spare } else { Priority::Normal }).await?;
+            self.fetch(&range, window, if scan { Priority::Scan } else { Priority::Normal }).await?;
         if was_ahead {
             self.state().hits += 1
         } else {
@@ -76,39 +76,39 @@ impl Cache {
     /// bytes are read ahead.
     async fn fetch(&self, range: &Range<u64>, window: Option<u64>, priority: Priority) -> Result<(Bytes, bool)> {
         if !self.state().policy.keeps_clean || !self.disk.has_lease() {
-            return Ok((self.vet(self.disk.read(range.clone()).await)?, false));
+            return Ok((self.check_fenced(self.disk.read(range.clone()).await)?, false));
         }
         let end = range.end.next_multiple_of(PAGE_BYTES).min(self.disk.geometry().size).max(range.end);
         let pages = range.start / PAGE_BYTES * PAGE_BYTES..end;
         let (fill, arrival, region) = {
-            let State { ahead, clean, warmth, .. } = &mut *self.state();
+            let CacheState { read_ahead, clean, region_prefetch, .. } = &mut *self.state();
             let is_cached = |chunk: &Range<u64>| blocks(chunk, PAGE_BYTES).all(|page| clean.contains(page));
             if let Some(window) = window {
                 // A client that keeps its own reads in flight needs less, and more would only lengthen their queue.
-                let window = window.min((ahead.capacity_bytes() / 2).saturating_sub(clean.filling_bytes()));
-                ahead.start(&(range.start..range.end + window), &self.disk, is_cached);
+                let window = window.min((read_ahead.capacity_bytes() / 2).saturating_sub(clean.filling_bytes()));
+                read_ahead.start(&(range.start..range.end + window), &self.disk, is_cached);
             }
-            let arrival = ahead.take(&pages, range.end);
+            let arrival = read_ahead.take(&pages, range.end);
             let may_widen = priority == Priority::Normal && arrival.is_none() && !clean.is_full();
             let region = may_widen
-                .then(|| warmth.miss(&pages))
+                .then(|| region_prefetch.miss(&pages))
                 .flatten()
-                .filter(|_| clean.filling_bytes() < FILLING_BYTES_MAX && !memory::is_short());
+                .filter(|_| clean.filling_bytes() < FILLING_BYTES_MAX && !meminfo::is_short());
             (clean.begin_fill(&pages), arrival, region)
         };
         let mut was_ahead = arrival.is_some();
-        let read_ahead = match (arrival, region) {
+        let prefetched = match (arrival, region) {
             (Some(arrival), _) => arrival.await,
             (None, Some(region)) => self.read_around(&pages, region).await,
             (None, None) => None,
         };
-        was_ahead &= read_ahead.is_some();
-        let result = match read_ahead {
+        was_ahead &= prefetched.is_some();
+        let result = match prefetched {
             Some(data) => Ok(data),
             // Memory for the answer is got while the store works.
-            None => {
-                self.vet(join(self.disk.read(pages.clone()), async { self.state().clean.prepare(priority) }).await.0)
-            }
+            None => self.check_fenced(
+                join(self.disk.read(pages.clone()), async { self.state().clean.prepare(priority) }).await.0,
+            ),
         };
         self.state().clean.end_fill(fill, result.as_deref().unwrap_or_default(), priority);
         Ok((result?.slice(relative(range, pages.start)), was_ahead))
@@ -119,7 +119,7 @@ impl Cache {
         let region = region.start..region.end.min(self.disk.geometry().size).max(pages.end);
         let fill = self.state().clean.begin_fill(&region);
         let data = self.disk.read(region.clone()).await.ok();
-        self.state().clean.end_fill(fill, data.as_deref().unwrap_or_default(), Priority::Spare);
+        self.state().clean.end_fill(fill, data.as_deref().unwrap_or_default(), Priority::Scan);
         // A slice would keep all of it in memory until the client has taken the reply.
         data.map(|data| Bytes::copy_from_slice(&data[relative(pages, region.start)]))
     }
@@ -142,7 +142,7 @@ impl Cache {
             self.state().dirty.runs(&range).map(|(offset, data)| offset..offset + data.len() as u64).collect();
         dirty.sort_by_key(|run| run.start);
         let (mut runs, mut offset, mut dirty) = (Vec::new(), range.start, &dirty[..]);
-        for stored in self.vet(self.disk.allocation(range).await)? {
+        for stored in self.check_fenced(self.disk.allocation(range).await)? {
             let end = offset + stored.length;
             while let Some((first, rest)) = dirty.split_first().filter(|(first, _)| first.start < end) {
                 if let Some(part) = overlap(first, &(offset..end)) {

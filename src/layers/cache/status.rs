@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Cache;
 use super::page::PAGE_BYTES;
-use super::policy::{Mode, Writes};
+use super::policy::{Mode, WriteMode};
 use crate::disk::Sharing;
 use crate::support::meter::Wait;
 
@@ -37,8 +37,8 @@ impl Cache {
         let reason = match (mode, state.sharing) {
             _ if state.is_writethrough_forced => "the worker is handing over to another",
             (Mode::None, _) => origin,
-            (_, Sharing::Yielded) if self.disk.geometry().read_only => "a reader takes no lock, so others may write",
-            (_, Sharing::Yielded) => "the lock is not ours",
+            (_, Sharing::Unlocked) if self.disk.geometry().read_only => "a reader takes no lock, so others may write",
+            (_, Sharing::Unlocked) => "the lock is not ours",
             (Mode::Writethrough | Mode::Writeback, _) => origin,
             (Mode::Auto, Sharing::Exclusive) => "nobody else can write",
             (Mode::Auto, Sharing::Unwatched) if self.tuning.early_answers_need_lock => {
@@ -48,8 +48,8 @@ impl Cache {
             (Mode::Auto, Sharing::Watched) => "the image has no exclusive-lock feature, and another client has it open",
         };
         let mode = match state.policy.writes {
-            Writes::Back if !state.is_writethrough_forced => "writeback",
-            Writes::Around if !state.is_writethrough_forced => "writearound",
+            WriteMode::Back if !state.is_writethrough_forced => "writeback",
+            WriteMode::Around if !state.is_writethrough_forced => "writearound",
             _ if state.policy.keeps_clean => "writethrough",
             _ => "none",
         };
@@ -84,7 +84,7 @@ impl Cache {
     /// Why requests are failing here, if they are.
     pub fn failure(&self) -> Option<String> {
         let state = self.state();
-        let refusal = state.failures.as_ref().filter(|_| !state.traffic.refused.is_empty());
+        let refusal = state.failures.as_ref().filter(|_| !state.queue.refused.is_empty());
         let refusal = refusal.map(|(_, error)| format!("the store refuses writes, which stay dirty: {error}"));
         state.fenced.as_ref().map(ToString::to_string).or(refusal)
     }

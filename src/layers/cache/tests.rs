@@ -24,7 +24,7 @@ struct FaultyDisk {
     random: RefCell<fastrand::Rng>,
     /// Changes fail with this kind while it is set.
     fault: Cell<Option<Kind>>,
-    /// Writes wait while this is set, and clears do not.
+    /// WriteMode wait while this is set, and clears do not.
     full: Cell<bool>,
     current: Cell<bool>,
     changing: RefCell<Vec<Range<u64>>>,
@@ -122,14 +122,14 @@ impl Disk for FaultyDisk {
     }
 }
 
-struct Rig {
+struct CacheRig {
     cache: Rc<Cache>,
     disk: Rc<FaultyDisk>,
-    upstream: EventSender,
+    sender: EventSender,
     file: std::fs::File,
 }
 
-impl Rig {
+impl CacheRig {
     async fn write(&self, offset: u64, byte: u8, length: usize) -> Result<()> {
         self.cache.write(vec![Extent { offset, data: vec![byte; length].into() }], Durability::OnFlush).await
     }
@@ -150,7 +150,7 @@ impl Rig {
     }
 }
 
-fn run(seed: u64, mode: Mode, sharing: Sharing, test: impl AsyncFnOnce(&Rig)) {
+fn run(seed: u64, mode: Mode, sharing: Sharing, test: impl AsyncFnOnce(&CacheRig)) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     LocalSet::new().block_on(&runtime, async {
         let disk = Rc::new(FaultyDisk {
@@ -164,23 +164,23 @@ fn run(seed: u64, mode: Mode, sharing: Sharing, test: impl AsyncFnOnce(&Rig)) {
             reads: Cell::new(0),
             writes: RefCell::default(),
         });
-        let (upstream, events) = EventSender::channel();
+        let (sender, events) = EventSender::channel();
         let file = tempfile::tempfile().unwrap();
         let slots = Slots::in_file(file.try_clone().unwrap(), MIB).unwrap();
         let cache = Cache::start(disk.clone(), events, Tuning { mode, bytes: MIB, ..Tuning::default() }, slots);
-        upstream.send(Event::Sharing(sharing)).await.unwrap();
-        upstream.send(Event::Resume).await.unwrap();
-        let rig = Rig { cache, disk, upstream, file };
+        sender.send(Event::Sharing(sharing)).await.unwrap();
+        sender.send(Event::Resume).await.unwrap();
+        let rig = CacheRig { cache, disk, sender, file };
         timeout(Duration::from_secs(3600), test(&rig)).await.unwrap_or_else(|_| panic!("seed {seed} hangs"));
     });
 }
 
-fn run_alone(test: impl AsyncFnOnce(&Rig)) {
+fn run_alone(test: impl AsyncFnOnce(&CacheRig)) {
     run(0, Mode::Auto, Sharing::Exclusive, test);
 }
 
 /// One client of several. It owns `region`, whose ends share pages and sectors with its neighbours' regions.
-async fn client(rig: &Rig, seed: u64, region: Range<u64>) {
+async fn client(rig: &CacheRig, seed: u64, region: Range<u64>) {
     let mut random = fastrand::Rng::with_seed(seed);
     let mut model = vec![0u8; (region.end - region.start) as usize];
     let mut next = region.start;
@@ -220,7 +220,7 @@ async fn client(rig: &Rig, seed: u64, region: Range<u64>) {
                 }
                 assert!(rest.is_empty(), "{what}");
             }
-            // Nobody waits for this one, so later writes land while it is in flight.
+            // Nobody waits for this one, so later writes are committed while it is in flight.
             18 => drop(spawn_local({
                 let cache = rig.cache.clone();
                 async move { cache.read(range).await.unwrap() }
@@ -429,18 +429,18 @@ fn a_fence_is_for_good() {
 #[test]
 fn a_drain_holds_back_later_writes_until_resume() {
     run_alone(async |rig| {
-        let (large, drained) = tokio::join!(biased; rig.write(0, 1, 2 * MIB as usize), rig.upstream.send(Event::Drain));
+        let (large, drained) = tokio::join!(biased; rig.write(0, 1, 2 * MIB as usize), rig.sender.send(Event::Drain));
         assert_eq!((large.is_ok(), drained.is_ok(), rig.stable(2 * MIB as usize - 1)), (true, true, 1));
         let resume = async {
             sleep(Duration::from_secs(3)).await;
             assert_eq!(rig.dirty_bytes(), 0);
-            rig.upstream.send(Event::Resume).await
+            rig.sender.send(Event::Resume).await
         };
         let start = Instant::now();
         let later = async { rig.write(0, 2, 512).await.map(|()| start.elapsed().as_secs()) };
         assert_eq!(tokio::try_join!(later, resume).unwrap().0, 3);
 
-        rig.upstream.send(Event::Drain).await.unwrap();
+        rig.sender.send(Event::Drain).await.unwrap();
         rig.disk.fault.set(Some(Kind::ReadOnly));
         assert_eq!(rig.write(0, 3, 512).await.unwrap_err().kind(), Kind::ReadOnly);
     });
@@ -473,7 +473,7 @@ fn a_discard_passes_a_drain_that_waits_for_space() {
                     .await
                     .map(|()| rig.disk.full.set(false))
             };
-            tokio::try_join!(biased; rig.write(0, 1, length), rig.upstream.send(Event::Drain), discard).unwrap();
+            tokio::try_join!(biased; rig.write(0, 1, length), rig.sender.send(Event::Drain), discard).unwrap();
             assert_eq!(rig.stable(0), 1);
         });
     }
@@ -503,9 +503,9 @@ fn a_batch_gives_the_same_bytes_however_its_slots_lie() {
             let range = start..(start + 512 * random.usize(1..longest)).min(model.len());
             model[range.clone()].fill(random.u8(1..));
             assert!(dirty.slots.reserve(range.len() as u64 / PAGE_BYTES + 2));
-            dirty.stage(&Extent { offset: start as u64, data: model[range].to_vec().into() }, batch::Answer::Early);
+            dirty.stage(&Extent { offset: start as u64, data: model[range].to_vec().into() }, dirty::AnswerTime::Early);
         }
-        let id = dirty.pick(&dirty::Due { flushed_before: u64::MAX, opened_by: None, crowded: false }).unwrap();
+        let id = dirty.pick(&dirty::Due { flushed_before: u64::MAX, opened_by: None, is_nearly_full: false }).unwrap();
         dirty.seal(id);
         let mut sent = vec![0; model.len()];
         for extent in dirty.extents(id).0 {
@@ -513,12 +513,12 @@ fn a_batch_gives_the_same_bytes_however_its_slots_lie() {
             sent[relative(&extent.range(), 0)].copy_from_slice(&extent.data);
         }
         assert!(sent == model);
-        dirty.land(id);
+        dirty.commit(id);
     }
 }
 
 #[test]
-fn giving_way_frees_slots_once_their_pages_are_stored_and_does_not_wait_for_ever() {
+fn reclaiming_frees_slots_once_their_pages_are_stored_and_does_not_wait_for_ever() {
     run_alone(async |rig| {
         let allocated = || rig.file.metadata().unwrap().blocks() * 512;
         rig.disk.full.set(true);
@@ -597,10 +597,10 @@ fn a_scan_is_read_ahead_and_spares_the_hot_set() {
 
 #[test]
 fn nothing_clean_is_kept_without_the_lock() {
-    for sharing in [Sharing::Unwatched, Sharing::Watched, Sharing::Yielded] {
+    for sharing in [Sharing::Unwatched, Sharing::Watched, Sharing::Unlocked] {
         run_alone(async |rig| {
             rig.cache.read(0..512).await.unwrap();
-            rig.upstream.send(Event::Sharing(sharing)).await.unwrap();
+            rig.sender.send(Event::Sharing(sharing)).await.unwrap();
             for byte in 1..3 {
                 rig.disk.data.borrow_mut()[0] = byte;
                 assert_eq!(rig.cache.read(0..512).await.unwrap()[0], byte);

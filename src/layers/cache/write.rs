@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use tokio::task::coop::unconstrained;
 
-use super::batch::{Answer, Landing};
+use super::dirty::{AnswerTime, CommitResult};
 use super::page::{PAGE_BYTES, SECTOR_BYTES};
-use super::policy::Writes;
-use super::{Cache, State};
+use super::policy::WriteMode;
+use super::{Cache, CacheState};
 use crate::disk::RangeGuard;
 use crate::disk::{Durability, Extent, blocks};
 use crate::support::concurrent::finish_all;
@@ -18,29 +18,29 @@ use crate::support::limits::KIB;
 /// costs. It must also be this long.
 const DIRECT_BYTES_MIN: u64 = 16 * KIB;
 
-/// A change's turn, until it has been staged or committed.
-struct Ticket<'a> {
+/// A change that holds its range, until it has been staged or committed.
+struct PendingChange<'a> {
     cache: &'a Cache,
-    _turn: RangeGuard<'a>,
+    _guard: RangeGuard<'a>,
     range: Range<u64>,
     /// A drain waits for it.
     admitted: bool,
 }
 
-impl<'a> Ticket<'a> {
+impl<'a> PendingChange<'a> {
     async fn take(cache: &'a Cache, range: &Range<u64>) -> Result<Self> {
-        let _turn = cache.turns.take(range).await;
+        let _guard = cache.range_lock.take(range).await;
         cache.state().check()?;
-        Ok(Self { cache, _turn, range: range.clone(), admitted: false })
+        Ok(Self { cache, _guard, range: range.clone(), admitted: false })
     }
 
     /// Waits until the disk may be changed. A change with no data may join a drain, which could be waiting for space.
     async fn admit(&mut self, has_data: bool) -> Result<()> {
         let cache = self.cache;
-        let needs_space = |state: &State| !state.dirty.is_empty() || state.direct_writes > 0;
-        let may_pass = |state: &State| state.open || (!has_data && state.draining && needs_space(state));
+        let needs_space = |state: &CacheState| !state.dirty.is_empty() || state.direct_writes > 0;
+        let may_pass = |state: &CacheState| state.open || (!has_data && state.draining && needs_space(state));
         while !may_pass(&cache.state()) {
-            cache.vet(cache.disk.acquire_lock().await)?;
+            cache.check_fenced(cache.disk.acquire_lock().await)?;
             if !cache.state().open {
                 tokio::task::yield_now().await;
             }
@@ -55,24 +55,24 @@ impl<'a> Ticket<'a> {
     }
 }
 
-impl Drop for Ticket<'_> {
+impl Drop for PendingChange<'_> {
     fn drop(&mut self) {
         self.cache.state().admitted -= usize::from(self.admitted);
         self.cache.progress.notify_waiters();
     }
 }
 
-impl State {
+impl CacheState {
     fn writes_through(&self) -> bool {
-        self.is_writethrough_forced || self.policy.writes == Writes::Through
+        self.is_writethrough_forced || self.policy.writes == WriteMode::Through
     }
 
     /// How many slots there are for dirty pages, however fast the store is.
     fn dirty_capacity(&self) -> u64 {
-        self.dirty_room().min(self.dirty.slots.ceiling()).min(self.pace.pages_max())
+        self.dirty_room().min(self.dirty.slots.ceiling()).min(self.throttle.pages_max())
     }
 
-    /// A smaller write that finds no room has found the cache crowded, so room is being made.
+    /// A smaller write that finds no room has found the cache is_nearly_full, so room is being made.
     fn is_too_large(&self, pages: u64) -> bool {
         pages > self.dirty_capacity() / 2
     }
@@ -89,21 +89,22 @@ impl Cache {
         let must_wait = || durability == Durability::Now || self.state().writes_through();
         let is_aligned = range.start.is_multiple_of(SECTOR_BYTES) && range.end.is_multiple_of(SECTOR_BYTES);
         let is_large = range.end - range.start >= DIRECT_BYTES_MIN.max(self.state().dirty.span_bytes / 8);
-        let mut ticket = Ticket::take(self, &range).await?;
+        let mut pending = PendingChange::take(self, &range).await?;
         let may_stage = is_aligned && !(is_large && must_wait());
-        let staged = if may_stage { self.stage(&mut ticket, &extent, must_wait).await? } else { None };
-        let Some(landings) = staged else {
-            return self.commit(ticket, Some(&extent.data), self.disk.write(vec![extent.clone()], durability)).await;
+        let staged = if may_stage { self.stage(&mut pending, &extent, must_wait).await? } else { None };
+        let Some(commits) = staged else {
+            return self
+                .change_directly(pending, Some(&extent.data), self.disk.write(vec![extent.clone()], durability))
+                .await;
         };
-        drop((ticket, extent));
-        if self.state().rhythm.write() {
+        drop((pending, extent));
+        if self.state().flush_predictor.write() {
             self.send_answered();
         }
         // No part of it may be left to send once it has failed.
-        finish_all(landings.into_iter().map(async |landing| landing.await.expect("a batch answers its waiters")))
-            .await?;
+        finish_all(commits.into_iter().map(async |commit| commit.await.expect("a batch answers its waiters"))).await?;
         match durability {
-            Durability::Now => self.vet(self.disk.flush().await),
+            Durability::Now => self.check_fenced(self.disk.flush().await),
             Durability::OnFlush => Ok(()),
         }
     }
@@ -112,33 +113,33 @@ impl Cache {
     /// wait for before answering it, or `None` if it must go around the cache.
     async fn stage(
         &self,
-        ticket: &mut Ticket<'_>,
+        pending: &mut PendingChange<'_>,
         extent: &Extent,
         must_wait: impl Fn() -> bool,
-    ) -> Result<Option<Vec<Landing>>> {
+    ) -> Result<Option<Vec<CommitResult>>> {
         // A forced yield here would let a later write take this one's place in the queue.
-        let _turn = unconstrained(self.staging.lock()).await;
-        ticket.admit(true).await?;
-        let pages = blocks(&ticket.range, PAGE_BYTES).count() as u64;
+        let _guard = unconstrained(self.staging.lock()).await;
+        pending.admit(true).await?;
+        let pages = blocks(&pending.range, PAGE_BYTES).count() as u64;
         loop {
             self.state().awaits_room = true;
             let waited = self.wait(|state| state.is_too_large(pages) || state.has_room_for(pages)).await;
             self.state().awaits_room = false;
             waited?;
             if !self.disk.has_lease() {
-                self.vet(self.disk.wait_for_lease().await)?;
+                self.check_fenced(self.disk.wait_for_lease().await)?;
                 continue;
             }
-            let answer = if must_wait() { Answer::OnLanding } else { Answer::Early };
+            let answer = if must_wait() { AnswerTime::OnCommit } else { AnswerTime::Early };
             let mut state = self.state();
-            if state.is_too_large(pages) || !state.dirty.accepts(&ticket.range, answer) {
+            if state.is_too_large(pages) || !state.dirty.accepts(&pending.range, answer) {
                 return Ok(None);
             }
             if state.dirty.slots.reserve(pages) {
-                let landings = state.dirty.stage(extent, answer);
+                let commits = state.dirty.stage(extent, answer);
                 state.rebalance();
                 self.work.notify_one();
-                return Ok(Some(landings));
+                return Ok(Some(commits));
             }
             self.work.notify_one();
         }
@@ -146,24 +147,24 @@ impl Cache {
 
     /// Runs `clear`, which puts zeros in `range` of the disk below, in order with the dirty pages there.
     pub(super) async fn clear_below(&self, range: &Range<u64>, clear: impl Future<Output = Result<()>>) -> Result<()> {
-        self.commit(Ticket::take(self, range).await?, None, clear).await
+        self.change_directly(PendingChange::take(self, range).await?, None, clear).await
     }
 
-    /// Runs `commit`, which puts `data` or zeros in the ticket's range of the disk below.
-    async fn commit(
+    /// Runs `change`, which puts `data` or zeros in the change's range of the disk below.
+    async fn change_directly(
         &self,
-        mut ticket: Ticket<'_>,
+        mut pending: PendingChange<'_>,
         data: Option<&[u8]>,
-        commit: impl Future<Output = Result<()>>,
+        change: impl Future<Output = Result<()>>,
     ) -> Result<()> {
-        if !ticket.admitted {
-            ticket.admit(data.is_some()).await?;
+        if !pending.admitted {
+            pending.admit(data.is_some()).await?;
         }
-        let range = &ticket.range;
+        let range = &pending.range;
         self.state().dirty.hold(range);
         self.state().direct_writes += usize::from(data.is_some());
         let result = match self.wait(|state| !state.dirty.is_sealed(range)).await {
-            Ok(()) => self.vet(commit.await),
+            Ok(()) => self.check_fenced(change.await),
             Err(error) => Err(error),
         };
         let mut state = self.state();
@@ -171,7 +172,7 @@ impl Cache {
         if result.is_ok() {
             state.dirty.supersede(range, data);
         }
-        // Part of a failed change may have landed.
+        // Part of a failed change may have reached the store.
         state.forget(range);
         state.dirty.release(range);
         drop(state);
@@ -181,14 +182,14 @@ impl Cache {
 
     /// Makes stable what has been answered so far. Later writes are not waited for, unless they share a batch.
     pub(super) async fn flush_answered(&self) -> Result<()> {
-        self.land_answered().await?;
-        self.vet(self.disk.flush().await)
+        self.commit_answered().await?;
+        self.check_fenced(self.disk.flush().await)
     }
 
     /// The same, but the disk below is not asked to flush.
-    pub(super) async fn land_answered(&self) -> Result<()> {
+    pub(super) async fn commit_answered(&self) -> Result<()> {
         let barrier = self.send_answered();
-        self.wait(|state| state.dirty.has_landed(barrier)).await
+        self.wait(|state| state.dirty.has_committed(barrier)).await
     }
 
     /// Makes all batches due, and gives the number that they are below.
@@ -207,6 +208,6 @@ impl Cache {
         let drained = self.wait(|state| state.admitted == 0 && state.dirty.is_empty()).await;
         self.state().draining = false;
         drained?;
-        self.vet(self.disk.flush().await)
+        self.check_fenced(self.disk.flush().await)
     }
 }

@@ -8,11 +8,10 @@ use std::time::Duration;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep_until};
 
-use super::batch::{Answer, BatchId};
-use super::dirty::Due;
+use super::dirty::{AnswerTime, BatchId, Due};
 use super::page::PAGE_BYTES;
-use super::policy::Writes;
-use super::{Cache, State};
+use super::policy::WriteMode;
+use super::{Cache, CacheState};
 use crate::disk::{Durability, Extent};
 use crate::support::error::Result;
 
@@ -22,7 +21,8 @@ const SHRINK_AFTER: Duration = Duration::from_secs(5);
 
 /// No batch starts while this much is in flight. More would only lengthen the queue that reads wait in, and leave
 /// less time for batches to fill.
-const IN_FLIGHT_MAX: Load = Load { batches: 128, extents: 1024, pages: 6144, copies: COPIED_PAGES_MAX as usize };
+const IN_FLIGHT_MAX: BatchLoad =
+    BatchLoad { batches: 128, extents: 1024, pages: 6144, copies: COPIED_PAGES_MAX as usize };
 /// The most that copies of pages in flight take: librados's of all of them, and ours of those that are not lent.
 pub(super) const COPIED_PAGES_MAX: u64 = 8192;
 
@@ -30,7 +30,7 @@ pub(super) const COPIED_PAGES_MAX: u64 = 8192;
 const SCATTERED_PAGES_MAX: usize = 16;
 
 #[derive(Clone, Copy, Default)]
-struct Load {
+struct BatchLoad {
     batches: usize,
     extents: usize,
     pages: usize,
@@ -39,8 +39,8 @@ struct Load {
 
 /// The sealed batches.
 #[derive(Default)]
-pub(super) struct Traffic {
-    in_flight: Load,
+pub(super) struct WritebackQueue {
+    in_flight: BatchLoad,
     /// Those that failed, and when to try each again.
     retries: VecDeque<(Instant, BatchId)>,
     /// The same, also during the next attempt.
@@ -48,15 +48,15 @@ pub(super) struct Traffic {
     next_shrink: Option<Instant>,
 }
 
-impl Traffic {
+impl WritebackQueue {
     fn has_room(&self) -> bool {
-        let (Load { batches, extents, pages, copies }, max) = (self.in_flight, IN_FLIGHT_MAX);
+        let (BatchLoad { batches, extents, pages, copies }, max) = (self.in_flight, IN_FLIGHT_MAX);
         batches < max.batches && extents < max.extents && pages < max.pages && copies < max.copies
     }
 
-    fn account(&mut self, load: Load, operation: fn(usize, usize) -> usize) {
-        let Load { batches, extents, pages, copies } = self.in_flight;
-        self.in_flight = Load {
+    fn account(&mut self, load: BatchLoad, operation: fn(usize, usize) -> usize) {
+        let BatchLoad { batches, extents, pages, copies } = self.in_flight;
+        self.in_flight = BatchLoad {
             batches: operation(batches, load.batches),
             extents: operation(extents, load.extents),
             pages: operation(pages, load.pages),
@@ -65,78 +65,75 @@ impl Traffic {
     }
 }
 
-impl State {
-    fn is_crowded(&self, pages: u64) -> bool {
+impl CacheState {
+    fn is_nearly_full(&self, pages: u64) -> bool {
         pages * 2 >= self.dirty_limit()
     }
 
     fn age_max(&self) -> Duration {
-        if self.policy.writes == Writes::Back { self.dirty_age_max } else { Duration::ZERO }
+        if self.policy.writes == WriteMode::Back { self.dirty_age_max } else { Duration::ZERO }
     }
 
     /// Picks the next batch to send, and counts it as in flight.
-    fn launch(&mut self, now: Instant) -> Option<(BatchId, Vec<Extent>, Load)> {
-        if self.fenced.is_some() || !self.traffic.has_room() {
+    fn start_batch(&mut self, now: Instant) -> Option<(BatchId, Vec<Extent>, BatchLoad)> {
+        if self.fenced.is_some() || !self.queue.has_room() {
             return None;
         }
         let opened_by = now.checked_sub(self.age_max());
         let flushed_before = if self.draining { u64::MAX } else { self.flushed_before };
-        // What is on its way does not count, or each crowding would send a burst for reads to queue behind.
-        let crowded = self.is_crowded(self.dirty.slots.used() - self.traffic.in_flight.pages as u64);
-        let due = Due { flushed_before, opened_by, crowded };
-        let id = match self.traffic.retries.front() {
-            Some((time, _)) if *time <= now => self.traffic.retries.pop_front()?.1,
+        // What is on its way does not count, or each time it is nearly full it would send a burst for reads to queue behind.
+        let is_nearly_full = self.is_nearly_full(self.dirty.slots.used() - self.queue.in_flight.pages as u64);
+        let due = Due { flushed_before, opened_by, is_nearly_full };
+        let id = match self.queue.retries.front() {
+            Some((time, _)) if *time <= now => self.queue.retries.pop_front()?.1,
             _ => self.dirty.pick(&due).inspect(|id| self.dirty.seal(*id))?,
         };
-        let ((extents, copied_bytes), pages) = (self.dirty.extents(id), self.dirty.sealed(id).pages.len());
+        let ((extents, copied_bytes), pages) = (self.dirty.extents(id), self.dirty.sealed(id).pages().len());
         let copies = pages + copied_bytes.div_ceil(PAGE_BYTES as usize);
-        let load = Load { batches: 1, extents: extents.len(), pages, copies };
-        self.traffic.account(load, |sum, more| sum + more);
+        let load = BatchLoad { batches: 1, extents: extents.len(), pages, copies };
+        self.queue.account(load, |sum, more| sum + more);
         Some((id, extents, load))
     }
 
-    fn finish(&mut self, id: BatchId, load: Load, result: Result<()>) {
-        self.traffic.account(load, |sum, less| sum - less);
+    fn finish(&mut self, id: BatchId, load: BatchLoad, result: Result<()>) {
+        self.queue.account(load, |sum, less| sum - less);
         if let Err(error) = result {
-            if self.dirty.sealed(id).answer == Answer::OnLanding {
-                // Part of it may have landed.
+            if self.dirty.sealed(id).answer == AnswerTime::OnCommit {
+                // Part of it may have reached the store.
                 let span_bytes = self.dirty.span_bytes;
                 self.forget(&(id.span * span_bytes..(id.span + 1) * span_bytes));
-                return self.dirty.abandon(id, &error);
+                return self.dirty.fail(id, &error);
             }
-            self.dirty.abandon_open(id.span, &error);
+            self.dirty.fail_open(id.span, &error);
             self.failures = Some((self.failure_count() + 1, error));
-            self.traffic.retries.push_back((Instant::now() + RETRY_AFTER, id));
-            self.traffic.refused.insert(id);
+            self.queue.retries.push_back((Instant::now() + RETRY_AFTER, id));
+            self.queue.refused.insert(id);
             return;
         }
-        self.traffic.refused.remove(&id);
+        self.queue.refused.remove(&id);
         let batch = self.dirty.sealed(id);
         let adopt = self.policy.keeps_clean && load.pages <= load.extents * SCATTERED_PAGES_MAX;
-        self.clean.absorb(batch, &self.dirty.slots, adopt);
-        self.ahead.forget(|chunk| batch.touches(chunk));
-        self.pace.landed(load.pages as u64, self.is_crowded(self.dirty.slots.used()));
-        self.dirty.land(id);
+        self.clean.apply_committed(batch, adopt);
+        self.read_ahead.forget(|chunk| batch.touches(chunk));
+        self.throttle.note_commit(load.pages as u64, self.is_nearly_full(self.dirty.slots.used()));
+        self.dirty.commit(id);
     }
 
-    /// When time alone makes something due. Batches that are due but have to wait are woken by a landing instead.
+    /// When time alone makes something due. Batches that are due but have to wait are woken by a commit instead.
     fn next_deadline(&mut self, now: Instant) -> Option<Instant> {
-        if self.traffic.next_shrink.take_if(|time| *time <= now).is_some() {
+        if self.queue.next_shrink.take_if(|time| *time <= now).is_some() {
             self.dirty.slots.shrink();
-            self.ceded = std::mem::take(&mut self.ceded_lately);
+            self.reclaimed = std::mem::take(&mut self.reclaimed_lately);
             self.rebalance();
         }
-        if self.dirty.slots.can_shrink() || self.ceded > 0 {
-            self.traffic.next_shrink.get_or_insert(now + SHRINK_AFTER);
+        if self.dirty.slots.can_shrink() || self.reclaimed > 0 {
+            self.queue.next_shrink.get_or_insert(now + SHRINK_AFTER);
         }
-        if self.fenced.is_some() || !self.traffic.has_room() {
-            return self.traffic.next_shrink;
+        if self.fenced.is_some() || !self.queue.has_room() {
+            return self.queue.next_shrink;
         }
         let aged = self.dirty.next_opened_after(now.checked_sub(self.age_max())).map(|opened| opened + self.age_max());
-        [aged, self.traffic.retries.front().map(|(time, _)| *time), self.traffic.next_shrink]
-            .into_iter()
-            .flatten()
-            .min()
+        [aged, self.queue.retries.front().map(|(time, _)| *time), self.queue.next_shrink].into_iter().flatten().min()
     }
 }
 
@@ -145,7 +142,7 @@ impl Cache {
         let mut timer = pin!(sleep_until(Instant::now()));
         while !self.state().closed {
             let now = Instant::now();
-            while let Some((id, extents, load)) = self.state().launch(now) {
+            while let Some((id, extents, load)) = self.state().start_batch(now) {
                 spawn_local(self.clone().send(id, extents, load));
             }
             let deadline = self.state().next_deadline(now);
@@ -161,8 +158,8 @@ impl Cache {
         }
     }
 
-    async fn send(self: Rc<Self>, id: BatchId, extents: Vec<Extent>, load: Load) {
-        let result = self.vet(self.disk.write(extents, Durability::OnFlush).await);
+    async fn send(self: Rc<Self>, id: BatchId, extents: Vec<Extent>, load: BatchLoad) {
+        let result = self.check_fenced(self.disk.write(extents, Durability::OnFlush).await);
         self.state().finish(id, load, result);
         self.progress.notify_waiters();
         self.work.notify_one();

@@ -10,14 +10,14 @@ use bytes::Bytes;
 use ceph::rados::*;
 use tokio::sync::oneshot;
 
-use super::cluster::Cluster;
-use super::pool::Pool;
+use super::client::Librados;
+use super::ioctx::PoolHandle;
 use crate::support::error::Result;
 
-struct Operation<C> {
+struct Submission<C> {
     cells: C,
     /// A pending read does not keep its context alive by itself.
-    _pool: Pool,
+    _pool: PoolHandle,
     done: oneshot::Sender<(c_int, C)>,
 }
 
@@ -27,13 +27,13 @@ struct Operation<C> {
 /// `start` gets the cells, which stay in place until then, and the completion. It must either fail or pass the
 /// completion to librados, after which it must not touch the cells.
 pub(super) unsafe fn submit<C: Send + 'static>(
-    pool: &Pool,
+    pool: &PoolHandle,
     cells: C,
     start: impl FnOnce(*mut C, rados_completion_t) -> c_int,
 ) -> Submitted<C> {
-    let cluster = pool.cluster();
+    let cluster = pool.client();
     let (done, completed) = oneshot::channel();
-    let operation = Box::into_raw(Box::new(Operation { cells, _pool: pool.clone(), done }));
+    let operation = Box::into_raw(Box::new(Submission { cells, _pool: pool.clone(), done }));
     let mut completion = ptr::null_mut();
     // SAFETY: `operation` is a live box that exactly one call of `finish` frees: the callback's if librados took the
     // completion, or else the one here. librados holds its own reference to a completion that it took.
@@ -55,7 +55,7 @@ pub(super) unsafe fn submit<C: Send + 'static>(
 
 /// An operation in flight.
 pub(super) struct Submitted<C> {
-    cluster: &'static Cluster,
+    cluster: &'static Librados,
     completed: oneshot::Receiver<(c_int, C)>,
 }
 
@@ -74,9 +74,9 @@ extern "C" fn on_complete<C>(completion: rados_completion_t, operation: *mut c_v
 
 /// # Safety
 /// `operation` comes from `submit`, and librados is done with it.
-unsafe fn finish<C>(operation: *mut Operation<C>, code: c_int) {
+unsafe fn finish<C>(operation: *mut Submission<C>, code: c_int) {
     // SAFETY: the caller's promise.
-    let Operation { cells, done, .. } = *unsafe { Box::from_raw(operation) };
+    let Submission { cells, done, .. } = *unsafe { Box::from_raw(operation) };
     let _ = done.send((code, cells));
 }
 

@@ -7,7 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Buf;
 use nix::libc::{RTLD_DEFAULT, dlsym};
 
-use super::cluster::Cluster;
+use super::client::Librados;
 use crate::support::error::{Result, bail};
 
 const AES256K: u16 = 2;
@@ -30,7 +30,7 @@ fn release() -> String {
     }
 }
 
-impl Cluster {
+impl Librados {
     /// This option came with that type, also to older releases that were given it.
     fn knows_aes256k(&self) -> bool {
         self.setting(c"mon_auth_allow_insecure_key").is_ok()
@@ -43,7 +43,7 @@ impl Cluster {
     }
 }
 
-fn check_type(cluster: &Cluster, kind: Option<u16>, subject: &str) -> Result<()> {
+fn check_type(cluster: &Librados, kind: Option<u16>, subject: &str) -> Result<()> {
     if kind == Some(AES256K) && !cluster.knows_aes256k() {
         bail!(
             Unsupported,
@@ -56,7 +56,7 @@ fn check_type(cluster: &Cluster, kind: Option<u16>, subject: &str) -> Result<()>
     Ok(())
 }
 
-pub fn check_key(cluster: &Cluster, key: &str) -> Result<()> {
+pub fn check_key(cluster: &Librados, key: &str) -> Result<()> {
     match type_of(key) {
         None => bail!(Invalid, "that is not a whole Ceph key; check the key's form against `ceph auth get-key`"),
         kind => check_type(cluster, kind, "the key"),
@@ -64,7 +64,7 @@ pub fn check_key(cluster: &Cluster, key: &str) -> Result<()> {
 }
 
 /// librados reads the first of these files that exists, and refuses all of it for one key that it cannot read.
-pub fn check_keyrings(cluster: &Cluster, paths: &str) -> Result<()> {
+pub fn check_keyrings(cluster: &Librados, paths: &str) -> Result<()> {
     let Some((path, text)) = paths.split(',').find_map(|path| Some((path, fs::read_to_string(path).ok()?))) else {
         return Ok(());
     };

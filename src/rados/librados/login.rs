@@ -8,9 +8,9 @@ use std::{env, fs, io, ptr};
 
 use ceph::rados::*;
 
-use super::cluster::Cluster;
+use super::client::Librados;
 use super::{c_string, keys};
-use crate::rados::{Options, ReadPolicy};
+use crate::rados::{Cluster, Options, ReadPolicy};
 use crate::support::error::{Context, Error, Kind, Result, bail};
 use crate::support::system::off_loop;
 
@@ -49,7 +49,7 @@ fn absolute(paths: &str) -> String {
     paths.split(',').map(one).collect::<Vec<String>>().join(",")
 }
 
-impl Cluster {
+impl Librados {
     /// Reads the configuration as Ceph's tools do: the file, then the environment, then the command line.
     pub fn configure(options: &Options) -> Result<Box<Self>> {
         let options = with_environment(options);
@@ -94,7 +94,7 @@ impl Cluster {
 
     /// Connects and logs in, or says within the connect timeout why not. The handle lives until the process ends,
     /// because shutting down one that has operations can wait for ever.
-    pub async fn connect(options: &Options) -> Result<&'static Self> {
+    pub async fn connect(options: &Options) -> Result<&'static dyn Cluster> {
         let mut options = with_environment(options);
         let mut this = Self::log_in_soon(&options).await?;
         if let Ok(policy) = this.setting(REPLICA_POLICY) {
@@ -121,7 +121,7 @@ impl Cluster {
     }
 
     /// Another client of the same user, which is made on first use. It waits for the monitors for minutes.
-    pub async fn second_client(&self) -> Result<&'static Self> {
+    pub(super) async fn log_in_again(&self) -> Result<&'static Self> {
         let log_in = async || {
             let second = Self::configure(&self.options)?;
             second.set("admin_socket", "").and(second.retry_promptly())?;

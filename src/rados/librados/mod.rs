@@ -1,33 +1,32 @@
-//! Safe wrappers of librados's C interface.
+//! The traits of `rados`, over librados's C interface.
 //!
-//! The `ceph` crate's own safe layer is not used: its handles can outlive their owners, and it has no way to set
-//! options before connecting.
+//! librados runs its own threads. Their callbacks only queue a result for the event loop, and its few calls that block
+//! run off that loop. The `ceph` crate's safe layer is not used: its handles can outlive their owners, and it has no
+//! way to set options before connecting. No other folder may call librados.
 
 #![allow(unsafe_code)]
 
+mod client;
+mod clock;
 mod cluster;
 mod completion;
+mod ioctx;
 mod keys;
 mod lockers;
 mod login;
 mod monitors;
 mod muting;
-mod pool;
 mod sockets;
 mod stalls;
 mod suspend;
 mod watch;
+mod write_op;
 
 use std::ffi::{CString, c_char, c_int, c_void};
 
 use ceph::rados::{rados_completion_t, rados_ioctx_t, rados_t, rados_watchcb2_t, rados_watcherrcb_t, rados_write_op_t};
 
-pub use cluster::Cluster;
-#[cfg(not(test))]
-pub use {
-    pool::Pool,
-    watch::{Notification, Registration, Watch, WatchEvent},
-};
+pub use client::Librados;
 
 use crate::support::error::{Error, Kind, Result};
 

@@ -1,4 +1,4 @@
-//! What is asked of the monitors: pools, the blocklist, and where they are.
+//! Commands to the monitors: the blocklist, full pools, and their own addresses.
 
 use std::ffi::CStr;
 use std::ptr;
@@ -9,50 +9,22 @@ use ceph::rados::*;
 use serde_json::Value;
 use tokio::time::sleep;
 
-use super::cluster::Cluster;
+use super::client::Librados;
 use super::completion::Output;
-use super::{c_string, rados_blocklist_add, rados_get_min_compatible_osd, text};
-use crate::support::error::{Context, Kind, Result, bail};
+use super::text;
+use crate::support::error::{Context, Kind, Result};
 
-/// The first release whose replicas never give stale data.
-const OCTOPUS: i8 = 15;
 const FOLLOW_AFTER: Duration = Duration::from_secs(2);
 const FOLLOW_EVERY: Duration = Duration::from_secs(300);
 
-impl Cluster {
-    /// Looks up a pool by name.
-    pub async fn pool_id(&'static self, name: &str) -> Result<i64> {
-        let c_name = c_string(name)?;
-        // SAFETY: the handle is connected, and the string outlives the call.
-        match self.blocking(move || Ok(unsafe { rados_pool_lookup(self.handle, c_name.as_ptr()) })).await? {
-            id @ 0.. => Ok(id),
-            _ => bail!(NotFound, "the cluster has no pool named {name:?}; `ceph osd lspools` lists them"),
-        }
-    }
-
-    /// Cuts off the client at `address`, and waits until we have the map that says so. 0 seconds is the cluster's default.
-    pub async fn blocklist(&'static self, address: &str, seconds: u32) -> Result<()> {
-        let c_address = c_string(address)?;
-        // SAFETY: the handle is connected, and the string outlives the call.
-        let add = move || self.check(unsafe { rados_blocklist_add(self.handle, c_address.as_ptr(), seconds) });
-        self.blocking(add).await.context(|| format!("cannot blocklist {address}"))
-    }
-
-    /// Whether our user has the right to. The monitors check that before they find that the address is none.
-    pub async fn may_blocklist(&'static self) -> Result<bool> {
+impl Librados {
+    /// Whether our user may change the blocklist. The monitors check that before they find that the address is none.
+    pub(super) async fn try_blocklist(&'static self) -> Result<bool> {
         let attempt = self.ask_monitors(cr#"{"prefix": "osd blocklist", "blocklistop": "add", "addr": "nobody/1"}"#);
         Ok(attempt.await.unless(Kind::Invalid).unless(Kind::Denied)?.is_some())
     }
 
-    /// Whether it is safe to read the head of an object from a replica.
-    pub fn has_current_replicas(&self) -> bool {
-        let mut release = 0;
-        // SAFETY: the handle is connected, and `release` is a place for the result.
-        unsafe { rados_get_min_compatible_osd(self.handle, &mut release) == 0 && release >= OCTOPUS }
-    }
-
-    /// Asks the monitors whether the client at `address` is cut off.
-    pub async fn is_blocklisted(&'static self, address: &str) -> Result<bool> {
+    pub(super) async fn blocklist_has(&'static self, address: &str) -> Result<bool> {
         let listing = self.ask_monitors(cr#"{"prefix": "osd blocklist ls", "format": "json"}"#).await;
         // The listing's shape differs between releases, and in some it is not even one JSON value.
         let listing = text(&listing.context(|| "cannot read the blocklist")?);

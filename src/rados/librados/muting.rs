@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use super::Cluster;
+use super::Librados;
 use crate::support::error::Result;
 
 /// The options that send the log somewhere, each with the value that turns it off.
@@ -18,7 +18,7 @@ const DESTINATIONS: [(&CStr, &str); 9] = [
     (c"err_to_graylog", "false"),
 ];
 
-impl Cluster {
+impl Librados {
     /// Runs `login` with the log off. If that fails the log stays off, since its lines are written late.
     pub(super) fn with_log_muted(&self, login: impl FnOnce() -> Result<()>) -> Result<()> {
         let mut muted = Vec::new();

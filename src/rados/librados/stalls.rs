@@ -8,28 +8,28 @@ use std::time::{Duration, Instant};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::cluster::Cluster;
+use super::client::Librados;
 
 const STALLED_AFTER: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
-struct Operation {
+struct PendingOp {
     since: Instant,
     pool: i64,
     object: CString,
 }
 
 #[derive(Default)]
-struct State {
+struct StallState {
     /// Oldest first.
-    in_flight: BTreeMap<u64, Operation>,
+    in_flight: BTreeMap<u64, PendingOp>,
     /// What the log has last said, while it holds.
     reason: Option<String>,
 }
 
 /// A client's operations in flight.
 #[derive(Default)]
-pub struct Stalls(Mutex<State>);
+pub struct Stalls(Mutex<StallState>);
 
 /// One of them.
 pub struct InFlight<'a>(&'a Stalls, u64);
@@ -41,18 +41,23 @@ impl Drop for InFlight<'_> {
 }
 
 impl Stalls {
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, StallState> {
         self.0.lock().expect("a panic aborts")
     }
 
     pub fn enter(&self, pool: i64, object: &CStr) -> InFlight<'_> {
         let in_flight = &mut self.state().in_flight;
         let number = in_flight.last_key_value().map_or(0, |(last, _)| last + 1);
-        in_flight.insert(number, Operation { since: Instant::now(), pool, object: object.into() });
+        in_flight.insert(number, PendingOp { since: Instant::now(), pool, object: object.into() });
         InFlight(self, number)
     }
 
-    fn stalled(&self) -> Option<Operation> {
+    /// What the log has last said, while it holds.
+    pub fn reason(&self) -> Option<String> {
+        self.state().reason.clone()
+    }
+
+    fn stalled(&self) -> Option<PendingOp> {
         self.state().in_flight.values().next().filter(|oldest| oldest.since.elapsed() >= STALLED_AFTER).cloned()
     }
 
@@ -65,12 +70,7 @@ impl Stalls {
     }
 }
 
-impl Cluster {
-    /// Why operations have been waiting for seconds, if they have.
-    pub fn stall(&self) -> Option<String> {
-        self.stalls.state().reason.clone()
-    }
-
+impl Librados {
     pub(super) fn report_stalls(&'static self) -> impl Future<Output = ()> {
         let report = async {
             loop {
@@ -89,7 +89,7 @@ impl Cluster {
         tracing::Instrument::in_current_span(report)
     }
 
-    async fn diagnose(&'static self, Operation { pool, object, .. }: Operation) -> String {
+    async fn diagnose(&'static self, PendingOp { pool, object, .. }: PendingOp) -> String {
         const SUSPENDED: &str = "nothing is sent until the cluster confirms that the image is still ours";
         if self.is_suspended() {
             return format!("{SUSPENDED}; see `ceph status`");

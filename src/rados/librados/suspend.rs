@@ -8,17 +8,17 @@ use std::sync::atomic::Ordering;
 
 use tracing::warn;
 
-use super::cluster::Cluster;
+use super::client::Librados;
 use super::sockets::Outgoing;
-use crate::support::error::{Context, Error, Result};
+use crate::support::error::{Context, Result};
 
 const FAILURE_PERIOD: &str = "ms_inject_socket_failures";
 /// Not 0, which a thread that has just seen the old value would divide by.
 const NEVER: &str = "4611686018427387904";
 
-impl Cluster {
+impl Librados {
     /// From now on nothing that it has been given reaches the cluster.
-    pub fn suspend(&self) -> Result<()> {
+    pub(super) fn stop_sending(&self) -> Result<()> {
         self.is_suspended.store(true, Ordering::Relaxed);
         let connections = Outgoing::all();
         self.set(FAILURE_PERIOD, "1")
@@ -31,18 +31,12 @@ impl Cluster {
     }
 
     /// It connects again within seconds, and sends what it has kept.
-    pub fn resume(&self) -> Result<()> {
+    pub(super) fn start_sending(&self) -> Result<()> {
         self.set(FAILURE_PERIOD, NEVER).map(|()| self.is_suspended.store(false, Ordering::Relaxed))
     }
 
     pub(super) fn is_suspended(&self) -> bool {
         self.is_suspended.load(Ordering::Relaxed)
-    }
-
-    /// Fails every operation with `error`, also those in flight, which a suspended client would never end.
-    pub fn fence(&self, error: &Error) {
-        self.fence.get_or_init(|| error.clone());
-        self.fencing.notify_waiters();
     }
 
     /// Its pauses between attempts to connect would grow to half a minute, which is all the time that a watch has.

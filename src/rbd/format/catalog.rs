@@ -1,10 +1,11 @@
 //! The images of one pool and namespace, by name.
 
 use std::ffi::{CStr, CString};
+use std::rc::Rc;
 
 use super::codec::{Decode, Encoder, object_name};
 use super::{Features, HEAD, Header, MapObject, Settings, format1};
-use crate::rados::{Call, Cluster, Pool, ReadPolicy, Step, View};
+use crate::rados::{Call, Cluster, IoCtx, ReadPolicy, View, WriteOp};
 use crate::support::error::{Context, Kind, Result, bail};
 
 pub(super) const DIRECTORY: &CStr = c"rbd_directory";
@@ -32,21 +33,21 @@ pub struct NewImage {
 /// A pool's namespace, as a collection of images.
 #[derive(Clone)]
 pub struct Catalog {
-    pool: Pool,
+    pool: Rc<dyn IoCtx>,
     pool_id: i64,
     namespace: String,
 }
 
 impl Catalog {
     /// Opens it, and makes sure that the OSDs answer.
-    pub async fn open(cluster: &'static Cluster, pool: &str, namespace: &str) -> Result<Self> {
+    pub async fn open(cluster: &'static dyn Cluster, pool: &str, namespace: &str) -> Result<Self> {
         Self::by_id(cluster, cluster.pool_id(pool).await?, namespace).await
     }
 
     /// The same for the pool with this id.
-    pub async fn by_id(cluster: &'static Cluster, pool_id: i64, namespace: &str) -> Result<Self> {
-        let pool = Pool::open(cluster, pool_id, namespace, View::Plain)?;
-        let found = cluster.first_contact(pool.probe(DIRECTORY)).await.unless(Kind::NotFound)?;
+    pub async fn by_id(cluster: &'static dyn Cluster, pool_id: i64, namespace: &str) -> Result<Self> {
+        let pool = cluster.open_pool(pool_id, namespace, View::Plain)?;
+        let found = first_answer(cluster, pool.probe(DIRECTORY)).await.unless(Kind::NotFound)?;
         if found.is_none() && !namespace.is_empty() {
             bail!(NotFound, "the pool has no namespace named {namespace:?}; `rbd namespace ls` lists them");
         }
@@ -105,7 +106,7 @@ impl Catalog {
     pub async fn settings(&self, image: Option<&Header>) -> Result<Settings> {
         let mut settings = Settings::new(self.pool.cluster());
         // A pool's are in its default namespace, which a user who is confined to another may not be allowed to read.
-        let pool = Pool::open(self.pool.cluster(), self.pool_id, "", View::Plain)?;
+        let pool = self.pool.cluster().open_pool(self.pool_id, "", View::Plain)?;
         settings.read(&pool, POOL_INFO).await.unless(Kind::Denied)?;
         if let Some(header) = image.filter(|header| !header.is_format_1()) {
             settings.read(&self.pool, &header.object()).await?;
@@ -115,7 +116,7 @@ impl Catalog {
 
     /// Makes sure that images can keep their data in this pool, and leaves the mark that librbd looks for.
     pub async fn validate_data_pool(&self, id: i64) -> Result<()> {
-        let pool = Pool::open(self.pool.cluster(), id, "", View::Plain)?;
+        let pool = self.pool.cluster().open_pool(id, "", View::Plain)?;
         let mark = pool.read(POOL_INFO, 0..VALIDATED.len() as u64, ReadPolicy::Primary).await;
         match mark.unless(Kind::NotFound).unless(Kind::Denied)? {
             Some(Some(mark)) if mark == VALIDATED => return Ok(()),
@@ -123,7 +124,7 @@ impl Catalog {
             Some(_) => pool.try_snapshot().await.context(|| "it does not allow RBD's snapshots")?,
         }
         for mark in [b"validate", VALIDATED] {
-            if pool.write(POOL_INFO, &[Step::Write(0, mark)]).await.unless(Kind::Unsupported)?.is_none() {
+            if pool.write(POOL_INFO, &[WriteOp::Write(0, mark)]).await.unless(Kind::Unsupported)?.is_none() {
                 bail!(
                     Unsupported,
                     "it does not allow overwrites; see `ceph osd pool set POOL allow_ec_overwrites true`"
@@ -152,17 +153,17 @@ impl Catalog {
         Ok(names)
     }
 
-    fn directory_steps(&self, method: &'static CStr, name: &str, id: &str) -> Vec<Step<'static>> {
-        let mut steps = vec![Step::Call(Encoder::new().bytes(name).bytes(id).rbd(method))];
+    fn directory_steps(&self, method: &'static CStr, name: &str, id: &str) -> Vec<WriteOp<'static>> {
+        let mut ops = vec![WriteOp::Call(Encoder::new().bytes(name).bytes(id).rbd(method))];
         if !self.namespace.is_empty() {
             // Refuses a namespace that is being removed.
-            steps.insert(0, Step::Call(Encoder::new().u8(0).rbd(c"dir_state_assert")));
+            ops.insert(0, WriteOp::Call(Encoder::new().u8(0).rbd(c"dir_state_assert")));
         }
-        steps
+        ops
     }
 
     async fn create_object(&self, object: &CStr, call: Call) -> Result<()> {
-        self.pool.write(object, &[Step::CreateNew, Step::Call(call)]).await
+        self.pool.write(object, &[WriteOp::CreateNew, WriteOp::Call(call)]).await
     }
 
     /// Creates an image, or leaves nothing behind.
@@ -193,17 +194,17 @@ impl Catalog {
         };
         let result = created.await;
         if result.is_err() {
-            let _ = self.forget(name, &header).await;
+            let _ = self.remove_records(name, &header).await;
         }
         result
     }
 
     /// Removes all records of an image whose data is gone.
-    pub async fn forget(&self, name: &str, header: &Header) -> Result<()> {
-        self.pool.write_even_if_full(&header.object(), &[Step::Remove]).await.unless(Kind::NotFound)?;
+    pub async fn remove_records(&self, name: &str, header: &Header) -> Result<()> {
+        self.pool.write_even_if_full(&header.object(), &[WriteOp::Remove]).await.unless(Kind::NotFound)?;
         MapObject::new(header, HEAD)?.remove().await?;
         if self.find(name).await.unless(Kind::NotFound)?.is_some_and(|named| named.id == header.id) {
-            self.pool.write_even_if_full(&id_object(name)?, &[Step::Remove]).await?;
+            self.pool.write_even_if_full(&id_object(name)?, &[WriteOp::Remove]).await?;
         }
         self.pool.write_even_if_full(DIRECTORY, &self.directory_steps(c"dir_remove_image", name, &header.id)).await
     }
@@ -211,4 +212,18 @@ impl Catalog {
 
 fn id_object(name: &str) -> Result<CString> {
     object_name(format!("rbd_id.{name}"))
+}
+
+/// Bounds the first request to the OSDs, which would otherwise wait for ever if they are down.
+async fn first_answer(cluster: &dyn Cluster, request: impl Future<Output = Result<()>>) -> Result<()> {
+    let time = cluster.first_answer_timeout();
+    match tokio::time::timeout(time, request).await {
+        Ok(Err(error)) if error.kind() == Kind::Denied => {
+            bail!(Denied, "{} may not use this pool; it needs `profile rbd` there", cluster.user())
+        }
+        Ok(result) => result,
+        Err(_) => {
+            bail!(TimedOut, "no answer from the OSDs within {time:?}; see `ceph status`, or raise --connect-timeout")
+        }
+    }
 }

@@ -1,13 +1,14 @@
 //! The header of a format 1 image: a fixed record in the object's data, with no features, parent or striping.
 
 use std::ffi::{CStr, CString};
+use std::rc::Rc;
 
 use bytes::{Buf, Bytes};
 
 use super::catalog::DIRECTORY;
 use super::codec::{Decode, object_name};
 use super::{Features, HEAD, MutableMetadata};
-use crate::rados::{Pool, ReadPolicy, SnapContext};
+use crate::rados::{IoCtx, ReadPolicy, SnapContext};
 use crate::support::error::{Result, bail};
 
 /// Enough for some ten thousand snapshots.
@@ -38,7 +39,7 @@ pub fn header_name(image: &str) -> Result<CString> {
 }
 
 /// The pool's format 1 images. They are listed in the directory's data, and none at all reads as an empty list.
-pub async fn names(pool: &Pool) -> Result<Vec<String>> {
+pub async fn names(pool: &Rc<dyn IoCtx>) -> Result<Vec<String>> {
     let mut data = pool.read(DIRECTORY, 0..DIRECTORY_BYTES_MAX, ReadPolicy::Primary).await?;
     data.take_bytes()?;
     data.take_list(|entry| Ok((entry.take_string()?, entry.take_bytes()?).0))
@@ -52,7 +53,7 @@ fn take_until_nul(data: &mut Bytes) -> Bytes {
 
 impl Format1 {
     /// Fetches it.
-    pub async fn read(pool: &Pool, object: &CStr) -> Result<Self> {
+    pub async fn read(pool: &Rc<dyn IoCtx>, object: &CStr) -> Result<Self> {
         Self::decode(pool.read(object, 0..BYTES_MAX, ReadPolicy::Primary).await?)
     }
 
@@ -76,7 +77,7 @@ impl Format1 {
     }
 
     /// The head or a snapshot.
-    pub fn revision(&self, snapshot: u64) -> Result<MutableMetadata> {
+    pub fn mutable_metadata(&self, snapshot: u64) -> Result<MutableMetadata> {
         let size = match self.snapshots.iter().find(|known| known.id == snapshot) {
             Some(snapshot) => snapshot.size,
             None if snapshot == HEAD => self.size,

@@ -2,31 +2,30 @@
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::ffi::CString;
-use std::fmt;
 use std::rc::Rc;
 
 use bytes::{Buf, Bytes};
 
 use super::codec::{Decode, Encoder, object_name};
 use super::format1::{self, Format1};
-use super::policy::Policy;
-use super::{Features, Lease};
-use crate::disk::ClientId;
-use crate::rados::{Call, Cluster, Pool, SnapContext, Step, View};
+use super::metadata::{FLAG_FAST_DIFF_INVALID, FLAG_MAP_INVALID};
+use super::op_options::OpOptions;
+use super::{Features, ImmutableMetadata, MutableMetadata, ParentSpec};
+use crate::disk::{ClientId, Identity};
+use crate::rados::{Call, Cluster, IoCtx, View, WriteOp};
+use crate::rbd::lease::Lease;
 use crate::support::error::{Context, Kind, Result, bail};
 use crate::support::spec::Spec;
 
 /// The snapshot id that means the image itself.
 pub const HEAD: u64 = u64::MAX - 1;
 
-const FLAG_MAP_INVALID: u64 = 1;
-const FLAG_FAST_DIFF_INVALID: u64 = 2;
 const USER_SNAPSHOT: u32 = 0;
 
 /// An image's header. The same object is watched and locked.
 #[derive(Clone)]
 pub struct Header {
-    pub(super) pool: Pool,
+    pub(super) pool: Rc<dyn IoCtx>,
     /// The id of its pool.
     pub pool_id: i64,
     /// Its namespace there.
@@ -37,100 +36,25 @@ pub struct Header {
     /// The image's id, which stays the same when it is renamed. A format 1 image has none.
     pub id: String,
     /// A clone shares its own with its parents.
-    pub(super) policy: Rc<Cell<Policy>>,
+    pub(super) op_options: Rc<Cell<OpOptions>>,
     pub(super) is_parent: bool,
     /// An open image has one.
     lease: Option<Rc<Lease>>,
 }
 
-/// What is fixed when an image is created.
-pub struct ImmutableMetadata {
-    /// What each data object's name begins with.
-    pub prefix: String,
-    /// How many hexadecimal digits follow it.
-    pub digits: usize,
-    /// The id of the pool that has the data.
-    pub data_pool: i64,
-    /// The stripe unit and count, unless they are the default.
-    pub striping: Option<(u64, u64)>,
-}
-
-/// The snapshot that a clone was made from.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ParentSpec {
-    pool: i64,
-    namespace: String,
-    id: String,
-    /// The snapshot's id.
-    pub snapshot: u64,
-}
-
-impl fmt::Display for ParentSpec {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "(image id {} in pool {})", self.id, self.pool)
-    }
-}
-
-/// The head or a snapshot, as of one moment.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct MutableMetadata {
-    /// Objects hold `1 << order` bytes.
-    pub order: u8,
-    /// In bytes.
-    pub size: u64,
-    /// All of the image's.
-    pub features: Features,
-    /// Those that a reader must understand.
-    pub essential: Features,
-    /// Whether the object map is known to be wrong.
-    pub map_invalid: bool,
-    /// The image's snapshots, of every kind.
-    pub snapshots: SnapContext,
-    /// Its parent, and how many bytes from the start that shows through.
-    pub parent: Option<(ParentSpec, u64)>,
-}
-
-impl MutableMetadata {
-    /// Decodes the outputs of the methods that `Header::revision` calls.
-    pub fn decode(
-        [mut size, mut features, mut flags, mut snapshots, mut overlap, mut parent]: [Bytes; 6],
-    ) -> Result<Self> {
-        // After a flatten the header may still name a parent, for the sake of older snapshots.
-        let parent = if overlap.try_get_u8()? == 0 {
-            None
-        } else {
-            let mut spec = parent.take_versioned()?;
-            let (pool, namespace, id) = (spec.try_get_i64_le()?, spec.take_string()?, spec.take_string()?);
-            Some((ParentSpec { pool, namespace, id, snapshot: spec.try_get_u64_le()? }, overlap.try_get_u64_le()?))
-        };
-        Ok(Self {
-            order: size.try_get_u8()?,
-            size: size.try_get_u64_le()?,
-            features: Features(features.try_get_u64_le()?),
-            essential: Features(features.try_get_u64_le()?),
-            map_invalid: flags.try_get_u64_le()? & FLAG_MAP_INVALID != 0,
-            snapshots: SnapContext {
-                sequence: snapshots.try_get_u64_le()?,
-                ids: snapshots.take_list(|ids| Ok(ids.try_get_u64_le()?))?,
-            },
-            parent,
-        })
-    }
-}
-
 impl Header {
-    pub(super) fn new(pool: Pool, pool_id: i64, namespace: String, id: String) -> Result<Self> {
+    pub(super) fn new(pool: Rc<dyn IoCtx>, pool_id: i64, namespace: String, id: String) -> Result<Self> {
         let object = object_name(format!("rbd_header.{id}"))?;
         Ok(Self { id, ..Self::of_format_1(pool, pool_id, namespace, object) })
     }
 
-    pub(super) fn of_format_1(pool: Pool, pool_id: i64, namespace: String, object: CString) -> Self {
-        let (object, (prefix, policy)) = (Rc::new(object.into()), Default::default());
-        Self { pool, pool_id, namespace, object, prefix, id: String::new(), policy, is_parent: false, lease: None }
+    pub(super) fn of_format_1(pool: Rc<dyn IoCtx>, pool_id: i64, namespace: String, object: CString) -> Self {
+        let (object, (prefix, op_options)) = (Rc::new(object.into()), Default::default());
+        Self { pool, pool_id, namespace, object, prefix, id: String::new(), op_options, is_parent: false, lease: None }
     }
 
     /// The same header, whose data, map and size change only under this lease.
-    pub fn under(self, lease: Rc<Lease>) -> Self {
+    pub fn with_lease(self, lease: Rc<Lease>) -> Self {
         Self { lease: Some(lease), ..self }
     }
 
@@ -143,8 +67,8 @@ impl Header {
     }
 
     /// The same header, as another client sees it.
-    pub fn through(&self, client: &'static Cluster) -> Result<Self> {
-        Ok(Self { pool: Pool::open(client, self.pool_id, &self.namespace, View::Plain)?, ..self.clone() })
+    pub fn with_client(&self, client: &'static dyn Cluster) -> Result<Self> {
+        Ok(Self { pool: client.open_pool(self.pool_id, &self.namespace, View::Plain)?, ..self.clone() })
     }
 
     /// Its name in the pool.
@@ -154,9 +78,9 @@ impl Header {
 
     /// The header of a clone's parent.
     pub fn parent(&self, spec: &ParentSpec) -> Result<Self> {
-        let pool = Pool::open(self.pool.cluster(), spec.pool, &spec.namespace, View::Plain)?;
+        let pool = self.pool.cluster().open_pool(spec.pool, &spec.namespace, View::Plain)?;
         let parent = Self::new(pool, spec.pool, spec.namespace.clone(), spec.id.clone())?;
-        Ok(Self { policy: self.policy.clone(), is_parent: true, ..parent })
+        Ok(Self { op_options: self.op_options.clone(), is_parent: true, ..parent })
     }
 
     /// Whether the image has the format of Ceph's first releases.
@@ -181,7 +105,7 @@ impl Header {
     }
 
     /// The cluster that has it.
-    pub fn cluster(&self) -> &'static Cluster {
+    pub fn cluster(&self) -> &'static dyn Cluster {
         self.pool.cluster()
     }
 
@@ -195,17 +119,29 @@ impl Header {
         Ok(ClientId { instance: self.instance(), address: self.cluster().address()? })
     }
 
+    /// Which image or snapshot this is, whatever it is called.
+    pub async fn identity(&self, snapshot: u64) -> Result<Identity> {
+        let image = if self.is_format_1() { self.format_1().await?.prefix } else { self.id.clone() };
+        Ok(Identity {
+            cluster: self.cluster().fsid()?,
+            pool: self.pool_id,
+            namespace: self.namespace.clone(),
+            image,
+            snapshot,
+        })
+    }
+
     pub(super) async fn get(&self, call: Call) -> Result<Bytes> {
         self.pool.call(&self.object(), [call]).await.map(|[output]| output)
     }
 
     /// Another pool, or another view, in the image's namespace.
-    pub(super) fn open_pool(&self, id: i64, view: View) -> Result<Pool> {
-        Pool::open(self.pool.cluster(), id, &self.namespace, view)
+    pub(super) fn open_pool(&self, id: i64, view: View) -> Result<Rc<dyn IoCtx>> {
+        self.pool.cluster().open_pool(id, &self.namespace, view)
     }
 
     /// Reads what never changes.
-    pub async fn shape(&self, features: Features) -> Result<ImmutableMetadata> {
+    pub async fn immutable_metadata(&self, features: Features) -> Result<ImmutableMetadata> {
         if self.is_format_1() {
             return Ok(ImmutableMetadata {
                 prefix: self.format_1().await?.prefix,
@@ -226,9 +162,9 @@ impl Header {
     }
 
     /// Reads what may change, in one operation so that it agrees with itself.
-    pub async fn revision(&self, snapshot: u64) -> Result<MutableMetadata> {
+    pub async fn mutable_metadata(&self, snapshot: u64) -> Result<MutableMetadata> {
         if self.is_format_1() {
-            return self.format_1().await?.revision(snapshot);
+            return self.format_1().await?.mutable_metadata(snapshot);
         }
         let calls = [
             Encoder::new().u64(snapshot).rbd(c"get_size"),
@@ -245,7 +181,7 @@ impl Header {
     pub async fn snapshot_id(&self, spec: &Spec) -> Result<u64> {
         let name = &spec.snap;
         let found = match spec.snap_id {
-            Some(id) => self.revision(HEAD).await?.snapshots.ids.contains(&id).then_some(id),
+            Some(id) => self.mutable_metadata(HEAD).await?.snapshots.ids.contains(&id).then_some(id),
             None if name.is_empty() => Some(HEAD),
             None if self.is_format_1() => self.format_1().await?.snapshot_id(name),
             None => self.user_snapshot(name).await?,
@@ -257,20 +193,21 @@ impl Header {
         }
     }
 
-    async fn user_snapshot(&self, name: &str) -> Result<Option<u64>> {
-        for id in self.revision(HEAD).await?.snapshots.ids {
-            let Some(mut output) =
-                self.get(Encoder::new().u64(id).rbd(c"snapshot_get")).await.unless(Kind::NotFound)?
-            else {
-                continue;
-            };
-            let mut snapshot = output.take_versioned()?;
-            snapshot.try_get_u64_le()?;
-            if snapshot.take_versioned()?.try_get_u32_le()? == USER_SNAPSHOT && snapshot.take_bytes()? == name {
+    async fn user_snapshot(&self, wanted: &str) -> Result<Option<u64>> {
+        for id in self.mutable_metadata(HEAD).await?.snapshots.ids {
+            let found = self.snapshot(id).await.unless(Kind::NotFound)?;
+            if found.is_some_and(|(kind, name)| kind == USER_SNAPSHOT && name == wanted) {
                 return Ok(Some(id));
             }
         }
         Ok(None)
+    }
+
+    /// A snapshot's kind and name.
+    pub(super) async fn snapshot(&self, id: u64) -> Result<(u32, Bytes)> {
+        let mut snapshot = self.get(Encoder::new().u64(id).rbd(c"snapshot_get")).await?.take_versioned()?;
+        snapshot.try_get_u64_le()?;
+        Ok((snapshot.take_versioned()?.try_get_u32_le()?, snapshot.take_bytes()?))
     }
 
     /// When a client last changed, watched or unwatched it, in seconds since 1970 by that client's clock.
@@ -290,7 +227,7 @@ impl Header {
     }
 
     pub(super) async fn modify(&self, call: Call) -> Result<()> {
-        self.pool.write_even_if_full(&self.object(), &[Step::Call(call)]).await
+        self.pool.write_even_if_full(&self.object(), &[WriteOp::Call(call)]).await
     }
 
     /// What else in the cluster refers to the image and would be left dangling if it went, if anything.

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 
 use super::codec::Encoder;
 use super::{Header, Peer};
-use crate::rados::{Call, Locker, Step};
+use crate::rados::{Call, Locker, WriteOp};
 use crate::support::error::{Context, Kind, Result, bail};
 
 pub(super) const NAME: &CStr = c"rbd_lock";
@@ -13,13 +13,13 @@ const TAG: &str = "internal";
 /// The type of entity that `client.N` is.
 const CLIENT: u8 = 8;
 
-/// The arguments of the class `lock` that name one holding of `rbd_lock`.
-pub(super) struct Holding {
+/// The arguments of the class `lock` that name one entry of `rbd_lock`.
+pub(super) struct LockEntry {
     pub cookie: String,
     pub tag: &'static str,
 }
 
-impl Holding {
+impl LockEntry {
     /// The image's lock. Peers judge whether its holder is alive by the watch that the cookie names.
     pub fn of_watch(handle: u64) -> Self {
         Self { cookie: format!("auto {handle}"), tag: TAG }
@@ -56,10 +56,10 @@ fn instance_of(locker: &Locker) -> Option<u64> {
 }
 
 /// Takes the lock away from `locker`, which is not told.
-pub(super) fn break_lock(locker: &Locker) -> Result<Step<'static>> {
+pub(super) fn break_lock(locker: &Locker) -> Result<WriteOp<'static>> {
     let Some(instance) = instance_of(locker) else { bail!(Busy, "{} holds the lock, and is no client", locker.client) };
     let arguments = Encoder::new().bytes(NAME.to_bytes()).u8(CLIENT).u64(instance).bytes(&locker.cookie);
-    Ok(Step::Call(call(c"break_lock", arguments)))
+    Ok(WriteOp::Call(call(c"break_lock", arguments)))
 }
 
 /// Whether an attempt to lock left us the holder.
@@ -77,23 +77,23 @@ pub fn owner_of(locker: &Locker) -> Option<Peer> {
 impl Header {
     /// Takes the lock for our watch `handle` if it is free.
     pub async fn try_lock(&self, handle: u64) -> Result<bool> {
-        is_held(self.modify(Holding::of_watch(handle).lock()).await).context(|| "cannot lock the image")
+        is_held(self.modify(LockEntry::of_watch(handle).lock()).await).context(|| "cannot lock the image")
     }
 
     /// Gives it up, if we have it.
     pub async fn unlock(&self, handle: u64) -> Result<()> {
-        let unlocked = self.modify(Holding::of_watch(handle).unlock()).await;
+        let unlocked = self.modify(LockEntry::of_watch(handle).unlock()).await;
         unlocked.unless(Kind::NotFound).map(drop).context(|| "cannot unlock the image")
     }
 
     /// Whether the lock that we took for the watch `cookie` is still ours. If so, it is now tied to the watch `handle`.
-    pub async fn keep_lock(&self, cookie: u64, handle: u64) -> Result<bool> {
-        let new = Holding::of_watch(handle);
+    pub async fn confirm_lock(&self, cookie: u64, handle: u64) -> Result<bool> {
+        let new = LockEntry::of_watch(handle);
         if cookie != handle {
             // An attempt that timed out may have tied it to this watch already, or to one that has been lost since.
             let stored =
                 self.locker().await?.as_ref().and_then(owner_of).filter(|owner| owner.instance == self.instance());
-            let old = Holding::of_watch(stored.map_or(cookie, |owner| owner.handle));
+            let old = LockEntry::of_watch(stored.map_or(cookie, |owner| owner.handle));
             is_held(self.modify(call(c"set_cookie", old.identify(NAME).bytes(&new.cookie))).await)?;
         }
         let held = is_held(self.get(new.assert()).await.map(drop)).unless(Kind::NotFound);
@@ -107,12 +107,12 @@ impl Header {
 
     /// Whether Ceph's options want a dead client blocklisted before its lock is taken, as they do by default.
     pub fn blocklists(&self) -> bool {
-        !self.policy.get().skips_blocklist
+        !self.op_options.get().skips_blocklist
     }
 
     /// Cuts a client off from the cluster, so that none of its writes can land after ours.
     pub async fn blocklist(&self, address: &str) -> Result<()> {
-        self.cluster().blocklist(address, self.policy.get().blocklist_seconds).await
+        self.cluster().blocklist(address, self.op_options.get().blocklist_seconds).await
     }
 
     /// Frees the lock of a dead holder.

@@ -1,18 +1,104 @@
-//! The names and values that `rbd image-meta` shows.
+//! What a header says of an image.
 
-use super::Header;
-use super::codec::{Decode, Encoder};
-use crate::support::error::{Context, Kind, Result};
+use std::fmt;
 
-impl Header {
-    /// The value that the image has under this name.
-    pub async fn metadata(&self, name: &str) -> Result<Option<String>> {
-        let output = self.get(Encoder::new().bytes(name).rbd(c"metadata_get")).await.unless(Kind::NotFound)?;
-        output.map(|mut output| output.take_string()).transpose()
+use bytes::{Buf, Bytes};
+
+use super::Features;
+use super::codec::Decode;
+use crate::rados::SnapContext;
+use crate::support::error::{Result, bail};
+use crate::support::limits::IMAGE_BYTES_MAX;
+
+pub(super) const FLAG_MAP_INVALID: u64 = 1;
+pub(super) const FLAG_FAST_DIFF_INVALID: u64 = 2;
+
+/// What is fixed when an image is created.
+pub struct ImmutableMetadata {
+    /// What each data object's name begins with.
+    pub prefix: String,
+    /// How many hexadecimal digits follow it.
+    pub digits: usize,
+    /// The id of the pool that has the data.
+    pub data_pool: i64,
+    /// The stripe unit and count, unless they are the default.
+    pub striping: Option<(u64, u64)>,
+}
+
+/// The snapshot that a clone was made from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ParentSpec {
+    pub(super) pool: i64,
+    pub(super) namespace: String,
+    pub(super) id: String,
+    /// The snapshot's id.
+    pub snapshot: u64,
+}
+
+impl fmt::Display for ParentSpec {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "(image id {} in pool {})", self.id, self.pool)
+    }
+}
+
+/// The head or a snapshot, as of one moment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MutableMetadata {
+    /// Objects hold `1 << order` bytes.
+    pub order: u8,
+    /// In bytes.
+    pub size: u64,
+    /// All of the image's.
+    pub features: Features,
+    /// Those that a reader must understand.
+    pub essential: Features,
+    /// Whether the object map is known to be wrong.
+    pub map_invalid: bool,
+    /// The image's snapshots, of every kind.
+    pub snapshots: SnapContext,
+    /// Its parent, and how many bytes from the start that shows through.
+    pub parent: Option<(ParentSpec, u64)>,
+}
+
+impl MutableMetadata {
+    /// Decodes the outputs of the methods that `Header::mutable_metadata` calls.
+    pub fn decode(
+        [mut size, mut features, mut flags, mut snapshots, mut overlap, mut parent]: [Bytes; 6],
+    ) -> Result<Self> {
+        // After a flatten the header may still name a parent, for the sake of older snapshots.
+        let parent = if overlap.try_get_u8()? == 0 {
+            None
+        } else {
+            let mut spec = parent.take_versioned()?;
+            let (pool, namespace, id) = (spec.try_get_i64_le()?, spec.take_string()?, spec.take_string()?);
+            Some((ParentSpec { pool, namespace, id, snapshot: spec.try_get_u64_le()? }, overlap.try_get_u64_le()?))
+        };
+        Ok(Self {
+            order: size.try_get_u8()?,
+            size: size.try_get_u64_le()?,
+            features: Features(features.try_get_u64_le()?),
+            essential: Features(features.try_get_u64_le()?),
+            map_invalid: flags.try_get_u64_le()? & FLAG_MAP_INVALID != 0,
+            snapshots: SnapContext {
+                sequence: snapshots.try_get_u64_le()?,
+                ids: snapshots.take_list(|ids| Ok(ids.try_get_u64_le()?))?,
+            },
+            parent,
+        })
     }
 
-    /// Stores a value. Watchers are not told, so it must not be one of Ceph's options.
-    pub async fn set_metadata(&self, name: &str, value: &str) -> Result<()> {
-        self.modify(Encoder::new().u32(1).bytes(name).bytes(value).rbd(c"metadata_set")).await
+    /// Refuses, by name, what we would misread or harm.
+    pub fn check_supported(&self, read_only: bool) -> Result<()> {
+        self.features.check_readable(self.essential)?;
+        check_size(self.size)?;
+        if read_only { Ok(()) } else { self.features.check_writable() }
     }
+}
+
+/// Refuses a size that the kernel and NBD clients cannot count.
+pub fn check_size(size: u64) -> Result<()> {
+    if size > IMAGE_BYTES_MAX {
+        bail!(Unsupported, "an image must be smaller than 8 EiB");
+    }
+    Ok(())
 }

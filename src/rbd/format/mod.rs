@@ -1,40 +1,38 @@
-//! The RBD format, spoken over plain librados: what each object is called, and what each method takes and gives.
+//! The RBD format: what each object is called, and what each class method takes and gives.
 //!
-//! Nothing here decides when to change what. That is the `image` module's job.
+//! A [`Catalog`] finds an image's [`Header`], through which its metadata, lock, notifications, object map and data are
+//! reached. Each function is one step that librbd would take in the same way. Nothing here decides when to take it. This
+//! folder may use `rados` and the lease, which holds back every change that needs one.
 
 mod catalog;
-#[cfg(not(test))]
-mod clock;
 mod codec;
+mod data;
 mod features;
 mod format1;
 mod header;
-mod heir;
-mod lease;
+mod image_meta;
 mod lock;
-mod map;
+mod lock_takeover;
 mod metadata;
 mod notify;
-mod objects;
-mod policy;
+mod object_map;
+mod op_options;
+mod parent_name;
 mod settings;
 
-#[cfg(test)]
-pub use crate::simulation::{now, time_asleep};
 pub use catalog::{Catalog, NewImage};
-#[cfg(not(test))]
-pub use clock::{now, time_asleep};
 #[cfg(test)]
 pub use codec::Decode;
 #[cfg(any(test, feature = "internals"))]
 pub use codec::Encoder;
+pub use data::DataObjects;
 pub use features::Features;
 #[cfg(feature = "internals")]
 pub use format1::Format1;
-pub use header::{HEAD, Header, ImmutableMetadata, MutableMetadata, ParentSpec};
-pub use lease::{Lease, ends_waiting};
+pub use header::{HEAD, Header};
 pub use lock::owner_of;
-pub use map::{MapObject, ObjectState, States};
+pub use metadata::{ImmutableMetadata, MutableMetadata, ParentSpec, check_size};
 pub use notify::{Answer, Job, Message, Peer, Replies, RequestId};
-pub use objects::DataObjects;
+pub use object_map::{MapObject, ObjectState, States};
+pub use parent_name::ParentInfo;
 pub use settings::{Settings, SettingsSource};

@@ -1,5 +1,6 @@
 //! The messages that an image's clients send each other through its header.
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
@@ -191,11 +192,11 @@ impl Answer {
 }
 
 /// What came back from one watcher: its answer, or `None` if it is registered but did not answer in time.
-pub type Reply = Option<Answer>;
+pub type WatcherReply = Option<Answer>;
 
 /// Every watcher of the header. The C interface has no other way to list them.
 #[derive(Debug)]
-pub struct Replies(pub Vec<(Peer, Reply)>);
+pub struct Replies(pub Vec<(Peer, WatcherReply)>);
 
 impl Replies {
     /// Reads the reply to a notification.
@@ -207,7 +208,7 @@ impl Replies {
     }
 
     /// `None` if `peer` is not watching.
-    pub fn from(&self, peer: Peer) -> Option<Reply> {
+    pub fn from(&self, peer: Peer) -> Option<WatcherReply> {
         self.0.iter().find(|(watcher, _)| *watcher == peer).map(|(_, reply)| *reply)
     }
 
@@ -224,8 +225,8 @@ impl Replies {
 
 impl Header {
     /// A watch on the header, not yet registered.
-    pub fn watch(&self) -> Result<(Watch, UnboundedReceiver<WatchEvent>)> {
-        self.open_pool(self.pool_id, View::EvenIfFull).map(Watch::new)
+    pub fn watch(&self) -> Result<(Rc<dyn Watch>, UnboundedReceiver<WatchEvent>)> {
+        self.open_pool(self.pool_id, View::EvenIfFull).map(|pool| pool.watch())
     }
 
     /// Sends a message now, to our own watch too. The future may be dropped if the replies do not matter.
@@ -234,7 +235,7 @@ impl Header {
     }
 
     /// Learns who is watching, and waits for the dead as briefly as the OSD allows.
-    pub async fn roll_call(&self) -> Result<Replies> {
+    pub async fn list_watchers(&self) -> Result<Replies> {
         self.notify_within(Message::Progress, Duration::from_secs(1)).await
     }
 

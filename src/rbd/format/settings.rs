@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::ffi::CStr;
+use std::rc::Rc;
 
 use super::codec::{Decode, Encoder};
-use super::policy::Policy;
+use super::op_options::OpOptions;
 use super::{Catalog, Header};
-use crate::rados::{Cluster, Pool};
+use crate::rados::{Cluster, IoCtx};
 use crate::support::error::{Context, Kind, Result, bail};
 
 const PREFIX: &str = "conf_";
@@ -14,7 +15,7 @@ const KEYS_PER_CALL: u64 = 64;
 
 /// The options, as of the time when they were read.
 pub struct Settings {
-    cluster: &'static Cluster,
+    cluster: &'static dyn Cluster,
     overrides: BTreeMap<String, String>,
 }
 
@@ -26,18 +27,18 @@ impl SettingsSource {
     pub async fn read(&self) -> Result<Settings> {
         let Self(catalog, header) = self;
         let settings = catalog.settings(Some(header)).await?;
-        header.policy.set(Policy::of(&settings, header.cluster())?);
+        header.op_options.set(OpOptions::of(&settings, header.cluster())?);
         Ok(settings)
     }
 }
 
 impl Settings {
-    pub(super) fn new(cluster: &'static Cluster) -> Self {
+    pub(super) fn new(cluster: &'static dyn Cluster) -> Self {
         Self { cluster, overrides: BTreeMap::new() }
     }
 
     /// Lays the options in an object's metadata over those so far.
-    pub(super) async fn read(&mut self, pool: &Pool, object: &CStr) -> Result<()> {
+    pub(super) async fn read(&mut self, pool: &Rc<dyn IoCtx>, object: &CStr) -> Result<()> {
         let mut after = PREFIX.to_owned();
         while after.starts_with(PREFIX) {
             let call = Encoder::new().bytes(&after).u64(KEYS_PER_CALL).rbd(c"metadata_list");

@@ -1,0 +1,257 @@
+//! [`IoCtx`]: reads, writes and class methods on the objects of one pool.
+
+use std::ffi::CStr;
+use std::ops::Range;
+use std::ptr;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use ceph::rados::*;
+use futures_util::future::LocalBoxFuture;
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use super::client::Librados;
+use super::completion::{Output, submit};
+use super::stalls::InFlight;
+use super::{c_string, lockers, rados_set_pool_full_try, watch, write_op};
+use crate::rados::{Call, Cluster, IoCtx, Locker, ReadPolicy, SnapContext, View, Watch, WatchEvent, WriteOp};
+use crate::support::error::{Context, Kind, Result};
+
+/// librados sends the operation although the pool is full, and the OSD refuses it if it needs space.
+const FULL_TRY: i32 = 64;
+/// The OSD queues the read as it does a write. Others may pass a write that waits for a scrub or a recovery.
+const ORDER_READS_WRITES: i32 = 4;
+const BALANCE_READS: i32 = 1;
+const LOCALIZE_READS: i32 = 2;
+
+/// An I/O context: a pool, a namespace and a view. It never changes, since librados reads those without a lock.
+#[derive(Clone)]
+pub struct PoolHandle(Arc<IoContext>);
+
+struct IoContext {
+    handle: rados_ioctx_t,
+    cluster: &'static Librados,
+    id: i64,
+}
+
+// SAFETY: completions and blocking threads hold contexts. One that is not modified may be used from any thread.
+unsafe impl Send for IoContext {}
+// SAFETY: as above.
+unsafe impl Sync for IoContext {}
+
+impl Drop for IoContext {
+    fn drop(&mut self) {
+        // SAFETY: the handle is live, and every operation holds a reference until it completes.
+        unsafe { rados_ioctx_destroy(self.handle) }
+    }
+}
+
+impl PoolHandle {
+    /// A context on the pool with this id.
+    pub fn open(cluster: &'static Librados, id: i64, namespace: &str, view: View) -> Result<Self> {
+        let namespace = c_string(namespace)?;
+        let mut handle = ptr::null_mut();
+        // SAFETY: the cluster is connected, and `handle` is a place for the result.
+        cluster.check(unsafe { rados_ioctx_create2(cluster.handle, id, &mut handle) })?;
+        let pool = Self(Arc::new(IoContext { handle, cluster, id }));
+        // SAFETY: nobody else has the new context yet. librados copies the namespace and the ids, and changes neither.
+        unsafe {
+            rados_ioctx_set_namespace(handle, namespace.as_ptr());
+            match view {
+                View::Plain => {}
+                View::EvenIfFull => rados_set_pool_full_try(handle),
+                View::Snapshot(id) => rados_ioctx_snap_set_read(handle, id),
+                View::Preserving(SnapContext { sequence, ids }) => {
+                    let (first, count) = (ids.as_ptr().cast_mut(), ids.len() as i32);
+                    cluster.check(rados_ioctx_selfmanaged_snap_set_write_ctx(handle, *sequence, first, count))?;
+                }
+            }
+        }
+        Ok(pool)
+    }
+
+    /// The cluster that it belongs to.
+    pub fn client(&self) -> &'static Librados {
+        self.0.cluster
+    }
+
+    pub(super) fn handle(&self) -> rados_ioctx_t {
+        self.0.handle
+    }
+
+    fn enter(&self, object: &CStr) -> InFlight<'static> {
+        self.client().stalls.enter(self.0.id, object)
+    }
+
+    /// Runs a call on `object` that blocks.
+    pub(super) async fn blocking<T: Send + 'static>(
+        &self,
+        object: &CStr,
+        call: impl FnOnce(&Self, &CStr) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (pool, name, _in_flight) = (self.clone(), object.to_owned(), self.enter(object));
+        self.client().blocking(move || call(&pool, &name)).await
+    }
+
+    fn submit_write(&self, object: &CStr, ops: &[WriteOp], flags: i32) -> impl Future<Output = Result<()>> + use<> {
+        // SAFETY: each step's data is copied as it is added, the operation is released only after it was submitted,
+        // and no step has a result to write.
+        let submitted = unsafe {
+            submit(self, (), |_, completion| {
+                let op = rados_create_write_op();
+                ops.iter().for_each(|step| write_op::add(op, step));
+                let code =
+                    rados_aio_write_op_operate(op, self.handle(), completion, object.as_ptr(), ptr::null_mut(), flags);
+                rados_release_write_op(op);
+                code
+            })
+        };
+        let in_flight = self.enter(object);
+        async {
+            let _in_flight = in_flight;
+            submitted.outcome().await?.0
+        }
+    }
+
+    /// Runs a read operation.
+    ///
+    /// # Safety
+    /// `build` adds its steps, whose results must point nowhere but into the cells.
+    async unsafe fn query<C: Send + 'static>(
+        &self,
+        object: &CStr,
+        flags: i32,
+        cells: C,
+        build: impl FnOnce(rados_read_op_t, *mut C),
+    ) -> Result<C> {
+        // SAFETY: the operation is released only after it was submitted, and the name outlives the call.
+        let submitted = unsafe {
+            submit(self, cells, |cells, completion| {
+                let op = rados_create_read_op();
+                build(op, cells);
+                let code = rados_aio_read_op_operate(op, self.handle(), completion, object.as_ptr(), flags);
+                rados_release_read_op(op);
+                code
+            })
+        };
+        let _in_flight = self.enter(object);
+        let (result, cells) = submitted.outcome().await?;
+        result.map(|()| cells)
+    }
+}
+
+#[async_trait(?Send)]
+impl IoCtx for PoolHandle {
+    fn cluster(&self) -> &'static dyn Cluster {
+        self.client()
+    }
+
+    fn write(&self, object: &CStr, ops: &[WriteOp]) -> LocalBoxFuture<'static, Result<()>> {
+        Box::pin(self.submit_write(object, ops, 0))
+    }
+
+    async fn write_even_if_full(&self, object: &CStr, ops: &[WriteOp<'_>]) -> Result<()> {
+        match self.submit_write(object, ops, FULL_TRY).await.unless(Kind::NoSpace)? {
+            Some(()) => Ok(()),
+            None => self.write(object, ops).await,
+        }
+    }
+
+    async fn read(&self, object: &CStr, range: Range<u64>, from: ReadPolicy) -> Result<Bytes> {
+        let flags = match from {
+            ReadPolicy::Primary => 0,
+            ReadPolicy::Balance => BALANCE_READS,
+            ReadPolicy::Localize => LOCALIZE_READS,
+        };
+        let length = (range.end - range.start) as usize;
+        // To librados, no bytes means all of them.
+        if length == 0 {
+            return Ok(Bytes::new());
+        }
+        // SAFETY: the buffer has room for `length` bytes, and it and the count are cells.
+        let read = unsafe {
+            self.query(object, flags, (Vec::<u8>::with_capacity(length), 0), |op, cells| {
+                let (buffer, count) = ((*cells).0.as_mut_ptr().cast(), &raw mut (*cells).1);
+                rados_read_op_read(op, range.start, length, buffer, count, ptr::null_mut());
+            })
+        };
+        let (mut data, count) = read.await?;
+        // SAFETY: this spares clearing the buffer first. librados has filled `count` bytes of it.
+        unsafe { data.set_len(count.min(length)) };
+        data.resize(length, 0);
+        Ok(data.into())
+    }
+
+    async fn try_snapshot(&self) -> Result<()> {
+        let (pool, mut id) = (self.clone(), 0);
+        // SAFETY: the context is live, and `id` is a place for the result.
+        let made = self.client().blocking(move || unsafe {
+            pool.client().check(rados_ioctx_selfmanaged_snap_create(pool.handle(), &mut id))?;
+            pool.client().check(rados_ioctx_selfmanaged_snap_remove(pool.handle(), id))
+        });
+        made.await
+    }
+
+    async fn attribute(&self, object: &CStr, name: &'static CStr) -> Result<Option<Vec<u8>>> {
+        let value = self.blocking(object, move |pool, object| {
+            let mut value = vec![0; 4096];
+            // SAFETY: the context is live, and the buffer is passed with its length.
+            let length = unsafe {
+                rados_getxattr(pool.handle(), object.as_ptr(), name.as_ptr(), value.as_mut_ptr().cast(), value.len())
+            };
+            if length == -nix::libc::ENODATA {
+                return Ok(None);
+            }
+            pool.client().check(length)?;
+            value.truncate(length as usize);
+            Ok(Some(value))
+        });
+        value.await
+    }
+
+    async fn modified(&self, object: &CStr) -> Result<i64> {
+        // SAFETY: the time is a cell, and the size is declined.
+        unsafe { self.query(object, 0, 0, |op, time| rados_read_op_stat(op, ptr::null_mut(), time, ptr::null_mut())) }
+            .await
+    }
+
+    async fn probe(&self, object: &CStr) -> Result<()> {
+        // SAFETY: the step has no result to write.
+        unsafe { self.query(object, 0, (), |op, _| rados_read_op_assert_exists(op)) }.await
+    }
+
+    async fn probe_after_writes(&self, object: &CStr) -> Result<()> {
+        // SAFETY: the step has no result to write.
+        unsafe { self.query(object, ORDER_READS_WRITES | FULL_TRY, (), |op, _| rados_read_op_assert_exists(op)) }.await
+    }
+
+    async fn call_all(&self, object: &CStr, calls: &[Call]) -> Result<Vec<Bytes>> {
+        // SAFETY: the names and the inputs are copied, and the outputs are cells.
+        let outputs = unsafe {
+            self.query(object, 0, Vec::from_iter(calls.iter().map(|_| Output::new())), |op, outputs| {
+                for (index, Call { class, method, input }) in calls.iter().enumerate() {
+                    let output = (*outputs).as_mut_ptr().add(index);
+                    let (data, length) = (&raw mut (*output).data, &raw mut (*output).length);
+                    let (class, method, first) = (class.as_ptr(), method.as_ptr(), input.as_ptr().cast());
+                    rados_read_op_exec(op, class, method, first, input.len(), data, length, ptr::null_mut());
+                }
+            })
+        };
+        Ok(outputs.await.context(|| object.to_string_lossy())?.iter().map(Output::to_bytes).collect())
+    }
+
+    async fn locker(&self, object: &CStr, name: &'static CStr) -> Result<Option<Locker>> {
+        self.blocking(object, move |pool, object| lockers::first(pool, object, name)).await
+    }
+
+    fn watch(&self) -> (Rc<dyn Watch>, UnboundedReceiver<WatchEvent>) {
+        watch::create(self.clone())
+    }
+
+    fn notify(&self, object: &CStr, message: &[u8], time: Duration) -> LocalBoxFuture<'static, Result<Bytes>> {
+        Box::pin(watch::notify(self, object, message, time))
+    }
+}

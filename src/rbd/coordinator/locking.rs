@@ -1,0 +1,127 @@
+//! Performs what the lock's state machine asks for.
+
+use tokio::task::spawn_local;
+use tokio::time::Instant;
+
+use super::ImageCoordinator;
+use crate::disk::{ClientId, Event, RecoveryState, Sharing};
+use crate::rbd::format::{Features, HEAD, MapObject};
+use crate::rbd::lease::ends_waiting;
+use crate::rbd::lock::{Demand, LockAction, LockEvent};
+use crate::support::error::{Kind, Result};
+
+impl ImageCoordinator {
+    pub(super) fn demand(&self) -> Demand {
+        Demand {
+            may_own: !self.image.read_only && self.needs_lock() && self.check_writable().is_ok(),
+            is_exclusive: self.session.exclusive.get(),
+            writes_wait: !self.writers.is_empty(),
+            must_keep: self.quiesce.keeps_lock(),
+        }
+    }
+
+    /// Passes on an event from outside. If it calls for an action, the next `drive_lock` is asked for that.
+    pub(super) fn tell_lock(&mut self, event: LockEvent) {
+        self.lock.handle(event, self.demand(), Instant::now());
+    }
+
+    /// Performs actions until the lock is at rest.
+    pub(super) async fn drive_lock(&mut self) -> Result<()> {
+        let mut event = LockEvent::Poll;
+        while let Some(action) = self.lock.handle(event, self.demand(), Instant::now()) {
+            event = match action {
+                LockAction::TryLock if self.session.try_lock().await? => LockEvent::Acquired,
+                LockAction::TryLock => LockEvent::Busy,
+                LockAction::Request => {
+                    self.start_requesting();
+                    break;
+                }
+                LockAction::Prepare => self.after_acquire().await.map(|()| LockEvent::Prepared)?,
+                LockAction::Drain => self.before_release().await.map(|()| LockEvent::Drained)?,
+                LockAction::Unlock => self.unlock().await.map(|()| LockEvent::Unlocked)?,
+            };
+        }
+        // The last owner may have left an image that we must not write to.
+        if self.lock.is_owned() && !self.demand().may_own {
+            return Box::pin(self.drive_lock()).await;
+        }
+        Ok(())
+    }
+
+    /// All that comes between taking the lock and the first write.
+    async fn after_acquire(&mut self) -> Result<()> {
+        self.stop_requesting();
+        self.quiesce.expect_none();
+        // The last owner may have changed anything.
+        (self.header.must_read, self.header.must_load_map) = (true, true);
+        self.refresh().await?;
+        self.load_map().await
+    }
+
+    /// All that comes between the last write and giving up the lock.
+    async fn before_release(&mut self) -> Result<()> {
+        self.cache.send(Event::Drain).await?;
+        self.quiesce.go_on_expecting();
+        Ok(())
+    }
+
+    /// Gives up the lock if it may be ours. Writes are paused, and nothing is dirty or in flight.
+    pub(super) async fn unlock(&mut self) -> Result<()> {
+        if !self.session.may_hold_lock().await {
+            return Ok(());
+        }
+        self.session.is_owner.set(false);
+        self.image.map.take();
+        self.tell_sharing(Sharing::Unlocked).await?;
+        if self.header.metadata.features.has(Features::OBJECT_MAP) {
+            MapObject::new(&self.session.header, HEAD)?.unlock().await?;
+        }
+        self.session.unlock().await
+    }
+
+    fn start_requesting(&mut self) {
+        if self.lock_request.as_ref().is_none_or(|request| request.is_finished()) {
+            self.lock_request = Some(spawn_local(self.session.clone().request_lock()));
+        }
+    }
+
+    pub(super) fn stop_requesting(&mut self) {
+        self.lock_request.take().inspect(|request| request.abort());
+    }
+
+    /// Takes note of how a request for the lock has ended.
+    pub(super) fn note_lock_answer(&mut self, answer: Result<()>) {
+        match &answer {
+            Err(error) if error.kind() == Kind::Fenced => self.session.fence(error),
+            _ if self.lock_request.is_none() => return,
+            Err(error) if error.kind() == Kind::ReadOnly || ends_waiting(error) => {
+                self.status.borrow_mut().refusal = Some(error.clone());
+                self.answer_writers(&answer);
+            }
+            Err(error) => self.session.warnings.warn(format_args!("cannot ask for the lock: {error}")),
+            Ok(()) => {}
+        }
+        self.tell_lock(if answer.is_ok() { LockEvent::RequestEnded } else { LockEvent::RequestFailed });
+    }
+
+    /// Takes the place of the device's earlier workers, and their lock if they have left it.
+    pub(super) async fn take_over(&mut self, recovery: &mut RecoveryState, me: &ClientId) -> Result<()> {
+        let taken_over = self.session.take_over(recovery, me, self.needs_lock()).await;
+        if self.session.is_owner.get() {
+            self.tell_lock(LockEvent::Acquired);
+        }
+        taken_over
+    }
+
+    /// The same for a worker that has handed over in a `restart`, after we had opened the image.
+    pub(super) async fn accept_handover(&mut self) {
+        let Some((mut recovery, waiter)) = self.handover.take() else { return };
+        let accepted = async {
+            let me = self.session.header.client_id()?;
+            (self.header.must_read, self.header.must_load_map) = (true, true);
+            self.take_over(&mut recovery, &me).await?;
+            recovery.replay(&*self.image, &me).await
+        };
+        let _ = waiter.send(accepted.await);
+    }
+}

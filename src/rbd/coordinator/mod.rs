@@ -1,0 +1,204 @@
+//! The task that keeps an open RBD image in step with its header, its lock and its other clients.
+//!
+//! An event only updates the coordinator's picture of what should be. [`ImageCoordinator::reconcile`] then does whatever
+//! is missing, and is run again if it fails. Writes are paused from any failure until a run succeeds. The coordinator
+//! steers the cache with [`Event`]s, and the image reaches it through `handle`. It may use all other folders of `rbd`.
+
+mod events;
+mod handle;
+mod locking;
+mod notify_handler;
+mod quiesce;
+mod refresh;
+mod start;
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
+use tokio::task::{JoinHandle, spawn_local};
+use tokio::time::{Instant, timeout_at};
+use tracing::warn;
+
+pub use start::Access;
+
+use self::events::{CoordinatorEvent, Waiter};
+use self::handle::LockStatus;
+use self::quiesce::Quiesce;
+use self::refresh::HeaderView;
+use super::format::{Features, HEAD, Message, RequestId};
+use super::io::Image;
+use super::jobs;
+use super::lease::ends_waiting;
+use super::lock::{HeaderSession, LockEvent, LockMachine, RETRY_AFTER, SessionEvent};
+use crate::disk::{Event, EventSender, RecoveryState, Sharing};
+use crate::support::error::{Error, Kind, Result};
+
+pub struct ImageCoordinator {
+    image: Rc<Image>,
+    session: Rc<HeaderSession>,
+    cache: EventSender,
+    /// For the tasks that it starts.
+    sender: UnboundedSender<CoordinatorEvent>,
+    status: Rc<RefCell<LockStatus>>,
+
+    header: HeaderView,
+    lock: LockMachine,
+    quiesce: Quiesce,
+    /// What the cache was last told.
+    sharing: Sharing,
+    /// We want to know whether we are alone: the image has no lock, or the client that borrowed it may have died.
+    is_polling_watchers: Rc<Cell<bool>>,
+    has_other_watchers: bool,
+
+    /// The writes that are waiting to be allowed.
+    writers: Vec<Waiter>,
+    /// The task that asks the owner for the lock.
+    lock_request: Option<JoinHandle<()>>,
+    /// The last worker has handed over, and left us its lock.
+    handover: Option<(Box<RecoveryState>, Waiter)>,
+    /// The sizes that we have promised other clients to grow the image to.
+    resizes: VecDeque<(u64, RequestId)>,
+}
+
+/// Where the coordinator's events arrive.
+struct Inbox {
+    events: UnboundedReceiver<CoordinatorEvent>,
+    session: UnboundedReceiver<SessionEvent>,
+}
+
+impl Inbox {
+    async fn next(&mut self) -> CoordinatorEvent {
+        tokio::select! {
+            biased;
+            Some(event) = self.session.recv() => CoordinatorEvent::Session(event),
+            Some(event) = self.events.recv() => event,
+        }
+    }
+
+    fn next_ready(&mut self) -> Option<CoordinatorEvent> {
+        self.session.try_recv().map(CoordinatorEvent::Session).or_else(|_| self.events.try_recv()).ok()
+    }
+}
+
+impl ImageCoordinator {
+    async fn run(mut self, mut inbox: Inbox) {
+        loop {
+            let reconciled = self.reconcile().await;
+            self.publish_status(reconciled.as_ref().err());
+            let wake = match reconciled {
+                Ok(()) => self.lock.deadline(self.demand()),
+                Err(error) => self.fail(error).await,
+            };
+            let mut next = match wake.into_iter().chain(self.quiesce.deadline()).min() {
+                Some(time) => timeout_at(time, inbox.next()).await.ok(),
+                None => Some(inbox.next().await),
+            };
+            while let Some(event) = next {
+                if let Some(waiter) = self.note(event) {
+                    let fence = self.session.lease.fence_error();
+                    let closed = self.close().await;
+                    return drop(waiter.send(fence.map_or(closed, Err)));
+                }
+                next = inbox.next_ready();
+            }
+        }
+    }
+
+    async fn reconcile(&mut self) -> Result<()> {
+        self.accept_handover().await;
+        self.session.lease.fence_error().map_or(Ok(()), Err)?;
+        self.quiesce_for_snapshots().await?;
+        self.refresh().await?;
+        self.run_jobs().await?;
+        self.drive_lock().await?;
+        self.load_map().await?;
+        self.is_polling_watchers.set(!self.image.read_only && (!self.needs_lock() || self.lock.waits_for_job()));
+        let sharing = match () {
+            () if self.lock.is_owned() || self.session.snapshot != HEAD => Sharing::Exclusive,
+            () if self.needs_lock() => Sharing::Unlocked,
+            () if self.has_other_watchers => Sharing::Watched,
+            () => Sharing::Unwatched,
+        };
+        self.tell_sharing(sharing).await?;
+
+        if let Err(refusal) = self.check_writable() {
+            self.cache.send(Event::Pause).await?;
+            self.answer_writers(&Err(refusal));
+        } else if !self.quiesce.stops_writes() && (self.lock.is_owned() || !self.needs_lock()) {
+            self.cache.send(Event::Resume).await?;
+            self.answer_writers(&Ok(()));
+        }
+        Ok(())
+    }
+
+    /// Does the jobs that we have promised. Each is reported once the device has followed it.
+    async fn run_jobs(&mut self) -> Result<()> {
+        while let Some(&(size, request)) = self.resizes.front() {
+            self.load_map().await?;
+            self.header.must_read = true;
+            let answer = jobs::grow(&self.session, &self.image, &self.header.metadata, size).await?;
+            self.refresh().await?;
+            self.resizes.pop_front();
+            let (header, followed) = (self.session.header.clone(), self.header.resize_followed.clone());
+            spawn_local(async move {
+                followed.await;
+                for message in [Message::HeaderUpdate, Message::Complete(request, answer)] {
+                    if let Err(error) = header.notify(message).await {
+                        warn!("{error}");
+                    }
+                }
+            });
+        }
+        Ok(())
+    }
+
+    /// Pauses writes or ends all I/O, answers whoever would wait in vain, and says when to try again.
+    async fn fail(&mut self, error: Error) -> Option<Instant> {
+        let event = if error.kind() == Kind::Fenced {
+            self.tell_lock(LockEvent::Fenced);
+            self.session.is_owner.set(false);
+            self.session.fence(&error);
+            self.stop_requesting();
+            self.is_polling_watchers.set(false);
+            Event::Fenced(error.clone())
+        } else {
+            self.session.warnings.warn(format_args!("writes are paused: {error}"));
+            Event::Pause
+        };
+        let _ = self.cache.send(event).await;
+        if ends_waiting(&error) {
+            self.answer_writers(&Err(error));
+        }
+        self.refuse_snapshots();
+        self.answer_updates();
+        self.session.lease.fence_error().is_none().then(|| Instant::now() + RETRY_AFTER)
+    }
+
+    fn answer_writers(&mut self, answer: &Result<()>) {
+        self.writers.drain(..).for_each(|writer| drop(writer.send(answer.clone())));
+    }
+
+    fn check_writable(&self) -> Result<()> {
+        self.header.metadata.check_supported(false).and(self.image.check_readable())
+    }
+
+    fn needs_lock(&self) -> bool {
+        self.header.metadata.features.has(Features::EXCLUSIVE_LOCK)
+    }
+
+    async fn tell_sharing(&mut self, sharing: Sharing) -> Result<()> {
+        if std::mem::replace(&mut self.sharing, sharing) == sharing {
+            return Ok(());
+        }
+        self.cache.send(Event::Sharing(sharing)).await
+    }
+
+    async fn close(&mut self) -> Result<()> {
+        self.is_polling_watchers.set(false);
+        self.stop_requesting();
+        let unlocked = self.unlock().await;
+        unlocked.and(self.session.unwatch().await)
+    }
+}

@@ -1,0 +1,244 @@
+//! An image's data objects in RADOS.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::ops::Range;
+use std::rc::Rc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use super::codec::{Encoder, object_name};
+use super::{HEAD, Header, ImmutableMetadata};
+use crate::disk::{Change, IfAbsent, Objects};
+use crate::disk::{Extent, total_bytes};
+use crate::rados::{Call, Cluster, Compression, IoCtx, ReadPolicy, SnapContext, ThrottleClass, View, WriteOp};
+use crate::support::concurrent::finish_all;
+use crate::support::error::{Context, Kind, Result};
+
+/// The unit in which an erasure-coded pool with `allow_ec_optimizations` assembles a write.
+const OSD_PAGE_BYTES: u64 = 4096;
+
+/// The data of the head or of one snapshot.
+pub struct DataObjects {
+    header: Header,
+    immutable: ImmutableMetadata,
+    /// Replaced whenever the image's snapshots change.
+    view: RefCell<(SnapContext, Rc<dyn IoCtx>)>,
+    /// Preserves no snapshot, so that what it creates is in all of them.
+    plain: Rc<dyn IoCtx>,
+    is_head: bool,
+    /// Objects with changes that have timed out and may yet land, and when the last did.
+    timed_out: RefCell<BTreeMap<u64, Instant>>,
+}
+
+impl DataObjects {
+    /// The objects of `snapshot`, or of the head, whose writes are to preserve `snapshots`.
+    pub fn open(
+        header: &Header,
+        immutable: ImmutableMetadata,
+        snapshot: u64,
+        snapshots: &SnapContext,
+    ) -> Result<Rc<Self>> {
+        let open =
+            |view: View| header.open_pool(immutable.data_pool, view).context(|| "cannot open the image's data pool");
+        let pool = open(if snapshot == HEAD { View::Preserving(snapshots) } else { View::Snapshot(snapshot) })?;
+        let (plain, is_head) = (open(View::Plain)?, snapshot == HEAD);
+        let view = (snapshots.clone(), pool).into();
+        Ok(Rc::new(Self { header: header.clone(), immutable, view, plain, is_head, timed_out: RefCell::default() }))
+    }
+
+    /// Makes the head's writes from now on preserve `snapshots`, unless newer ones are known already.
+    pub fn preserve(&self, snapshots: &SnapContext) -> Result<()> {
+        let mut view = self.view.borrow_mut();
+        if snapshots.sequence >= view.0.sequence && *snapshots != view.0 {
+            *view = (snapshots.clone(), self.header.open_pool(self.immutable.data_pool, View::Preserving(snapshots))?);
+        }
+        Ok(())
+    }
+
+    fn name(&self, object: u64) -> Result<CString> {
+        object_name(format!("{}.{object:01$x}", self.immutable.prefix, self.immutable.digits))
+    }
+
+    fn cluster(&self) -> &'static dyn Cluster {
+        self.plain.cluster()
+    }
+
+    fn pool(&self) -> Rc<dyn IoCtx> {
+        self.view.borrow().1.clone()
+    }
+
+    fn read_policy(&self) -> ReadPolicy {
+        match self.header.op_options.get() {
+            options if self.is_head => options.head_reads,
+            options if self.header.is_parent => options.parent_reads,
+            options => options.snapshot_reads,
+        }
+    }
+
+    /// Applies a change in one operation.
+    async fn operate(&self, object: u64, change: Change, if_absent: IfAbsent) -> Result<bool> {
+        let name = self.name(object)?;
+        let (class, bytes) = match &change {
+            Change::Write(extents) | Change::CopyUp(extents) => (ThrottleClass::Write, total_bytes(extents)),
+            Change::Provision(range) => (ThrottleClass::Write, range.end - range.start),
+            Change::Zero(_) | Change::Truncate(_) | Change::Remove => (ThrottleClass::Free, 0),
+        };
+        let _entered = self.cluster().in_flight_limit().enter(class, bytes).await;
+        let send = async {
+            // A parent's data was always there, so it belongs in the snapshots too. They can do without its zeros.
+            let in_all_snapshots = matches!(&change, Change::CopyUp(extents) if !extents.is_empty());
+            let pool = if in_all_snapshots { self.plain.clone() } else { self.pool() };
+            let ops = ops(&change, if_absent, self.header.op_options.get().compression);
+            if let ThrottleClass::Free = class {
+                return pool.write_even_if_full(&name, &ops).await;
+            }
+            let committed = pool.write(&name, &ops);
+            // librados has made its own copy.
+            drop(ops);
+            drop(change);
+            committed.await
+        };
+        let result = self.header.leased(send).await;
+        if result.as_ref().is_err_and(|error| error.kind() == Kind::TimedOut) {
+            self.timed_out.borrow_mut().insert(object, Instant::now());
+        }
+        let applied = if if_absent == IfAbsent::Create { result.map(Some) } else { result.unless(Kind::NotFound) };
+        Ok(applied.context(|| format!("cannot write {name:?}"))?.is_some())
+    }
+}
+
+/// Deals extents into groups in which no page has a gap between two of them. Given such a page in one operation, an
+/// OSD of Ceph 20.2 with `allow_ec_optimizations` stores zeros in place of the first.
+fn group_without_gaps(mut extents: Vec<Extent>) -> Vec<Vec<Extent>> {
+    extents.sort_by_key(|extent| extent.offset);
+    let mut groups: Vec<Vec<Extent>> = Vec::new();
+    for extent in extents {
+        let may_follow = |last: &Extent| {
+            last.range().end == extent.offset
+                || (last.range().end - 1) / OSD_PAGE_BYTES < extent.offset / OSD_PAGE_BYTES
+        };
+        match groups.iter_mut().find(|group| group.last().is_some_and(may_follow)) {
+            Some(group) => group.push(extent),
+            None => groups.push(vec![extent]),
+        }
+    }
+    groups
+}
+
+/// Creates the object with these extents, and does nothing if it exists.
+fn copy_up(extents: &[Extent]) -> Call {
+    let map = extents.iter().fold(Encoder::new().u32(extents.len() as u32), |map, extent| {
+        map.u64(extent.offset).u64(extent.data.len() as u64)
+    });
+    let data = extents.iter().fold(map.u32(total_bytes(extents) as u32), |data, extent| data.raw(&extent.data));
+    data.rbd(c"sparse_copyup")
+}
+
+fn ops(change: &Change, if_absent: IfAbsent, compression: Compression) -> Vec<WriteOp<'_>> {
+    // A zero past the stored end would change nothing, although the object map now says that the object has changed.
+    // `rbd object-map check` would flag the map as invalid for that. A hint counts as a change.
+    let hint = WriteOp::Hint(compression);
+    let mut ops = match (if_absent, change) {
+        (IfAbsent::Create, Change::Zero(_) | Change::Truncate(_)) => vec![hint],
+        (_, Change::Zero(_) | Change::Truncate(_)) => vec![WriteOp::AssertExists, hint],
+        (IfAbsent::Refuse, _) => vec![WriteOp::AssertExists],
+        _ => Vec::new(),
+    };
+    match change {
+        Change::Write(extents) => ops.extend(extents.iter().map(|extent| WriteOp::Write(extent.offset, &extent.data))),
+        Change::Provision(range) => ops.push(WriteOp::WriteZeros(range.clone())),
+        Change::CopyUp(extents) => ops.push(WriteOp::Call(copy_up(extents))),
+        Change::Zero(range) => ops.push(WriteOp::Zero(range.clone())),
+        Change::Truncate(length) => ops.push(WriteOp::Truncate(*length)),
+        Change::Remove => ops.push(WriteOp::Remove),
+    }
+    if compression != Compression::Unknown {
+        match change {
+            // It applies to what is written after it.
+            Change::Write(_) | Change::Provision(_) => {
+                ops.insert(usize::from(if_absent == IfAbsent::Refuse), WriteOp::Hint(compression))
+            }
+            // It would create the object, and the copy would then do nothing.
+            Change::CopyUp(_) => ops.push(WriteOp::Hint(compression)),
+            Change::Zero(_) | Change::Truncate(_) | Change::Remove => {}
+        }
+    }
+    ops
+}
+
+#[async_trait(?Send)]
+impl Objects for DataObjects {
+    async fn read(&self, object: u64, range: Range<u64>) -> Result<Option<Bytes>> {
+        let name = self.name(object)?;
+        let _entered = self.cluster().in_flight_limit().enter(ThrottleClass::Read, range.end - range.start).await;
+        self.pool()
+            .read(&name, range, self.read_policy())
+            .await
+            .unless(Kind::NotFound)
+            .context(|| format!("cannot read {name:?}"))
+    }
+
+    async fn change(&self, object: u64, change: Change, if_absent: IfAbsent) -> Result<bool> {
+        let Change::Write(extents) = change else { return self.operate(object, change, if_absent).await };
+        let operations =
+            group_without_gaps(extents).into_iter().map(|group| self.operate(object, Change::Write(group), if_absent));
+        Ok(finish_all(operations).await?.into_iter().all(|applied| applied))
+    }
+
+    fn part_bytes(&self) -> Option<u64> {
+        Some(self.cluster().part_bytes())
+    }
+
+    fn has_snapshots(&self) -> bool {
+        !self.view.borrow().0.ids.is_empty()
+    }
+
+    fn stall(&self) -> Option<String> {
+        self.cluster().stall()
+    }
+
+    async fn exists(&self, object: u64) -> Result<bool> {
+        let name = self.name(object)?;
+        let _entered = self.cluster().in_flight_limit().enter(ThrottleClass::Read, 0).await;
+        Ok(self.pool().probe(&name).await.unless(Kind::NotFound).context(|| format!("cannot find {name:?}"))?.is_some())
+    }
+
+    /// RADOS answers a write only once it is durable. But one that has timed out must not land after a snapshot or in
+    /// another writer's turn.
+    async fn sync(&self) -> Result<()> {
+        let timed_out = self.timed_out.borrow().clone();
+        for (object, since) in timed_out {
+            let name = self.name(object)?;
+            self.pool()
+                .probe_after_writes(&name)
+                .await
+                .unless(Kind::NotFound)
+                .context(|| format!("a write to {name:?} may still land"))?;
+            self.timed_out.borrow_mut().retain(|other, latest| (*other, *latest) != (object, since));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_operation_has_a_gap_within_a_page() {
+        let groups = |ranges: &[(u64, usize)]| -> Vec<Vec<u64>> {
+            let extents = ranges.iter().map(|&(offset, length)| Extent { offset, data: vec![1; length].into() });
+            group_without_gaps(extents.collect())
+                .iter()
+                .map(|group| group.iter().map(|extent| extent.offset).collect())
+                .collect()
+        };
+        assert_eq!(groups(&[(32768, 512), (34304, 512)]), [[32768], [34304]]);
+        assert_eq!(groups(&[(0, 512), (512, 3584), (8192, 1), (12288, 4096)]), [[0, 512, 8192, 12288]]);
+        assert_eq!(groups(&[(0, 4097), (4098, 1), (8191, 2), (12288, 1)]), [&[0, 12288][..], &[4098], &[8191]]);
+    }
+}

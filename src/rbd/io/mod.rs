@@ -1,0 +1,159 @@
+//! An image as a [`Disk`]: striping, the object map, parents and copy-up.
+//!
+//! [`Image`] cuts each request at object boundaries and runs the parts on an [`Objects`]. It updates the object map
+//! before it changes an object, and reads a clone's absent objects from the parent. The directory store's images use it
+//! too. This folder may use `format`. It reaches the lock only through the [`Coordinator`] trait.
+
+mod bulk;
+mod coordinator;
+mod copy_up;
+mod layout;
+mod meters;
+mod object_map;
+mod open;
+mod parent;
+mod read;
+mod write;
+
+use std::cell::{Cell, RefCell};
+use std::ops::Range;
+use std::rc::Rc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use tokio::sync::Notify;
+
+pub use coordinator::{Coordinator, Unshared};
+pub use layout::Layout;
+pub use object_map::ObjectMap;
+pub use open::{open_objects, open_unwatched};
+pub use parent::Parent;
+
+use self::copy_up::CopyUps;
+use self::meters::ObjectMeters;
+use crate::disk::{Clear, Disk, Durability, Extent, Geometry, Objects, Run};
+use crate::support::error::{Error, Result, bail};
+
+/// The head or a snapshot of an image, in either store.
+pub struct Image {
+    objects: Rc<dyn Objects>,
+    coordinator: Box<dyn Coordinator>,
+    pub(super) layout: Layout,
+    pub(super) read_only: bool,
+    pub(super) size: Cell<u64>,
+    /// Present while we own the lock of an image that has one, and for a snapshot.
+    pub(super) map: RefCell<Option<Rc<ObjectMap>>>,
+    pub(super) parent: RefCell<Option<Rc<Parent>>>,
+    /// Why the objects cannot be believed for now.
+    pub(super) unreadable: RefCell<Option<Error>>,
+    /// Fires after the header has been read again.
+    pub(super) refreshed: Notify,
+    copy_ups: CopyUps,
+    /// A parent shares its child's.
+    meters: Rc<ObjectMeters>,
+}
+
+impl Image {
+    /// An image with no object map and no parent yet.
+    pub fn new(
+        objects: Rc<dyn Objects>,
+        layout: Layout,
+        size: u64,
+        read_only: bool,
+        coordinator: Box<dyn Coordinator>,
+    ) -> Self {
+        let (map, parent, unreadable, refreshed, meters) = Default::default();
+        let (size, copy_ups) = (size.into(), CopyUps::new(layout));
+        Self { objects, coordinator, layout, read_only, size, map, parent, unreadable, refreshed, copy_ups, meters }
+    }
+
+    /// Gives up the lock and the watch. Nothing may be dirty or in flight. It fails if we turn out to be fenced.
+    pub async fn close(&self) -> Result<()> {
+        self.coordinator.close().await
+    }
+
+    /// What deals with its other clients.
+    pub fn coordinator(&self) -> &dyn Coordinator {
+        &*self.coordinator
+    }
+
+    /// Its data objects. A change to them bypasses the object map.
+    pub fn objects(&self) -> Rc<dyn Objects> {
+        self.objects.clone()
+    }
+
+    /// Where its bytes are in them.
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    /// The parents whose data may show through, nearest first.
+    pub fn ancestors(&self) -> Vec<Rc<dyn Disk>> {
+        let parent = |image: &Self| image.parent.borrow().as_ref().map(|parent| parent.image.clone());
+        std::iter::successors(parent(self), |image| parent(image)).map(|image| image as Rc<dyn Disk>).collect()
+    }
+
+    /// Ends when another client may have changed the header since the last call.
+    pub async fn refreshed(&self) {
+        self.refreshed.notified().await;
+    }
+
+    pub(super) fn map(&self) -> Option<Rc<ObjectMap>> {
+        self.map.borrow().clone()
+    }
+
+    /// What the object map says, if there is one to believe.
+    fn exists(&self, object: u64) -> Option<bool> {
+        self.map.borrow().as_ref().filter(|_| self.has_lease())?.exists(object)
+    }
+
+    pub(super) fn check_readable(&self) -> Result<()> {
+        self.unreadable.borrow().clone().map_or(Ok(()), Err)
+    }
+}
+
+#[async_trait(?Send)]
+impl Disk for Image {
+    fn geometry(&self) -> Geometry {
+        Geometry { size: self.size.get(), read_only: self.read_only, batch_bytes: self.layout.object_bytes() }
+    }
+
+    fn has_lease(&self) -> bool {
+        self.coordinator.has_lease()
+    }
+
+    async fn wait_for_lease(&self) -> Result<()> {
+        if self.read_only {
+            bail!(ReadOnly, "the image is open read-only");
+        }
+        self.coordinator.wait_for_lease().await
+    }
+
+    async fn read(&self, range: Range<u64>) -> Result<Bytes> {
+        self.with_parent(async |parent| self.read_through(&range, parent).await).await
+    }
+
+    async fn write(&self, extents: Vec<Extent>, durability: Durability) -> Result<()> {
+        self.write_extents(extents).await?;
+        self.sync_if(durability).await
+    }
+
+    /// A discard is exact, like a zero: all of the range reads as zeros afterwards.
+    async fn clear(&self, range: Range<u64>, how: Clear, durability: Durability) -> Result<()> {
+        self.clear_objects(self.layout.objects(&range), how).await?;
+        self.sync_if(durability).await
+    }
+
+    async fn flush(&self) -> Result<()> {
+        self.objects.sync().await
+    }
+
+    /// librados cannot tell the holes inside an object, so one that exists counts as data.
+    async fn allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {
+        self.with_parent(async |parent| self.allocation_through(&range, parent).await).await
+    }
+
+    async fn acquire_lock(&self) -> Result<()> {
+        if self.read_only { self.wait_for_lease().await } else { self.coordinator.acquire_lock().await }
+    }
+}

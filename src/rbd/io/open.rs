@@ -1,0 +1,37 @@
+//! From a header to the objects that it describes.
+
+use std::rc::Rc;
+
+use super::meters::ObjectMeters;
+use super::{Image, Layout, ObjectMap, Parent, Unshared};
+use crate::rbd::format::{DataObjects, HEAD, Header, MutableMetadata};
+use crate::support::error::Result;
+
+/// The layout and the objects of the head or of a snapshot.
+pub async fn open_objects(
+    header: &Header,
+    snapshot: u64,
+    metadata: &MutableMetadata,
+) -> Result<(Layout, Rc<DataObjects>)> {
+    let immutable = header.immutable_metadata(metadata.features).await?;
+    let layout = Layout::new(metadata.order, immutable.striping)?;
+    Ok((layout, DataObjects::open(header, immutable, snapshot, &metadata.snapshots)?))
+}
+
+/// Opens an image for reading, with no watch. It does not follow changes, so it suits a snapshot or a short look.
+pub async fn open_unwatched(header: &Header, snapshot: u64) -> Result<Rc<Image>> {
+    open_read_only(header, snapshot, Rc::default()).await
+}
+
+pub(super) async fn open_read_only(header: &Header, snapshot: u64, meters: Rc<ObjectMeters>) -> Result<Rc<Image>> {
+    let metadata = header.mutable_metadata(snapshot).await?;
+    metadata.check_supported(true)?;
+    let (layout, data) = open_objects(header, snapshot, &metadata).await?;
+    let image =
+        Image { meters, ..Image::new(data, layout, metadata.size, true, Box::new(Unshared { is_writer: false })) };
+    if snapshot != HEAD {
+        image.map.replace(ObjectMap::of_snapshot(header, snapshot, &metadata, layout).await?);
+    }
+    image.parent.replace(Parent::follow(&image, header, &metadata).await?);
+    Ok(image.into())
+}

@@ -1,0 +1,64 @@
+//! A clone's parent, which is an image like any other, opened at its snapshot.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+use super::Image;
+use super::open::open_read_only;
+use crate::disk::{Disk, overlap};
+use crate::rbd::format::{Header, MutableMetadata, ParentSpec};
+use crate::support::error::{Context, Result};
+
+/// A clone's view of its parent. A new one replaces it whenever any of this changes.
+pub struct Parent {
+    spec: ParentSpec,
+    pub(super) image: Rc<Image>,
+    /// The parent shows through below this offset.
+    pub(super) overlap: u64,
+}
+
+impl Parent {
+    /// The parent that `metadata` names, with all of its ancestors. The one that `image` has is reused as far as it fits.
+    pub async fn follow(image: &Image, child: &Header, metadata: &MutableMetadata) -> Result<Option<Rc<Self>>> {
+        let Some((spec, overlap)) = metadata.parent.clone().filter(|(_, overlap)| *overlap > 0) else {
+            return Ok(None);
+        };
+        let current = image.parent.borrow().clone();
+        let image = match current.filter(|current| current.spec == spec) {
+            Some(current) if current.overlap == overlap => return Ok(Some(current)),
+            Some(current) => current.image.clone(),
+            None => {
+                // It is found by ids, since it may have been renamed or trashed, and its snapshot deleted.
+                let opened = async { open_read_only(&child.parent(&spec)?, spec.snapshot, image.meters.clone()).await };
+                Box::pin(opened).await.context(|| format!("cannot open its parent {spec}"))?
+            }
+        };
+        Ok(Some(Rc::new(Self { spec, overlap: overlap.min(image.size.get()), image })))
+    }
+
+    /// The part of `range` that shows through.
+    fn visible(&self, range: &Range<u64>) -> Option<Range<u64>> {
+        overlap(range, &(0..self.overlap))
+    }
+
+    /// Exactly the bytes of `range`, with zeros past the overlap.
+    pub async fn read(&self, range: Range<u64>) -> Result<Bytes> {
+        let data = match self.visible(&range) {
+            Some(visible) if visible == range => return self.image.read(range).await,
+            Some(visible) => self.image.read(visible).await?,
+            None => Bytes::new(),
+        };
+        let mut data = Vec::from(data);
+        data.resize((range.end - range.start) as usize, 0);
+        Ok(data.into())
+    }
+
+    /// Whether anything but holes may show through in `range`.
+    pub async fn has_data(&self, range: &Range<u64>) -> Result<bool> {
+        let Some(visible) = self.visible(range) else { return Ok(false) };
+        let runs = self.image.allocation(visible.clone()).await?;
+        Ok(!matches!(runs[..], [run] if run.hole && run.length == visible.end - visible.start))
+    }
+}

@@ -1,0 +1,104 @@
+//! Reads and allocation queries. Where an object is absent, they go on to the parent.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+use super::layout::ObjectExtent;
+use super::{Image, Parent};
+use crate::disk::{Run, concat, relative};
+use crate::support::concurrent::finish_all;
+use crate::support::error::Result;
+
+/// How many stripe units one answer about allocation covers, when the object map can give it and when not.
+const MAPPED_UNITS_MAX: usize = 1 << 14;
+const PROBED_UNITS_MAX: usize = 128;
+
+impl Image {
+    pub(super) async fn read_through(&self, range: &Range<u64>, parent: Option<&Parent>) -> Result<Bytes> {
+        let mut pieces = self.layout.pieces(range);
+        if let (Some(ObjectExtent { object, object_offset, .. }), None) = (pieces.next(), pieces.next()) {
+            return match self.read_object(object, object_offset..object_offset + (range.end - range.start)).await? {
+                Some(data) => Ok(data),
+                None => read_absent(range.clone(), parent).await,
+            };
+        }
+        // Its state is large, and most reads do not need it.
+        Box::pin(self.read_pieces(range, parent)).await
+    }
+
+    async fn read_object(&self, object: u64, part: Range<u64>) -> Result<Option<Bytes>> {
+        if self.exists(object) == Some(false) {
+            return Ok(None);
+        }
+        let running = self.meters.read.start();
+        let result = self.objects.read(object, part).await;
+        running.end(if let Ok(Some(data)) = &result { data.len() as u64 } else { 0 }, result)
+    }
+
+    async fn read_pieces(&self, range: &Range<u64>, parent: Option<&Parent>) -> Result<Bytes> {
+        let reads = self
+            .layout
+            .objects(range)
+            .map(async |(object, part)| Ok((object, (part.start, self.read_object(object, part).await?))));
+        let parts: BTreeMap<u64, (u64, Option<Bytes>)> = finish_all(reads).await?.into_iter().collect();
+        // Each run is the data of an object, or a range for which there is none.
+        let mut runs: Vec<Result<Bytes, Range<u64>>> = Vec::new();
+        for piece in self.layout.pieces(range) {
+            match (&parts[&piece.object], runs.last_mut()) {
+                ((start, Some(data)), _) => {
+                    let data = data.slice((piece.object_offset - start) as usize..);
+                    runs.push(Ok(data.slice(relative(&piece.range, piece.range.start))));
+                }
+                (_, Some(Err(absent))) => absent.end = piece.range.end,
+                _ => runs.push(Err(piece.range)),
+            }
+        }
+        drop(parts);
+        let filled = runs.into_iter().map(async |run| match run {
+            Ok(data) => Ok(data),
+            Err(absent) => read_absent(absent, parent).await,
+        });
+        finish_all(filled).await.map(concat)
+    }
+
+    pub(super) async fn allocation_through(&self, range: &Range<u64>, parent: Option<&Parent>) -> Result<Vec<Run>> {
+        let units = if parent.is_none() && self.exists(0).is_some() { MAPPED_UNITS_MAX } else { PROBED_UNITS_MAX };
+        let described = self.layout.pieces(range).take(units).map(async |piece| {
+            let exists = match self.exists(piece.object) {
+                Some(exists) => exists,
+                None => self.objects.exists(piece.object).await?,
+            };
+            let hole = match parent {
+                Some(parent) if !exists => !parent.has_data(&piece.range).await?,
+                _ => !exists,
+            };
+            Ok(Run { length: piece.range.end - piece.range.start, hole })
+        });
+        let mut runs = Vec::new();
+        finish_all(described).await?.into_iter().for_each(|run| run.append_to(&mut runs));
+        Ok(runs)
+    }
+
+    /// Runs a query again if the parent was detached meanwhile: it may have been deleted, and then reads as zeros.
+    pub(super) async fn with_parent<T>(&self, query: impl AsyncFn(Option<&Parent>) -> Result<T>) -> Result<T> {
+        loop {
+            self.check_readable()?;
+            let parent = self.parent.borrow().clone();
+            let result = query(parent.as_deref()).await;
+            if parent.as_ref().map(Rc::as_ptr) == self.parent.borrow().as_ref().map(Rc::as_ptr) {
+                return result;
+            }
+        }
+    }
+}
+
+/// What a range reads as where it has no object.
+async fn read_absent(range: Range<u64>, parent: Option<&Parent>) -> Result<Bytes> {
+    match parent {
+        Some(parent) => parent.read(range).await,
+        None => Ok(vec![0; (range.end - range.start) as usize].into()),
+    }
+}

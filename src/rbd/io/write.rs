@@ -1,0 +1,84 @@
+//! Writes, zeroes and discards: from a range of the image to a change of each object, and of the object map.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::{Image, bulk};
+use crate::disk::{Change, Clear, Disk, Durability, Extent, IfAbsent, relative};
+use crate::rbd::format::ObjectState;
+use crate::support::concurrent::{finish_all, for_each_bounded};
+use crate::support::error::Result;
+
+/// How many objects one request clears at a time.
+const CLEARS_IN_FLIGHT_MAX: usize = 64;
+
+impl Image {
+    pub(super) async fn write_extents(&self, extents: Vec<Extent>) -> Result<()> {
+        let mut by_object = BTreeMap::<u64, Vec<Extent>>::new();
+        for extent in extents {
+            // A write that a shrink has overtaken must not bring back objects past the end.
+            let range = extent.offset..extent.range().end.min(self.size.get());
+            for piece in self.layout.pieces(&range).filter(|_| !range.is_empty()) {
+                let data = extent.data.slice(relative(&piece.range, extent.offset));
+                by_object.entry(piece.object).or_default().push(Extent { offset: piece.object_offset, data });
+            }
+        }
+        finish_all(by_object.into_iter().map(|(object, extents)| self.change(object, Change::Write(extents)))).await?;
+        Ok(())
+    }
+
+    async fn change(&self, object: u64, change: Change) -> Result<()> {
+        self.wait_for_lease().await?;
+        match change {
+            _ if self.parent_behind(object).is_some() => self.change_over_parent(object, change).await,
+            // Not over a parent, where the first part alone would hide the rest of the parent's data.
+            Change::Write(extents) => {
+                let parts = bulk::cut(extents, self.objects.part_bytes())
+                    .into_iter()
+                    .map(|part| self.apply(object, Change::Write(part), IfAbsent::Create));
+                finish_all(parts).await.map(drop)
+            }
+            Change::Provision(_) => self.apply(object, change, IfAbsent::Create).await.map(drop),
+            _ if self.exists(object) == Some(false) => Ok(()),
+            _ => self.apply(object, change, IfAbsent::Skip).await.map(drop),
+        }
+    }
+
+    /// The map is updated first, so that it never hides a change, whenever we die.
+    pub(super) async fn apply(&self, object: u64, change: Change, if_absent: IfAbsent) -> Result<bool> {
+        let Some(map) = self.map() else { return self.commit(object, change, if_absent).await };
+        let removes = matches!(change, Change::Remove);
+        map.set(object, if removes { ObjectState::Pending } else { ObjectState::Written }).await?;
+        self.wait_for_lease().await?;
+        let applied = self.commit(object, change, if_absent).await?;
+        if removes {
+            map.set(object, ObjectState::Absent).await?;
+        }
+        Ok(applied)
+    }
+
+    async fn clear_object(&self, object: u64, part: Range<u64>, how: Clear) -> Result<()> {
+        // An image that is mostly empty would otherwise keep the event loop to itself.
+        tokio::task::coop::consume_budget().await;
+        let change = match how {
+            Clear::Provision => Change::Provision(part),
+            _ if part.end < self.layout.bytes_below(object, self.size.get()) => Change::Zero(part),
+            _ if part.start > 0 => Change::Truncate(part.start),
+            _ => Change::Remove,
+        };
+        self.change(object, change).await
+    }
+
+    /// Clears a part of each of these objects.
+    pub async fn clear_objects(&self, parts: impl Iterator<Item = (u64, Range<u64>)>, how: Clear) -> Result<()> {
+        for_each_bounded(parts, CLEARS_IN_FLIGHT_MAX, async |(object, part)| self.clear_object(object, part, how).await)
+            .await
+    }
+
+    pub(super) async fn sync_if(&self, durability: Durability) -> Result<()> {
+        match durability {
+            Durability::Now => self.objects.sync().await,
+            Durability::OnFlush => Ok(()),
+        }
+    }
+}

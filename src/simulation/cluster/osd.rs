@@ -1,0 +1,151 @@
+//! Objects, their snapshots, and the operations on them.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use super::rbd_class::StoredHeader;
+use crate::rados::{Call, Locker, WriteOp};
+use crate::support::error::{Result, bail};
+
+/// An object as it is now.
+#[derive(Clone, Default)]
+pub struct Head {
+    pub data: Vec<u8>,
+    pub attributes: BTreeMap<String, Vec<u8>>,
+    /// What the class `rbd` keeps in a header.
+    pub header: Option<StoredHeader>,
+    pub modified: i64,
+}
+
+impl Head {
+    pub fn write(&mut self, offset: u64, data: &[u8]) {
+        let end = offset as usize + data.len();
+        self.data.resize(self.data.len().max(end), 0);
+        self.data[offset as usize..end].copy_from_slice(data);
+    }
+}
+
+#[derive(Default)]
+struct StoredObject {
+    head: Option<Head>,
+    /// The newest snapshot that a writer has known of.
+    sequence: u64,
+    /// The data of the snapshots up to each of these, oldest first.
+    clones: Vec<(u64, Option<Vec<u8>>)>,
+}
+
+/// A [`WriteOp`] on its way, with its own copy of the data.
+pub enum OwnedOp {
+    AssertExists,
+    CreateNew,
+    Write(u64, Vec<u8>),
+    Zero(Range<u64>),
+    Truncate(u64),
+    Remove,
+    SetAttribute(String, Option<Vec<u8>>),
+    Call(Call),
+}
+
+impl From<&WriteOp<'_>> for OwnedOp {
+    fn from(op: &WriteOp) -> Self {
+        match op {
+            WriteOp::AssertExists => Self::AssertExists,
+            WriteOp::CreateNew => Self::CreateNew,
+            WriteOp::Hint(_) => Self::Write(0, Vec::new()),
+            WriteOp::Write(offset, data) => Self::Write(*offset, data.to_vec()),
+            WriteOp::WriteZeros(range) => Self::Write(range.start, vec![0; (range.end - range.start) as usize]),
+            WriteOp::Zero(range) => Self::Zero(range.clone()),
+            WriteOp::Truncate(length) => Self::Truncate(*length),
+            WriteOp::Remove => Self::Remove,
+            WriteOp::SetAttribute(name, value) => {
+                Self::SetAttribute(name.to_string_lossy().into(), Some(value.to_vec()))
+            }
+            WriteOp::RemoveAttribute(name) => Self::SetAttribute(name.to_string_lossy().into(), None),
+            WriteOp::Call(call) => Self::Call(call.clone()),
+        }
+    }
+}
+
+pub fn existing<T>(object: Option<T>) -> Result<T> {
+    object.map_or_else(|| bail!(NotFound, "no such object"), Ok)
+}
+
+fn call(head: &mut Option<Head>, client: u64, call: &Call) -> Result<Bytes> {
+    let (method, input) = (call.method.to_str().unwrap(), Bytes::from(call.input.clone()));
+    match call.class.to_bytes() {
+        b"lock" => super::lock_class::call(head, client, method, input).map(|()| Bytes::new()),
+        _ => super::rbd_class::call(head, method, input),
+    }
+}
+
+fn apply(head: &mut Option<Head>, client: u64, op: &OwnedOp) -> Result<()> {
+    match op {
+        OwnedOp::AssertExists => drop(existing(head.as_ref())?),
+        OwnedOp::CreateNew if head.is_some() => bail!(Exists, "the object exists"),
+        OwnedOp::CreateNew => *head = Some(Head::default()),
+        OwnedOp::Write(offset, data) => head.get_or_insert_default().write(*offset, data),
+        OwnedOp::Zero(range) => {
+            let data = head.iter_mut().flat_map(|head| &mut head.data);
+            data.take(range.end as usize).skip(range.start as usize).for_each(|byte| *byte = 0);
+        }
+        OwnedOp::Truncate(length) => head.iter_mut().for_each(|head| head.data.resize(*length as usize, 0)),
+        OwnedOp::Remove => drop(existing(head.take())?),
+        OwnedOp::SetAttribute(name, Some(value)) => {
+            head.get_or_insert_default().attributes.insert(name.clone(), value.clone());
+        }
+        OwnedOp::SetAttribute(name, None) => drop(existing(head.as_mut())?.attributes.remove(name)),
+        OwnedOp::Call(method) => drop(call(head, client, method)?),
+    }
+    Ok(())
+}
+
+/// All objects.
+#[derive(Default)]
+pub struct Osd(BTreeMap<String, StoredObject>);
+
+impl Osd {
+    pub fn head(&self, name: &str) -> Option<&Head> {
+        self.0.get(name)?.head.as_ref()
+    }
+
+    pub fn head_mut(&mut self, name: &str) -> Option<&mut Head> {
+        self.0.get_mut(name)?.head.as_mut()
+    }
+
+    /// The object's data, now or in a snapshot.
+    pub fn data(&self, name: &str, snapshot: Option<u64>) -> Option<&[u8]> {
+        let object = self.0.get(name)?;
+        match object.clones.iter().find(|(last, _)| snapshot.is_some_and(|id| id <= *last)) {
+            Some((_, data)) => data.as_deref(),
+            None => Some(&object.head.as_ref()?.data),
+        }
+    }
+
+    /// Applies all of `ops` or none. The old data is kept for the snapshots up to `sequence`.
+    pub fn write(&mut self, name: &str, client: u64, sequence: u64, ops: &[OwnedOp]) -> Result<()> {
+        let mut head = self.head(name).cloned();
+        ops.iter().try_for_each(|op| apply(&mut head, client, op))?;
+        let object = self.0.entry(name.into()).or_default();
+        let old = std::mem::replace(&mut object.head, head);
+        if sequence > object.sequence {
+            object.clones.push((sequence, old.map(|old| old.data)));
+            object.sequence = sequence;
+        }
+        if object.head.is_none() && object.clones.iter().all(|(_, data)| data.is_none()) {
+            self.0.remove(name);
+        }
+        Ok(())
+    }
+
+    /// Calls methods that only read.
+    pub fn query(&self, name: &str, client: u64, calls: &[Call]) -> Result<Vec<Bytes>> {
+        let mut head = Some(existing(self.head(name))?.clone());
+        calls.iter().map(|method| call(&mut head, client, method)).collect()
+    }
+
+    pub fn locker(&self, object: &str, name: &str) -> Option<Locker> {
+        super::lock_class::locker(self.head(object)?, name)
+    }
+}

@@ -1,0 +1,249 @@
+//! The device under test, whose workers are killed and take over from each other.
+
+use std::cell::{Cell, RefCell};
+use std::fs::File;
+use std::io::{Seek, Write};
+use std::os::unix::fs::FileExt;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use tokio::sync::Notify;
+use tokio::task::LocalSet;
+use tokio::time::sleep;
+
+use super::application::{self, read_all};
+use super::cluster::connect;
+use super::world::World;
+use crate::disk::{ClientId, RecoveryLog, RecoveryState, TakeoverCause};
+use crate::layers::cache::{DirtyFileReader, Mode, SlotIndex, Slots};
+use crate::rados::Options;
+use crate::rbd::{self, Access};
+use crate::stack::{Config, Stack};
+use crate::store::Store;
+use crate::support::error::{Kind, Result};
+use crate::support::limits::WATCH_TIMEOUT;
+
+const WORKERS: usize = 5;
+
+/// What the state folder would hold: the workers, their dirty pages, and which has the lock.
+#[derive(Clone, Default)]
+struct StateFolder(Rc<RefCell<(Vec<ClientId>, Option<File>)>>, Rc<Cell<Option<u64>>>);
+
+impl RecoveryLog for StateFolder {
+    fn add(&self, worker: &ClientId) -> Result<()> {
+        self.0.borrow_mut().0.push(worker.clone());
+        Ok(())
+    }
+
+    fn discard_unreplayed(&self) -> Result<()> {
+        self.0.borrow_mut().1 = None;
+        self.1.set(None);
+        World::current().history.borrow_mut().excuse_unflushed();
+        World::current().count("forced takeovers");
+        Ok(())
+    }
+
+    fn complete(&self, worker: &ClientId) -> Result<()> {
+        self.0.replace((vec![worker.clone()], None));
+        Ok(())
+    }
+}
+
+fn memory_file() -> File {
+    memfd_create("simulated", MFdFlags::MFD_CLOEXEC).unwrap().into()
+}
+
+impl StateFolder {
+    fn recovery(&self) -> RecoveryState {
+        let (predecessors, file) = &*self.0.borrow();
+        let reader = file.as_ref().map(|file| DirtyFileReader::open(file.try_clone().unwrap()).unwrap());
+        let writes = reader.filter(|reader| reader.bytes() > 0).map(|reader| Box::new(reader.into_writes()) as _);
+        RecoveryState {
+            predecessors: predecessors.clone(),
+            writes,
+            lock_owner: self.1.get(),
+            cause: TakeoverCause::Attach,
+            is_sole_user: false,
+            may_discard_writes: false,
+            log: Box::new(self.clone()),
+        }
+    }
+
+    /// Keeps the dirty pages as they are now, although their worker runs on until it next waits.
+    fn keep_dirty_pages(&self) {
+        if let Some(file) = &mut self.0.borrow_mut().1 {
+            let mut data = vec![0; file.metadata().unwrap().len() as usize];
+            file.read_exact_at(&mut data, 0).unwrap();
+            *file = memory_file();
+            file.write_all(&data).and_then(|()| file.rewind()).unwrap();
+        }
+    }
+}
+
+/// An index before whose n-th store the worker is killed.
+struct FatalIndex {
+    index: Box<dyn SlotIndex>,
+    stores_left: u64,
+    kill: Rc<dyn Fn()>,
+}
+
+impl SlotIndex for FatalIndex {
+    fn load(&self, start: usize) -> u64 {
+        self.index.load(start)
+    }
+
+    fn store(&mut self, start: usize, value: u64) {
+        if self.stores_left == 1 {
+            World::current().count("kills between stores");
+            (self.kill)();
+        }
+        self.stores_left = self.stores_left.saturating_sub(1);
+        self.index.store(start, value);
+    }
+}
+
+/// Opens the image and its cache as the product does, on a simulated client.
+pub async fn open_stack(
+    world: &World,
+    client: u64,
+    cache_mode: Mode,
+    access: Access,
+    slots: impl FnOnce(u64) -> Result<Slots>,
+) -> Result<Stack> {
+    let (store, spec, cache_bytes) =
+        (Store::Ceph(Options::default()), "rbd/disk".parse()?, Some(world.choose(&[96 << 10, 256 << 10])));
+    let config = Config { store, spec, read_only: false, exclusive: false, cache_mode, cache_bytes };
+    let opened = rbd::open(connect(client), &config.spec, access).await?;
+    Stack::over(opened, &config, false, |tuning| slots(tuning.bytes)).await
+}
+
+pub async fn run(world: &Rc<World>) {
+    let mode =
+        world.choose(&[Mode::Auto, Mode::Auto, Mode::Writeback, Mode::Writeback, Mode::Writethrough, Mode::None]);
+    let mut folder = StateFolder::default();
+    for round in 0.. {
+        while world.is_mapped_elsewhere.get() {
+            sleep(Duration::from_secs(1)).await;
+        }
+        world.calm.set(round >= WORKERS);
+        let (client, had_writes) = (world.next_id(), folder.recovery().writes.is_some());
+        let ended = run_worker(world, client, mode, &folder).await;
+        let clients = folder.0.borrow().0.clone();
+        let is_ours = |id: &u64| clients.iter().any(|client| client.instance == *id);
+        let is_lost = match ended {
+            Some(Ok(())) if world.calm.get() => return,
+            Some(Err(error)) if error.kind() == Kind::Fenced => {
+                // Refusing is safe, but must have its reason.
+                let was_evicted =
+                    world.blocklisters.borrow().iter().any(|(id, by)| (is_ours(id) || *id == client) && !is_ours(by));
+                let was_displaced = world.displaced.borrow().iter().any(is_ours);
+                let has_lock = world.image().has_lock();
+                let is_watched = world.watches.borrow().clients().any(|id| id != client && is_ours(&id));
+                assert!(
+                    was_evicted || was_displaced || (had_writes && !has_lock && !is_watched),
+                    "refused for no reason: {error}"
+                );
+                true
+            }
+            _ => !world.calm.get() && world.one_in(8),
+        };
+        if is_lost {
+            world.count("lost devices");
+            world.history.borrow_mut().excuse_unflushed();
+            world.check_store(false);
+            folder = StateFolder::default();
+            // Whoever maps it next waits for the dead watch, and by then all that was on its way has arrived.
+            sleep(WATCH_TIMEOUT).await;
+        } else {
+            sleep(world.pause(&[0, 10, 10, 100, 100, 60_000])).await;
+        }
+    }
+}
+
+/// One worker's life. `None` means that it was killed.
+async fn run_worker(world: &Rc<World>, client: u64, mode: Mode, folder: &StateFolder) -> Option<Result<()>> {
+    let killed = Rc::new(Notify::new());
+    let kill = {
+        let (world, folder, killed) = (world.clone(), folder.clone(), killed.clone());
+        Rc::new(move || {
+            if !world.is_dead(client) {
+                world.kill(client);
+                folder.keep_dirty_pages();
+                killed.notify_one();
+            }
+        })
+    };
+    let mut stores_left = 0;
+    match world.pick(0..5) {
+        _ if world.calm.get() => {}
+        0 | 1 => stores_left = world.pick(1..400),
+        2 | 3 => {
+            let kill = kill.clone();
+            world.after(world.pause(&[300, 1500, 5000]), move |_| kill());
+        }
+        _ => {}
+    }
+    let wrap = |index| Box::new(FatalIndex { index, stores_left, kill: kill.clone() }) as _;
+    let tasks = LocalSet::new();
+    let ended = tokio::select! {
+        biased;
+        () = killed.notified() => None,
+        ended = tasks.run_until(work(world, client, mode, folder, wrap)) => Some(ended).filter(|_| !world.is_dead(client)),
+    };
+    kill();
+    ended
+}
+
+async fn work(
+    world: &World,
+    client: u64,
+    mode: Mode,
+    folder: &StateFolder,
+    wrap: impl FnOnce(Box<dyn SlotIndex>) -> Box<dyn SlotIndex>,
+) -> Result<()> {
+    let (recovery, file) = (folder.recovery(), memory_file());
+    let had_writes = recovery.writes.is_some();
+    let recorded = folder.1.clone();
+    let record = move |holder| {
+        recorded.update(|last| if World::current().is_dead(client) { last } else { holder });
+        Ok(())
+    };
+    let recovery = Some(RecoveryState { may_discard_writes: world.one_in(4), ..recovery });
+    let access = Access { recovery, lock_record: Some(Box::new(record)), ..Access::default() };
+    let slots = |bytes| Slots::with_index(file.try_clone()?, bytes, wrap);
+    let stack = open_stack(world, client, mode, access, slots).await;
+    let stack = stack.inspect_err(|error| {
+        world.count(if error.kind() == Kind::Fenced { "refused takeovers" } else { "failed starts" })
+    })?;
+    if had_writes {
+        world.count("recovered pages");
+    }
+    // As a mapping does, it keeps no pages that were never answered.
+    folder.0.borrow_mut().1 = Some(file).filter(|_| matches!(mode, Mode::Auto | Mode::Writeback));
+    world.history.borrow_mut().close_unanswered();
+    world.worker.set(Some(client));
+
+    let cache = stack.cache.clone();
+    let served = async {
+        let _ = read_all(world, client, &cache).await;
+        join_all((0..world.pick(1..6)).map(|_| application::run(world, client, &cache))).await;
+        let _ = read_all(world, client, &cache).await;
+        stack.close().await
+    };
+    let ended = tokio::select! {
+        biased;
+        fence = cache.fenced() => Err(fence),
+        ended = served => ended,
+    };
+    ended?;
+    if let Some(fence) = futures_util::FutureExt::now_or_never(cache.fenced()) {
+        return Err(fence);
+    }
+    if !world.is_dead(client) {
+        folder.0.take();
+        world.check_store(true);
+    }
+    Ok(())
+}

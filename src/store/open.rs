@@ -1,0 +1,66 @@
+//! Opens an image in either store.
+
+use std::path::Path;
+use std::rc::Rc;
+
+use super::Store;
+use crate::directory::ImageFolder;
+use crate::disk::{ClientId, EventSender, Identity};
+use crate::rados::Librados;
+use crate::rbd::format::{HEAD, check_size};
+use crate::rbd::{self, Access, Image, Layout, Opened, Unshared};
+use crate::support::error::{Context, Result, bail};
+use crate::support::spec::Spec;
+
+/// Opens `spec`, whose pool is filled in.
+pub async fn open(store: &Store, spec: &Spec, mut access: Access) -> Result<Opened> {
+    let opened = async {
+        access.read_only |= spec.is_snapshot();
+        if access.read_only && access.exclusive {
+            bail!(Invalid, "--exclusive is for writers, and this is read-only");
+        }
+        if access.read_only && access.recovery.as_ref().is_some_and(|recovery| recovery.writes.is_some()) {
+            bail!(Invalid, "the device has writes to recover, and this is read-only");
+        }
+        match store {
+            Store::Directory(root) => in_directory(root, spec, access).await,
+            Store::Ceph(options) => rbd::open(Librados::connect(options).await?, spec, access).await,
+        }
+    };
+    opened.await.context(|| format!("cannot open {spec}"))
+}
+
+async fn in_directory(root: &Path, spec: &Spec, access: Access) -> Result<Opened> {
+    let (folder, read_only) = (ImageFolder::locate(root, spec)?, access.read_only);
+    let (header, files) = folder.open(read_only)?;
+    let identity = directory_identity(root, spec, &header.id)?;
+    check_size(header.size).and(access.lookup.check(&identity, spec))?;
+    let image = Image::new(
+        Rc::new(files),
+        Layout::new(header.order, None)?,
+        header.size,
+        read_only,
+        Box::new(Unshared { is_writer: !read_only }),
+    );
+    let client = ClientId { instance: uuid::Uuid::new_v4().as_u64_pair().1, address: String::new() };
+    let mut recovery = access.recovery;
+    if let Some(recovery) = recovery.as_mut().filter(|recovery| !recovery.predecessors.is_empty() && !read_only) {
+        if folder.last_writer().map_or(recovery.writes.is_some(), |writer| !recovery.includes(writer)) {
+            recovery.discard_unreplayed("another process has had the image open for writing since the last server")?;
+        }
+        recovery.log.add(&client).and_then(|()| folder.sync_all())?;
+    }
+    if !read_only {
+        folder.record_writer(client.instance)?;
+    }
+    if let Some(recovery) = &mut recovery {
+        recovery.replay(&image, &client).await?;
+    }
+    Ok(Opened { image: image.into(), identity, client, events: EventSender::alone(), settings: None })
+}
+
+pub(super) fn directory_identity(root: &Path, spec: &Spec, id: &str) -> Result<Identity> {
+    // A copy of an image's folder has the same id.
+    let cluster = root.canonicalize()?.display().to_string();
+    Ok(Identity { cluster, pool: 0, namespace: String::new(), image: format!("{spec}/{id}"), snapshot: HEAD })
+}
