@@ -102,14 +102,19 @@ def test_an_image_is_reused_only_by_the_claim_that_it_was_made_for(objects, prov
     anonymous = image_of(provision(objects, *flags))
     assert image_of(provision(objects, *flags)) == anonymous
     uid = str(uuid.uuid4())
-    # An image that has no record of its claim is known by the uid in its name.
+    # Release b501713 recorded no claim, so this image may be that of another claim with the same uid.
     nbd(*store, "create", image := f"kubernetes-dynamic-pvc-{uid}", "--size", "9537M")
     for each in anonymous, image:
         with Server(each, *store) as server:
             server.connect().pwrite(b"x" * 512, 5000 * MIB)
     assert "it holds data" in provision(objects, *flags, status=1)
     objects[2]["metadata"]["uid"] = uid
-    assert image_of(provision(objects, *flags)) == image_of(provision(objects, *flags)) == image
+    refusal = provision(objects, *flags, status=1)
+    assert "it holds data, and nothing records which claim" in refusal
+    objects[2]["spec"]["volumeName"] = re.search("`volumeName: (.*)`", refusal)[1]
+    assert image_of(volume := provision(objects, *flags)) == image
+    del objects[2]["spec"]["volumeName"]
+    assert provision(objects, *flags) == volume
     objects[2]["metadata"]["name"] = "copy"
     assert f"it belongs to the claim 1e3/{name}/{uid}" in provision(objects, *flags, status=1)
     assert image in nbd(*store, "ls")

@@ -166,14 +166,19 @@ impl<'a> Plan<'a> {
         if let Some(owner) = owner.as_ref().filter(|owner| Some(*owner) != ours.as_ref()) {
             bail!(Exists, "it belongs to the claim {owner}; give each claim its own metadata.uid");
         }
-        if ours.is_none()
+        // An image's name proves nothing: a claim that was copied has the same uid.
+        if !is_new
+            && owner.is_none()
             && !self.names_volume
             && let Some(sign) = image.sign_of_use().await?
         {
+            let (doubt, uid) = match ours {
+                Some(_) => ("nothing records which claim it was made for", "give the claim another uid"),
+                None => ("the claim has no metadata.uid to tell it from an earlier one of that name", "give it a uid"),
+            };
             bail!(
                 Exists,
-                "it {sign}, and the claim has no metadata.uid to tell it from an earlier one of that name; \
-                 give it a uid for a new image, or `volumeName: pvc-{id}` for this one and its data"
+                "it {sign}, and {doubt}; {uid} for a new image, or `volumeName: pvc-{id}` for this one and its data"
             );
         }
         let (found, size) = (image.size().await?, self.mebibytes * MIB);
