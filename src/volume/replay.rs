@@ -25,6 +25,10 @@ const REMOVAL_TIME_MAX: Duration = Duration::from_secs(5);
 
 /// Whether the kernel refuses the file system because it would have to write. mount(8) does not tell that from other faults.
 pub fn is_needed(device: &Path, kind: &str, place: &Path) -> Result<bool> {
+    // Another mount namespace still has a snapshot mounted, and that keeps the device itself busy.
+    if find(device).is_some() {
+        return Ok(true);
+    }
     let options = (kind == "xfs").then_some("nouuid");
     match nix::mount::mount(Some(device), place, Some(kind), MsFlags::MS_RDONLY, options) {
         Ok(()) => Ok(nix::mount::umount(place).map(|()| false)?),

@@ -169,7 +169,7 @@ make_snapshots() {
 has_no_replay_devices() { [[ -z $(losetup) && $(ls /dev/mapper) == control && ! -e /dev/dm-0 ]]; }
 
 test_a_snapshot_of_xfs_is_replayed_in_memory() {
-  local image=xfs$BOOT device
+  local image=xfs$BOOT device pod
   export CEPH_ARGS="--id legacy"
   make_snapshots "$image" mkfs.xfs -qK
   device=$(nbd mount "$image@quiesced" mnt --driver nbd)
@@ -177,7 +177,17 @@ test_a_snapshot_of_xfs_is_replayed_in_memory() {
   if touch mnt/file; then false; fi
   nbd umount mnt
   grep first other/quiesced
-  nbd umount other
+  # Another pod has started meanwhile, and has a copy of the mount.
+  mkfifo leave
+  unshare --mount sh -c 'touch started; read -r _ <leave' &
+  pod=$!
+  wait_for test -e started
+  nbd umount other 2>&1 | grep "stays mapped"
+  [[ $(nbd mount "$image@quiesced" mnt) == "$device" ]]
+  grep first mnt/quiesced
+  echo >leave
+  wait "$pod"
+  nbd umount mnt
   nbd mount "$image@crashed" mnt --driver krbd
   grep second mnt/synced
   nbd umount mnt
