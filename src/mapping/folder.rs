@@ -161,6 +161,11 @@ impl Folder {
             if command == "worker" && Path::new(folder).file_name() == self.0.file_name())
     }
 
+    /// Whether a process has this folder open, as the holder has for its lock.
+    pub fn is_open_in(&self, pid: u32) -> bool {
+        process::open_files(pid).any(|(_, file)| file.file_name() == self.0.file_name())
+    }
+
     pub fn has_worker(&self) -> bool {
         is_locked(&self.0.join(WORKER_FILE))
     }

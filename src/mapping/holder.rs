@@ -15,7 +15,7 @@ use super::folder::{Folder, Record, Subject};
 use super::orders::{Command, Ready, Role};
 use super::request::{MapRequest, Place};
 use super::supervisor::Supervisor;
-use super::task::Task;
+use super::task::{Task, shorten_timer};
 use super::{HOLDER_VARIABLE, link, socket, systemd};
 use crate::nbd::kernel::{BLOCK_BYTES, Choice, Connection, DISCARD_LIMIT_MAX, Device, Interface, Setup, process};
 use crate::nbd::protocol::Export;
@@ -81,6 +81,9 @@ fn start(crew: &mut Crew, folder: &Folder, worker: &mut Worker, record: &Record)
 /// Changes what can be changed only once a new device is being served.
 fn configure(request: &MapRequest, record: &Record) -> Result<()> {
     let (device, Subject { read_only, key_fingerprint, .. }) = (record.device, &record.subject);
+    if request.timeouts.io.is_zero() {
+        shorten_timer(device, TASK_TIME_MAX);
+    }
     if *read_only == Some(true) {
         return Ok(());
     }

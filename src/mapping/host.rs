@@ -55,6 +55,8 @@ pub struct Mapping {
     pub device: Device,
     /// `None` for a device that some other kind of server has.
     pub subject: Option<Subject>,
+    /// The device's `pid` in sysfs, which tells this mapping from a later one.
+    pub(super) pid: u32,
     pub(super) owner: Owner,
 }
 
@@ -67,8 +69,12 @@ pub(super) enum Owner {
 }
 
 impl Mapping {
+    /// Whether the device is still this mapping's.
     pub(super) fn is_connected(&self) -> bool {
-        !matches!(&self.owner, Owner::Ours(_, record) if !record.is_connected())
+        match &self.owner {
+            Owner::Ours(_, record) => record.is_connected(),
+            _ => self.device.pid() == Some(self.pid),
+        }
     }
 
     /// The process that stands for its server, if there is one.
@@ -92,8 +98,11 @@ impl Mapping {
     /// Those of its processes that have the device's socket, as our pid namespace numbers them.
     pub(super) fn processes(&self) -> Vec<u32> {
         match &self.owner {
-            Owner::Ours(folder, _) => {
-                process::all().unwrap_or_default().into_iter().filter(|pid| folder.is_worker(*pid)).collect()
+            Owner::Ours(folder, record) => {
+                // In another pid namespace the holder's numbers are somebody else's.
+                let is_holder = |pid| [record.holder_pid, record.pid].contains(&pid) && folder.is_open_in(pid);
+                let all = process::all().unwrap_or_default();
+                all.into_iter().filter(|pid| folder.is_worker(*pid) || is_holder(*pid)).collect()
             }
             Owner::Process(pid) => vec![*pid],
             Owner::Unknown => Vec::new(),
@@ -139,6 +148,7 @@ impl Host {
     pub fn mappings(&self) -> Result<Vec<Mapping>> {
         let ours = self.state.mappings()?.into_iter().map(|(folder, record)| Mapping {
             device: record.device,
+            pid: record.pid,
             subject: Some(record.subject.clone()),
             owner: Owner::Ours(folder, record.into()),
         });
@@ -155,9 +165,9 @@ impl Host {
                 let subject = labelled.filter(|subject| subject.spec == spec);
                 let named = Subject { spec, store: None, identity: None, key_fingerprint: None, read_only: None };
                 let subject = subject.or(Some(named));
-                mappings.push(Mapping { device, subject, owner: Owner::Process(pid) });
+                mappings.push(Mapping { device, subject, pid: first, owner: Owner::Process(pid) });
             } else if !mappings.iter().any(is_ours) {
-                mappings.push(Mapping { device, subject: labelled, owner: Owner::Unknown });
+                mappings.push(Mapping { device, subject: labelled, pid: first, owner: Owner::Unknown });
             }
         }
         mappings.sort_by_key(|mapping| mapping.device);

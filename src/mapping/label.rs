@@ -37,4 +37,10 @@ impl Label {
         let label = serde_json::to_vec(&Self { subject, needs, clients, pid: device.pid(), cookie: device.cookie() })?;
         xattr::set(device.path(), ATTRIBUTE, &label).context(|| format!("cannot label {device}"))
     }
+
+    /// For a device that has been disconnected. It looks connected until its last close, so the label would still count.
+    pub fn remove(device: Device) {
+        // There may be none.
+        let _ = xattr::remove(device.path(), ATTRIBUTE);
+    }
 }

@@ -1,7 +1,7 @@
 //! Makes the device follow the image's size.
 
 use std::rc::Weak;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::sync::Mutex;
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -9,19 +9,16 @@ use tracing::{info, warn};
 
 use super::folder::Record;
 use super::orders::Order;
-use super::task::Task;
+use super::task::{Task, shorten_timer};
 use crate::disk::Disk;
 use crate::layers::cache::ResizeAck;
-use crate::nbd::kernel::{self, BLOCK_BYTES, Device, RESIZE_TIMEOUT_MIN};
+use crate::nbd::kernel::{self, BLOCK_BYTES};
 use crate::support::error::Result;
 use crate::support::spec::human_size;
 use crate::support::system::off_loop;
 
 /// Dropping the page cache first syncs a mounted file system. The next resize does not wait for all of that.
 const DROP_TIME_MAX: Duration = Duration::from_secs(2);
-
-/// During a resize, requests may take this many times as long as those before it.
-const TIMEOUT_MARGIN: u32 = 4;
 
 /// Held while the kernel is changing the size, which it finishes only if we go on serving.
 static RESIZING: Mutex<()> = Mutex::const_new(());
@@ -62,15 +59,16 @@ async fn resize(
     if !record.is_connected() {
         return Ok(());
     }
-    let timeout = off_loop(move || Ok(drain(device, has_timeout))).await?;
+    // A stall is waited out before the size is read and the lock is taken. This fails where sysfs is read-only.
+    let _ = off_loop(move || Task::DrainQueue.finish(device)).await;
     let resizing = RESIZING.lock().await;
     let Some(size) = size().filter(|_| record.is_connected()) else { return Ok(()) };
-    let task = Task::Resize(kernel::Resize { size, interface, pid, timeout, reattach });
+    let task = Task::Resize(kernel::Resize { size, interface, pid, has_timeout, reattach });
     let resized = off_loop(move || task.finish(device)).await;
     drop(resizing);
     let dropped = off_loop(move || {
         if !has_timeout {
-            device.hasten(Duration::ZERO);
+            shorten_timer(device, DROP_TIME_MAX);
         }
         resized.and_then(|()| Task::DropPageCache.run(device, DROP_TIME_MAX))
     });
@@ -79,20 +77,4 @@ async fn resize(
     }
     info!("resized to {}", human_size(size));
     Ok(())
-}
-
-/// Lets the requests in flight end. For a device without a timeout, it gives one that the next requests can meet with
-/// ease. Where sysfs is read-only it can do neither, and the resize does the waiting.
-fn drain(device: Device, has_timeout: bool) -> Option<Duration> {
-    let mut timeout = RESIZE_TIMEOUT_MIN;
-    loop {
-        let (has_timer, start) = (!has_timeout && device.set_timer(timeout), Instant::now());
-        Task::DrainQueue.finish(device).ok().filter(|()| has_timer)?;
-        // Under a QoS limit, a full queue can take minutes each time.
-        let needed = start.elapsed() * TIMEOUT_MARGIN;
-        if needed <= timeout {
-            return Some(timeout);
-        }
-        timeout = Duration::from_secs(2 * needed.as_secs());
-    }
 }

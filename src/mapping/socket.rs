@@ -4,6 +4,7 @@ use std::os::unix::net::UnixStream;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use super::task::shorten_timer;
 use crate::nbd::kernel::{Device, Timeouts};
 use crate::nbd::server::{has_hung_up, widen_socket};
 use crate::support::error::{Kind, Result, bail};
@@ -32,7 +33,7 @@ pub fn reconnect(device: Device, timeouts: Timeouts) -> Result<UnixStream> {
     loop {
         match offer() {
             Err(error) if error.kind() == Kind::Busy && start.elapsed() < NOTICE_TIME_MAX => sleep(NOTICE_TIME / 10),
-            offered => return offered,
+            offered => return offered.inspect(|_| restore_timer(device, timeouts)),
         }
     }
 }
@@ -43,6 +44,15 @@ pub fn abandon(device: Device, timeouts: Timeouts) {
     sleep(NOTICE_TIME);
     if let Ok((kernels, workers)) = UnixStream::pair() {
         drop(workers);
-        let _ = device.resume(kernels.into(), timeouts);
+        if device.resume(kernels.into(), timeouts).is_ok() {
+            restore_timer(device, timeouts);
+        }
+    }
+}
+
+/// The change may wait for the requests in flight, and those wait for a worker that our caller has yet to start.
+fn restore_timer(device: Device, timeouts: Timeouts) {
+    if timeouts.io.is_zero() {
+        shorten_timer(device, Duration::ZERO);
     }
 }

@@ -52,6 +52,8 @@ impl Supervisor<'_> {
 
         self.request.hook.iter().for_each(|hook| hook.thaw(folder, *device));
         match &ended {
+            // `unmap` still has the device open, and removes the folder.
+            Ok(_) if self.record.is_connected() && folder.is_ending() => {}
             Ok(_) if self.record.is_connected() => {
                 info!("stopped with everything stored; `attach` goes on, `unmap` ends it")
             }

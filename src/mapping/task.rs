@@ -21,6 +21,8 @@ pub(super) enum Task {
     DropPageCache,
     MakeWritable,
     LimitDiscards(u64),
+    /// Only if the device still has this `pid`.
+    ShortenTimer(u32),
 }
 
 impl Task {
@@ -52,6 +54,15 @@ impl Task {
     }
 }
 
+/// Shortens the request timer of a device that has no timeout, and waits for that no longer than `time`.
+pub(super) fn shorten_timer(device: Device, time: Duration) {
+    if let Some(pid) = device.pid().filter(|_| device.can_shorten_timer())
+        && let Err(error) = Task::ShortenTimer(pid).run(device, time)
+    {
+        tracing::warn!("a change of server will take longer: {error}");
+    }
+}
+
 /// The work of the hidden command that runs a task.
 pub fn run_task(device: Device, task: &str) -> Result<()> {
     match serde_json::from_str(task)? {
@@ -61,5 +72,11 @@ pub fn run_task(device: Device, task: &str) -> Result<()> {
         Task::DropPageCache => device.drop_page_cache(),
         Task::MakeWritable => device.make_writable(),
         Task::LimitDiscards(bytes) => device.limit_discards(bytes),
+        Task::ShortenTimer(pid) => {
+            if device.pid() == Some(pid) {
+                device.shorten_timer();
+            }
+            Ok(())
+        }
     }
 }

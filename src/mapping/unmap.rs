@@ -5,12 +5,12 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 use super::deferred::defer;
-use super::disconnect::disconnect;
+use super::disconnect::{DeviceGuard, disconnect};
 use super::folder::Folder;
 use super::host::{Host, Mapping, Owner, Target};
 use super::label::Label;
 use super::link;
-use super::task::Task;
+use super::task::{Task, shorten_timer};
 use crate::nbd::kernel::{self, Device, process};
 use crate::support::error::{Context, Kind, Result, bail};
 use crate::support::spec::human_size;
@@ -51,13 +51,13 @@ pub fn unmap_or_defer(host: &Host, target: &Target, patience: Duration) -> Resul
     let device = mapping.device;
     if mapping.is_connected() && device.is_claimed() {
         let users = device.describe_users(mapping.server());
-        defer(host, device)?;
+        defer(host, &mapping)?;
         return Ok(Some(format!("{device} will be unmapped when its last user has left: {users}")));
     }
     match end(&mapping, false, patience) {
         Ok(unmapped) => Ok(unmapped.warning()),
         Err(error) if error.kind() == Kind::Busy && mapping.server().is_some() => {
-            defer(host, device).and(Err(error.advise("otherwise it is unmapped as soon as that is safe")))
+            defer(host, &mapping).and(Err(error.advise("otherwise it is unmapped as soon as that is safe")))
         }
         Err(error) => Err(error),
     }
@@ -73,10 +73,19 @@ fn check_unclaimed(mapping: &Mapping) -> Result<()> {
 }
 
 fn end(mapping: &Mapping, force: bool, patience: Duration) -> Result<Unmapped> {
+    end_and_then(mapping, force, patience, DeviceGuard::close)
+}
+
+/// Ends a mapping. If it is this call that disconnects the device, `release` decides when its number becomes free.
+pub(super) fn end_and_then(
+    mapping: &Mapping,
+    force: bool,
+    patience: Duration,
+    release: impl FnOnce(DeviceGuard),
+) -> Result<Unmapped> {
     let device = mapping.device;
     let mut drain = Drain::Done;
     if mapping.is_connected() {
-        let pid = device.pid();
         if !force {
             check_unclaimed(mapping)?;
         }
@@ -84,18 +93,18 @@ fn end(mapping: &Mapping, force: bool, patience: Duration) -> Result<Unmapped> {
         if !force {
             drain.check(mapping, patience).context(|| format!("{device} stays mapped"))?;
         }
-        // A drain can take long, and another `unmap` may have freed the device for another image meanwhile.
-        if device.pid() == pid {
+        // Another `unmap` may free the device for another image at any time, except while we have it open.
+        let guard = mapping.is_connected().then(|| DeviceGuard::open(device));
+        if let Some(guard) = guard.filter(|_| mapping.is_connected()) {
             if !force && matches!(drain, Drain::Done) {
                 check_unclaimed(mapping)?;
             }
             let folder = if let Owner::Ours(folder, _) = &mapping.owner { Some(folder) } else { None };
             folder.map(|folder| folder.mark_ending(true)).transpose()?;
-            disconnect(mapping).inspect_err(|_| drop(folder.map(|folder| folder.mark_ending(false))))?;
-        }
-        if device.pid().is_none_or(|now| Some(now) == pid) {
+            disconnect(mapping, &guard).inspect_err(|_| drop(folder.map(|folder| folder.mark_ending(false))))?;
             // A /dev that we cannot change is no reason to fail.
             let _ = link::withdraw(device);
+            release(guard);
         }
     }
     let mut loss = matches!(drain, Drain::Failed | Drain::TimedOut).then(|| "its last flush failed".to_owned());
@@ -151,6 +160,9 @@ pub fn detach(host: &Host, target: &Target, patience: Duration) -> Result<()> {
         }
     };
     let survives = device.prepare_for_new_server()?;
+    if survives {
+        shorten_timer(device, LAST_CHANCE);
+    }
     if !survives && device.is_claimed() {
         bail!(
             Unsupported,

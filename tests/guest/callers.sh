@@ -67,8 +67,10 @@ kubelet_finds() {
   done
 }
 
+is_unknown() { [[ $(bare nbd detach "$1" 2>&1) == *"is not mapped; see"* ]]; }
+
 test_the_kubelet() {
-  local image=rbd/kubelet$BOOT key device pod warning
+  local image=rbd/kubelet$BOOT key device pod warning helper other
   key=$(user_key)
   nbd create "$image" --size 64M --image-feature ''
   [[ ! -e /etc/ceph/ceph.conf ]]
@@ -107,13 +109,22 @@ test_the_kubelet() {
     [[ $warning == *"will be unmapped when its last user has left: process $pod (sh)"* ]]
   done
   [[ $(pgrep -cf unmap-when-idle) == 1 ]]
+  helper=$(pgrep -f unmap-when-idle)
   echo >leave
   wait "$pod"
   # A program that has only opened the device counts too.
   nap 12 3<"$device"
   [[ $(kubelet_finds "$image") == "$device" ]]
-  wait_for test ! -e "/sys/block/${device#/dev/}/pid"
   wait_for rbd_is_unwatched "$image"
+  wait_for is_unknown "$image"
+  # A caller that has found the mapping at its last moment gets an error, and not the next image.
+  other=$(bare rbd-nbd map "$image" --id user -m "$(monitors)" --key="$key")
+  [[ $other != "$device" && $(kubelet_finds "$image") == "$other" ]]
+  if dd if="$device" bs=4K count=1 iflag=direct | grep -qa ''; then false; fi
+  bare rbd-nbd unmap "$image"
+  kill "$helper"
+  wait_for test ! -e "/sys/block/${device#/dev/}/pid"
+  bare rbd-nbd unmap "$(bare rbd-nbd map "$image" --id user -m "$(monitors)" --key="$key" --device "$device")"
   rbd export --no-progress "$image" - >exported
   [[ $(debugfs -R "cat late" exported) == late ]]
   refused "rbd-nbd: cannot open rbd/absent: no such image" bare rbd-nbd map rbd/absent --id user -m "$(monitors)" --key="$key"

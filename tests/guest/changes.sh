@@ -1,6 +1,9 @@
 # shellcheck shell=bash
 # Cases in which the image changes under a mapping. `run` has the helpers.
 
+# shellcheck source=tests/guest/stalling.sh
+source "$GUEST_TESTS/stalling.sh"
+
 is_thawed() {
   fsfreeze --freeze mnt && fsfreeze --unfreeze mnt
 }
@@ -24,6 +27,23 @@ test_a_mounted_ext4_grows_at_once() {
     [[ $(<"/sys/block/${device#/dev/}/size") == 65536 ]]
     nbd unmap "$device"
   done
+}
+
+test_a_resize_that_waits_blocks_no_other_device_and_survives_a_kill() { kill_in_a_stalled_resize; }
+
+test_a_request_that_stalls_after_the_first_drain_gets_no_timeout() {
+  local image device reader
+  map_slow_image 30
+  stall_a_read
+  rbd resize --no-progress "$image" --size 32M
+  wait_for is_frozen
+  stall_again_after_the_drain
+  pgrep --parent "$(worker_pid)" --full Resize
+  is_draining
+  end_stall
+  wait "$reader"
+  wait_for has_blocks "$device" 65536
+  nbd unmap "$image"
 }
 
 # Whether the file system in a snapshot would have its journal replayed.

@@ -149,6 +149,24 @@ test_unmap_does_not_hang_on_a_paused_cluster() {
   trap - EXIT
 }
 
+test_a_slow_unmap_spares_the_next_mapping_of_its_device() {
+  local device slow
+  export NBD_STORE=$PWD/store
+  nbd create disk --size 1M
+  device=$(nbd map disk)
+  # It stops between its look at the device and the disconnect, where it opens this file.
+  mkfifo "$(echo state/mapping-*)/ending"
+  nbd unmap "$device" &
+  slow=$!
+  wait_for grep -q 'wait_for_partner\|fifo_open' "/proc/$slow/wchan"
+  mv state/mapping-*/ending ending
+  nbd unmap "$device"
+  refused "is in use" nbd map disk --device "$device"
+  cat ending
+  wait "$slow"
+  nbd unmap "$(nbd map disk --device "$device")"
+}
+
 test_signals_and_a_dead_holder_lose_nothing() {
   export NBD_STORE=$PWD/store
   nbd create disk --size 64M

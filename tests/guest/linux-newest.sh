@@ -1,10 +1,8 @@
 # shellcheck shell=bash
 # Cases for Debian's newest kernel. `run` has the helpers.
 
-# shellcheck source=tests/guest/writing.sh
-source "$GUEST_TESTS/writing.sh"
-
-has_blocks() { [[ $(<"/sys/block/${1#/dev/}/size") == "$2" ]]; }
+# shellcheck source=tests/guest/stalling.sh
+source "$GUEST_TESTS/stalling.sh"
 
 test_a_file_system_and_random_writes_on_three_replicas() {
   local pool=triple$BOOT device
@@ -101,66 +99,15 @@ test_a_forced_unmap_ends_though_the_socket_is_full() {
   [[ -z $(ls state) ]]
 }
 
-# Maps an image whose reads can be held up.
-map_slow_image() {
-  image=slow$BOOT$RANDOM
-  nbd create "$image" --size 16M --image-feature layering
-  nbd create other --size 1M --store store
-  device=$(nbd map "$image" "$@")
-}
-
-is_reading() { [[ $(<"/sys/block/${device#/dev/}/inflight") =~ ^\ *[1-9] ]]; }
-is_frozen() { grep -qs blk_mq_freeze_queue_wait /proc/[0-9]*/task/*/wchan; }
-
-stall_a_read() {
-  rbd config image set "$image" rbd_qos_read_bps_limit 1024
-  nap 1
-  dd if="$device" of=/dev/null bs=1M count=3 iflag=direct &
-  reader=$!
-  nap 1
-  wait_for is_reading
-}
-
-end_stall() { rbd config image remove "$image" rbd_qos_read_bps_limit; }
-
-map_another_device() {
-  timeout --signal KILL "$1" nbd map other --store store --state-dir elsewhere
-  nbd unmap other --state-dir elsewhere
-}
-
-test_a_resize_that_waits_blocks_no_other_device_and_survives_a_kill() {
-  local image device reader
-  map_slow_image
-  stall_a_read
-  rbd resize --no-progress "$image" --size 32M
-  wait_for is_frozen
-  map_another_device 30
-  kill -KILL "$(worker_pid)"
-  wait_for has_logged 3 "mapped on"
-  end_stall
-  wait "$reader"
-  wait_for has_logged 1 "resized to"
-  has_blocks "$device" 65536
-  [[ $(<"/sys/block/${device#/dev/}/queue/io_timeout") == 2000 ]]
-  nbd unmap "$image"
-}
+test_a_resize_that_waits_blocks_no_other_device_and_survives_a_kill() { kill_in_a_stalled_resize; }
 
 thorough_a_kill_inside_the_drivers_resize_blocks_other_devices_only_for_a_while() {
-  local image device reader helper
-  map_slow_image --reattach-timeout 300
+  local image device
+  map_slow_image 300
   stall_a_read
   rbd resize --no-progress "$image" --size 32M
   wait_for is_frozen
-  # The worker learns that the queue is drained only when another read is stalled. After a slow drain it drains again.
-  while helper=$(pgrep --parent "$(worker_pid)" --full DrainQueue); do
-    kill -STOP "$helper"
-    end_stall
-    wait "$reader"
-    stall_a_read
-    kill -CONT "$helper"
-    wait_for test ! -e "/proc/$helper"
-    wait_for is_frozen
-  done
+  while is_draining; do stall_again_after_the_drain; done
   pgrep --parent "$(worker_pid)" --full Resize
   kill -KILL "$(holder_pid)" "$(worker_pid)"
   map_another_device 240

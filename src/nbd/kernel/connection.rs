@@ -64,7 +64,7 @@ pub struct Connection {
 impl Connection {
     /// Sets up a device. The kernel records the calling thread as its `pid`, so call this from the main one.
     pub fn open(setup: Setup) -> Result<Self> {
-        let (wanted, timeouts) = (setup.device, setup.timeouts);
+        let wanted = setup.device;
         let candidates: Option<Vec<_>> = match wanted {
             Choice::Any => None,
             Choice::BelowNbdsMax => Some((0..nbds_max()?).map(Device).collect()),
@@ -76,7 +76,7 @@ impl Connection {
                     Some(candidates) => connect_first(&netlink, &setup, &candidates),
                     None => netlink.connect(&setup, None),
                 };
-                connected.inspect(|device| device.hasten(timeouts.io)).map(|device| Self { device, ioctl: None })
+                connected.map(|device| Self { device, ioctl: None })
             }
             None => {
                 ioctl::Session::open(setup, candidates).map(|(device, session)| Self { device, ioctl: Some(session) })

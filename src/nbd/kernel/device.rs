@@ -87,7 +87,7 @@ impl Device {
             bail!(Unsupported, "before Linux 6.4, {self} can be attached only from the host's network namespace")
         };
         // Any timeout resets the timer, and the requests that are waiting would start with the long one.
-        let io = Some(timeouts.io).filter(|io| !io.is_zero() || !self.is_hastened());
+        let io = Some(timeouts.io).filter(|io| !io.is_zero() || !self.has_short_timer());
         if netlink
             .resume(self, &socket, io, timeouts.reattach)
             .unless(Kind::Invalid)
@@ -96,19 +96,15 @@ impl Device {
         {
             bail!(Unsupported, "{self} was set up by ioctl or has been disconnected, so it takes no server");
         }
-        if io.is_some() {
-            // Some kernels first wait for the requests in flight, and those wait for our caller's worker.
-            std::thread::spawn(move || self.hasten(timeouts.io));
-        }
         self.cap_dirty_pages();
         Ok(())
     }
 
-    /// Makes sure that requests which its server leaves unread soon reach the next. False if it can have no next.
+    /// Removes its timeout, so that requests which its server leaves unread reach the next. False if it can have no next.
     pub fn prepare_for_new_server(self) -> Result<bool> {
         let Some(netlink) = Netlink::open()? else { return Ok(self.cookie().is_some()) };
         let cleared = netlink.set_timeouts(self, Duration::ZERO, None).unless(Kind::Invalid).context(|| self)?;
-        Ok(cleared.inspect(|()| self.hasten(Duration::ZERO)).is_some())
+        Ok(cleared.is_some())
     }
 
     /// Waits until it can be opened, at this size if one is given, and gives its `pid`.

@@ -18,7 +18,7 @@ pub use connection::{Choice, Connection, Setup};
 pub use device::{Device, is_claimed};
 pub use driver::{load_module, require_driver, require_privilege};
 pub use resize::Resize;
-pub use tuning::{DISCARD_LIMIT_MAX, RESIZE_TIMEOUT_MIN};
+pub use tuning::DISCARD_LIMIT_MAX;
 
 /// Existing partition tables and file systems depend on it.
 pub const BLOCK_BYTES: u64 = 512;

@@ -9,7 +9,7 @@ use std::os::fd::RawFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nix::unistd::{close, setsid};
 use rustix::io::ioctl_fionread;
@@ -35,15 +35,15 @@ pub fn all() -> Result<Vec<u32>> {
     numbers_in("/proc")
 }
 
+/// A process's descriptors, and what each leads to.
+pub fn open_files(pid: u32) -> impl Iterator<Item = (RawFd, PathBuf)> {
+    let numbers = numbers_in(&format!("/proc/{pid}/fd")).unwrap_or_default().into_iter();
+    numbers.filter_map(move |number| Some((number as RawFd, fs::read_link(format!("/proc/{pid}/fd/{number}")).ok()?)))
+}
+
 /// Whether a process that we can see, other than `except`, has this device open.
 pub fn any_has_open(node: &Path, except: Option<u32>) -> Result<bool> {
-    let has_it = |pid: u32| {
-        let descriptors = numbers_in(&format!("/proc/{pid}/fd")).unwrap_or_default();
-        descriptors
-            .iter()
-            .any(|number| fs::read_link(format!("/proc/{pid}/fd/{number}")).is_ok_and(|file| file == node))
-    };
-    Ok(all()?.into_iter().filter(|pid| Some(*pid) != except).any(has_it))
+    Ok(all()?.into_iter().filter(|pid| Some(*pid) != except).any(|pid| open_files(pid).any(|(_, file)| file == node)))
 }
 
 /// Shuts down those Unix sockets of a process in which a page or more of input is waiting. It needs Linux 5.6.
@@ -51,19 +51,21 @@ pub fn shut_down_unread_sockets(pid: u32) -> Result<()> {
     const UNREAD_BYTES_MIN: u64 = 4096;
     let Some(id) = Pid::from_raw(pid as i32) else { bail!(Invalid, "{pid} is no process") };
     let process = pidfd_open(id, PidfdFlags::empty()).map_err(std::io::Error::from)?;
-    for number in numbers_in(&format!("/proc/{pid}/fd"))? {
-        // Closing a copy of any other file could wait for its file system.
-        let is_socket = fs::read_link(format!("/proc/{pid}/fd/{number}"))
-            .is_ok_and(|file| file.as_os_str().as_encoded_bytes().starts_with(b"socket:"));
-        let copy = is_socket.then(|| pidfd_getfd(&process, number as RawFd, PidfdGetfdFlags::empty()));
-        if let Some(Ok(socket)) = copy.map(|copy| copy.map(UnixStream::from))
-            && socket.peer_addr().is_ok()
-            && ioctl_fionread(&socket).is_ok_and(|bytes| bytes >= UNREAD_BYTES_MIN)
-        {
-            socket.shutdown(Shutdown::Both)?;
+    let mut result = Ok(());
+    // Closing a copy of any other file could wait for its file system.
+    for (number, _) in open_files(pid).filter(|(_, file)| file.as_os_str().as_encoded_bytes().starts_with(b"socket:")) {
+        match pidfd_getfd(&process, number, PidfdGetfdFlags::empty()).map(UnixStream::from) {
+            Ok(socket)
+                if socket.peer_addr().is_ok()
+                    && ioctl_fionread(&socket).is_ok_and(|bytes| bytes >= UNREAD_BYTES_MIN) =>
+            {
+                socket.shutdown(Shutdown::Both)?
+            }
+            Ok(_) => {}
+            Err(errno) => result = Err(std::io::Error::from(errno).into()),
         }
     }
-    Ok(())
+    result
 }
 
 fn numbers_in(folder: &str) -> Result<Vec<u32>> {

@@ -6,16 +6,21 @@
 //! get a timeout.
 
 use std::fs;
-use std::time::Duration;
+use std::os::unix::process::parent_id;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
 use super::netlink::Netlink;
+use super::tuning::RESIZE_TIMEOUT_MIN;
 use super::{Device, Interface, ioctl};
 use crate::support::error::{Context, Result, bail};
 
 /// Long enough for a holder to replace a worker that dies just before the resize. During it, none can be replaced.
 const REATTACH_TIME_MAX: Duration = Duration::from_secs(5);
+
+/// During a resize, requests may take this many times as long as those before it.
+const TIMEOUT_MARGIN: u32 = 4;
 
 /// A change of size.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -26,8 +31,8 @@ pub struct Resize {
     pub interface: Interface,
     /// Its `pid`. With another, the device is not ours any more.
     pub pid: u32,
-    /// For a device that has no timeout: the one that its requests have meanwhile. Their timers must be as long already.
-    pub timeout: Option<Duration>,
+    /// Whether its requests have a timeout of the user's.
+    pub has_timeout: bool,
     /// How long it waits for a new server, if that is known.
     pub reattach: Option<Duration>,
 }
@@ -41,9 +46,29 @@ impl Device {
         Ok(fs::write(self.sysfs(LIMIT), value)?)
     }
 
-    /// This waits for requests in flight, so the process that serves them must not call it.
-    pub fn resize(self, Resize { size, interface, pid, timeout, reattach }: Resize) -> Result<()> {
-        let resize = || match (interface, Netlink::open()?, timeout) {
+    /// Lets the requests in flight end. For a device without a timeout, it gives one that the next requests can meet
+    /// with ease, and has set their timers to it. Where sysfs is read-only it can do neither, and the resize waits.
+    fn drain_for_resize(self, has_timeout: bool) -> Option<Duration> {
+        let mut timeout = RESIZE_TIMEOUT_MIN;
+        loop {
+            let (has_timer, start) = (!has_timeout && self.set_timer(timeout), Instant::now());
+            self.drain_queue().ok().filter(|()| has_timer)?;
+            // Under a QoS limit, a full queue can take minutes each time.
+            let needed = start.elapsed() * TIMEOUT_MARGIN;
+            if needed > timeout {
+                timeout = Duration::from_secs(2 * needed.as_secs());
+            } else if self.has_timer(timeout) {
+                return Some(timeout);
+            }
+        }
+    }
+
+    /// This waits for requests in flight, so it is for a child of the process that serves them.
+    pub fn resize(self, Resize { size, interface, pid, has_timeout, reattach }: Resize) -> Result<()> {
+        let server = parent_id();
+        // Nothing slow may come between the drain and the resize, since a request that stalls there has a timeout.
+        let resize = || match (interface, Netlink::open()?, self.drain_for_resize(has_timeout)) {
+            _ if parent_id() != server => bail!(NotFound, "its server has ended, and the next may know a newer size"),
             _ if self.pid() != Some(pid) => bail!(NotFound, "it has been disconnected"),
             (Interface::Netlink, Some(netlink), Some(timeout)) => {
                 netlink.set_timeouts(self, timeout, reattach.map(|time| time.min(REATTACH_TIME_MAX)))?;

@@ -19,28 +19,36 @@ const TIMER: &str = "queue/io_timeout";
 /// How much of the memory that can be dirty, in percent, may wait for one device.
 const DIRTY_PERCENT_MAX: u32 = 40;
 /// The shortest timeout of requests while the driver changes a device's size.
-pub const RESIZE_TIMEOUT_MIN: Duration = Duration::from_secs(60);
+pub(super) const RESIZE_TIMEOUT_MIN: Duration = Duration::from_secs(60);
 /// No limit that we set for discards is larger.
 pub const DISCARD_LIMIT_MAX: u64 = 32 * MIB;
 
 impl Device {
-    /// Sets the timer for the next requests of a device that has no timeout. False if it cannot. With several sockets, or
-    /// on a kernel too old for cookies, the timer may drop a socket all the same. A container's sysfs may be read-only.
-    pub fn set_timer(self, period: Duration) -> bool {
-        self.cookie().is_some()
-            && self.attribute("mq/1/nr_tags").is_none()
-            && fs::write(self.sysfs(TIMER), period.as_millis().to_string()).is_ok()
+    /// Whether a timer that fires is harmless if the device has no timeout. With several sockets, or on a kernel too old
+    /// for cookies, it may drop a socket all the same.
+    fn may_set_timer(self) -> bool {
+        self.cookie().is_some() && self.attribute("mq/1/nr_tags").is_none()
     }
 
-    fn has_timer(self, period: Duration) -> bool {
+    /// Sets the timer for the next requests of a device that has no timeout. False if it cannot, as where sysfs is
+    /// read-only. Linux 6.12 first waits for the requests in flight, and that wait cannot be killed.
+    pub(super) fn set_timer(self, period: Duration) -> bool {
+        self.may_set_timer() && fs::write(self.sysfs(TIMER), period.as_millis().to_string()).is_ok()
+    }
+
+    pub(super) fn has_timer(self, period: Duration) -> bool {
         self.attribute(TIMER) == Some(period.as_millis().to_string())
     }
 
-    /// Shortens the timer if the device has no timeout. Where that fails, a change of server merely takes longer.
-    pub fn hasten(self, timeout: Duration) {
-        if timeout.is_zero() {
-            self.set_timer(SHORT_TIMER);
-        }
+    /// Whether `shorten_timer` has anything to do.
+    pub fn can_shorten_timer(self) -> bool {
+        self.may_set_timer() && !self.has_short_timer()
+    }
+
+    /// For a device that has no timeout. Where this fails, a change of server merely takes longer. It may wait for the
+    /// requests in flight, so a process that has the device's socket must not call it.
+    pub fn shorten_timer(self) {
+        self.set_timer(SHORT_TIMER);
     }
 
     /// Has the kernel cut discards into requests of this size. It waits for the requests in flight.
@@ -67,7 +75,7 @@ impl Device {
         self.attribute("bdi/strict_limit").is_some_and(|flag| flag == "1")
     }
 
-    pub(super) fn is_hastened(self) -> bool {
+    pub(super) fn has_short_timer(self) -> bool {
         self.has_timer(SHORT_TIMER)
     }
 
@@ -77,7 +85,7 @@ impl Device {
             let _ = fs::write(self.sysfs("bdi/max_ratio"), "100")
                 .and_then(|()| fs::write(self.sysfs("bdi/strict_limit"), "0"));
         }
-        if self.is_hastened() || self.has_timer(RESIZE_TIMEOUT_MIN) {
+        if self.has_short_timer() || self.has_timer(RESIZE_TIMEOUT_MIN) {
             let _ = fs::write(self.sysfs(TIMER), USUAL_TIMER.as_millis().to_string());
         }
     }

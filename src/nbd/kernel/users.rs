@@ -87,7 +87,9 @@ impl Device {
             let is_first = namespaces.insert(fs::read_link(format!("/proc/{pid}/ns/mnt")).ok());
             let usage = match is_first.then(|| nodes.mount_point(pid)).flatten() {
                 Some(mount_point) => format!("has it mounted on {mount_point}"),
-                None if Some(pid) != server && nodes.are_open_in(pid) => "has it open".into(),
+                None if Some(pid) != server && pid != std::process::id() && nodes.are_open_in(pid) => {
+                    "has it open".into()
+                }
                 None => continue,
             };
             let command = fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
