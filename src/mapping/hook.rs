@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 use tracing::warn;
 
-use super::folder::Folder;
+use super::state::MappingDir;
 use crate::disk::QuiesceHook;
 use crate::nbd::kernel::Device;
 use crate::support::error::{Context, Kind, Result, bail};
@@ -49,7 +49,7 @@ impl Program {
             // Through a shell, a script without a `#!` line runs too.
             Self::At(path) => shell.args(["-c", r#""$0" "$@""#]).arg(path),
         };
-        // Not a pipe: a hook may leave a process behind that holds a database still until it is thawed.
+        // Not a pipe: a hook may leave a process behind that keeps a database locked until it is thawed.
         let mut errors = fs::File::from(memfd_create("hook", MFdFlags::MFD_CLOEXEC)?);
         shell.arg(device.path()).arg(verb).stdin(input).stdout(Stdio::null()).stderr(errors.try_clone()?);
         let status = shell.status().context(|| "cannot run the quiesce hook")?;
@@ -68,7 +68,7 @@ impl Program {
         Ok(())
     }
 
-    fn freeze(&self, folder: &Folder, device: Device) -> Result<()> {
+    fn freeze(&self, folder: &MappingDir, device: Device) -> Result<()> {
         // The hook holds this lock as its standard input, so whoever thaws after our death can wait for its end.
         let mark = fs::File::create(folder.frozen_mark())?;
         mark.lock()?;
@@ -83,8 +83,8 @@ impl Program {
         result
     }
 
-    /// Thaws if anything may be frozen. If that fails the mark stays, so the next to come by tries again.
-    pub(super) fn thaw(&self, folder: &Folder, device: Device) {
+    /// Thaws if anything may be frozen. If that fails the mark stays, so the next caller tries again.
+    pub(super) fn thaw(&self, folder: &MappingDir, device: Device) {
         let Ok(mark) = fs::File::open(folder.frozen_mark()) else { return };
         wait_until(RUN_TIME_MAX, || mark.try_lock().is_ok());
         for _ in 0..THAW_ATTEMPTS {
@@ -98,18 +98,18 @@ impl Program {
 }
 
 /// Runs a mapping's hook in its worker.
-pub(super) struct Runner {
+pub(super) struct HookRunner {
     program: Program,
-    folder: Folder,
+    folder: MappingDir,
     device: OnceCell<Device>,
     /// Held while the program runs.
     running: Mutex<()>,
-    retired: Cell<bool>,
+    is_shut_down: Cell<bool>,
 }
 
-impl Runner {
-    pub fn new(program: Program, folder: Folder) -> Rc<Self> {
-        Rc::new(Self { program, folder, device: OnceCell::new(), running: Mutex::new(()), retired: false.into() })
+impl HookRunner {
+    pub fn new(program: Program, folder: MappingDir) -> Rc<Self> {
+        Rc::new(Self { program, folder, device: OnceCell::new(), running: Mutex::new(()), is_shut_down: false.into() })
     }
 
     /// Until this is called there is no device, and so nothing to freeze.
@@ -118,12 +118,12 @@ impl Runner {
     }
 
     /// Thaws, and freezes nothing from now on.
-    pub async fn retire(&self) {
-        self.retired.set(true);
+    pub async fn shut_down(&self) {
+        self.is_shut_down.set(true);
         self.thaw().await;
     }
 
-    async fn run(&self, step: fn(&Program, &Folder, Device) -> Result<()>) -> Result<()> {
+    async fn run(&self, step: fn(&Program, &MappingDir, Device) -> Result<()>) -> Result<()> {
         let Some(&device) = self.device.get() else { return Ok(()) };
         let (program, folder, span) = (self.program.clone(), self.folder.clone(), tracing::Span::current());
         off_loop(move || span.in_scope(|| step(&program, &folder, device))).await
@@ -131,10 +131,10 @@ impl Runner {
 }
 
 #[async_trait(?Send)]
-impl QuiesceHook for Runner {
+impl QuiesceHook for HookRunner {
     async fn freeze(&self) -> Result<()> {
         let _running = self.running.lock().await;
-        if self.retired.get() {
+        if self.is_shut_down.get() {
             bail!(Busy, "the mapping is stopping");
         }
         self.run(|program, folder, device| {

@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::folder::{Folder, Record, StateDir, Subject};
-use super::label::Label;
+use super::state::{Label, MappingDir, MappingRecord, StateDir, Subject};
 use crate::nbd::kernel::{Device, process};
 use crate::support::error::{Result, bail};
 use crate::support::spec::Spec;
@@ -57,12 +56,13 @@ pub struct Mapping {
     pub subject: Option<Subject>,
     /// The device's `pid` in sysfs, which tells this mapping from a later one.
     pub(super) pid: u32,
-    pub(super) owner: Owner,
+    pub(super) served_by: ServedBy,
 }
 
-pub(super) enum Owner {
+/// Who serves a mapping.
+pub(super) enum ServedBy {
     /// It is in our state folder.
-    Ours(Folder, Box<Record>),
+    Ours(MappingDir, Box<MappingRecord>),
     /// A live rbd-nbd, or an `nbd` that has another state folder.
     Process(u32),
     Unknown,
@@ -71,54 +71,56 @@ pub(super) enum Owner {
 impl Mapping {
     /// Whether the device is still this mapping's.
     pub(super) fn is_connected(&self) -> bool {
-        match &self.owner {
-            Owner::Ours(_, record) => record.is_connected(),
+        match &self.served_by {
+            ServedBy::Ours(_, record) => record.is_connected(),
             _ => self.device.pid() == Some(self.pid),
         }
     }
 
     /// The process that stands for its server, if there is one.
     pub fn server(&self) -> Option<u32> {
-        match &self.owner {
-            Owner::Ours(folder, record) => (record.is_connected() && folder.has_process()).then_some(record.holder_pid),
-            Owner::Process(pid) => Some(*pid),
-            Owner::Unknown => None,
+        match &self.served_by {
+            ServedBy::Ours(folder, record) => {
+                (record.is_connected() && folder.has_process()).then_some(record.supervisor_pid)
+            }
+            ServedBy::Process(pid) => Some(*pid),
+            ServedBy::Unknown => None,
         }
     }
 
     /// Whether any of its processes is left.
     pub(super) fn has_process(&self) -> bool {
-        match &self.owner {
-            Owner::Ours(folder, _) => folder.has_process(),
-            Owner::Process(pid) => process::is_alive(*pid),
-            Owner::Unknown => false,
+        match &self.served_by {
+            ServedBy::Ours(folder, _) => folder.has_process(),
+            ServedBy::Process(pid) => process::is_alive(*pid),
+            ServedBy::Unknown => false,
         }
     }
 
     /// Those of its processes that have the device's socket, as our pid namespace numbers them.
     pub(super) fn processes(&self) -> Vec<u32> {
-        match &self.owner {
-            Owner::Ours(folder, record) => {
-                // In another pid namespace the holder's numbers are somebody else's.
-                let is_holder = |pid| [record.holder_pid, record.pid].contains(&pid) && folder.is_open_in(pid);
+        match &self.served_by {
+            ServedBy::Ours(folder, record) => {
+                // In another pid namespace the supervisor's numbers are somebody else's.
+                let is_supervisor = |pid| [record.supervisor_pid, record.pid].contains(&pid) && folder.is_open_in(pid);
                 let all = process::all().unwrap_or_default();
-                all.into_iter().filter(|pid| folder.is_worker(*pid) || is_holder(*pid)).collect()
+                all.into_iter().filter(|pid| folder.is_worker(*pid) || is_supervisor(*pid)).collect()
             }
-            Owner::Process(pid) => vec![*pid],
-            Owner::Unknown => Vec::new(),
+            ServedBy::Process(pid) => vec![*pid],
+            ServedBy::Unknown => Vec::new(),
         }
     }
 
     /// The process that does its I/O.
     pub fn worker(&self) -> Result<Pid> {
-        let pid = match &self.owner {
+        let pid = match &self.served_by {
             // The record may be newer by now.
-            Owner::Ours(folder, _) => match folder.record()?.filter(|record| folder.is_worker(record.worker_pid)) {
+            ServedBy::Ours(folder, _) => match folder.record()?.filter(|record| folder.is_worker(record.worker_pid)) {
                 Some(record) => record.worker_pid,
                 None => bail!(NotFound, "the worker of {} is not running, or is in another pid namespace", self.device),
             },
-            Owner::Process(pid) => *pid,
-            Owner::Unknown => bail!(NotFound, "{} has no server", self.device),
+            ServedBy::Process(pid) => *pid,
+            ServedBy::Unknown => bail!(NotFound, "{} has no server", self.device),
         };
         Ok(Pid::from_raw(pid as i32))
     }
@@ -150,7 +152,7 @@ impl Host {
             device: record.device,
             pid: record.pid,
             subject: Some(record.subject.clone()),
-            owner: Owner::Ours(folder, record.into()),
+            served_by: ServedBy::Ours(folder, record.into()),
         });
         let mut mappings: Vec<Mapping> = ours.collect();
         for device in Device::all()? {
@@ -165,9 +167,9 @@ impl Host {
                 let subject = labelled.filter(|subject| subject.spec == spec);
                 let named = Subject { spec, store: None, identity: None, key_fingerprint: None, read_only: None };
                 let subject = subject.or(Some(named));
-                mappings.push(Mapping { device, subject, pid: first, owner: Owner::Process(pid) });
+                mappings.push(Mapping { device, subject, pid: first, served_by: ServedBy::Process(pid) });
             } else if !mappings.iter().any(is_ours) {
-                mappings.push(Mapping { device, subject: labelled, pid: first, owner: Owner::Unknown });
+                mappings.push(Mapping { device, subject: labelled, pid: first, served_by: ServedBy::Unknown });
             }
         }
         mappings.sort_by_key(|mapping| mapping.device);

@@ -1,6 +1,6 @@
 //! A mapping's stable name, `/dev/nbd-rbd/SPEC`.
 //!
-//! We make the links ourselves, so that they need no udev. A link is true while the device's label says so, and each
+//! We make the links ourselves, so that they need no udev. A link is valid while the device's label says so, and each
 //! change here first removes those that are not.
 //!
 //! Another program can give the device to another image when no process of ours is left to remove the link. So a link
@@ -20,8 +20,7 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tracing::warn;
 
-use super::folder::Record;
-use super::label::Label;
+use super::state::{Label, MappingRecord};
 use crate::nbd::kernel::Device;
 use crate::support::error::{Context, Kind, Result, bail};
 use crate::support::system::wait_until;
@@ -63,14 +62,14 @@ fn path_while_open(device: Device, socket: &UnixStream) -> Result<PathBuf> {
     Ok(format!("/proc/{}/../../../..{device}", folder.display()).into())
 }
 
-fn sweep(folder: &Path, leaving: Option<Device>) -> Result<()> {
+fn remove_stale(folder: &Path, leaving: Option<Device>) -> Result<()> {
     for entry in fs::read_dir(folder)? {
         let (is_folder, path) = entry.and_then(|entry| Ok((entry.file_type()?.is_dir(), entry.path())))?;
         if is_folder {
             // It goes only if it is empty.
-            sweep(&path, leaving).map(|()| drop(fs::remove_dir(&path)))?;
+            remove_stale(&path, leaving).map(|()| drop(fs::remove_dir(&path)))?;
         } else if target(&path)
-            .is_some_and(|device| Some(device) == leaving || !path_for(device).is_ok_and(|true_path| true_path == path))
+            .is_some_and(|device| Some(device) == leaving || !path_for(device).is_ok_and(|valid| valid == path))
         {
             fs::remove_file(&path)?;
         }
@@ -78,21 +77,22 @@ fn sweep(folder: &Path, leaving: Option<Device>) -> Result<()> {
     Ok(())
 }
 
-/// Locks the folder, and leaves only true links in it, and none to a device that is `leaving`.
-fn enter(leaving: Option<Device>) -> Result<File> {
+/// Locks the folder, and leaves only valid links in it, and none to a device that is `leaving`.
+fn lock_and_prune(leaving: Option<Device>) -> Result<File> {
     let path = Path::new(LINKS).join(LOCK_FILE);
     let lock = File::options().append(true).create(true).mode(0o600).open(&path)?;
     if !wait_until(LOCK_TIME_MAX, || lock.try_lock().is_ok()) {
         bail!(Busy, "another process keeps {} locked", path.display());
     }
-    sweep(Path::new(LINKS), leaving).map(|()| lock)
+    remove_stale(Path::new(LINKS), leaving).map(|()| lock)
 }
 
-/// Gives a labelled device its link, for as long as `socket` is open. Of two mappings with the same SPEC, the first keeps it.
+/// Gives a labelled device its link, for as long as `socket` is open. Of two mappings with the same SPEC, the first
+/// keeps it.
 pub(super) fn publish(device: Device, socket: &UnixStream) {
     let published = || {
         fs::create_dir_all(LINKS)?;
-        let (_lock, path, draft) = (enter(None)?, path_for(device)?, Path::new(LINKS).join(DRAFT_FILE));
+        let (_lock, path, draft) = (lock_and_prune(None)?, path_for(device)?, Path::new(LINKS).join(DRAFT_FILE));
         let previous = target(&path);
         if let Some(other) = previous.filter(|other| *other != device) {
             bail!(Exists, "{other} has {} already", path.display());
@@ -108,8 +108,8 @@ pub(super) fn publish(device: Device, socket: &UnixStream) {
     published().unwrap_or_else(|error| warn!("{device} gets no link: {error}"));
 }
 
-/// For a worker, which goes on serving if its holder dies. Its standard input is the channel to the holder.
-pub(super) fn publish_after_holder(record: Record, socket: UnixStream) {
+/// For a worker, which goes on serving if its supervisor dies. Its standard input is the channel to the supervisor.
+pub(super) fn publish_after_supervisor(record: MappingRecord, socket: UnixStream) {
     let span = tracing::Span::current();
     thread::spawn(move || {
         wait_for_close(std::io::stdin().as_fd());
@@ -120,32 +120,35 @@ pub(super) fn publish_after_holder(record: Record, socket: UnixStream) {
 }
 
 /// Removes the link of a device that has been disconnected. It looks connected until its last close.
-pub(super) fn withdraw(device: Device) -> Result<()> {
-    enter(Some(device)).unless(Kind::NotFound).map(drop).context(|| format!("cannot remove the link to {device}"))
+pub(super) fn remove(device: Device) -> Result<()> {
+    lock_and_prune(Some(device))
+        .unless(Kind::NotFound)
+        .map(drop)
+        .context(|| format!("cannot remove the link to {device}"))
 }
 
 /// For the moment before a device is connected: a link that was left behind must not lead to its new image.
-pub(super) fn sweep_all() -> Result<()> {
-    enter(None).unless(Kind::NotFound).map(drop).context(|| format!("cannot tidy {LINKS}"))
+pub(super) fn remove_all_stale() -> Result<()> {
+    lock_and_prune(None).unless(Kind::NotFound).map(drop).context(|| format!("cannot tidy {LINKS}"))
 }
 
 /// For a device whose mapping has ended, and that may be another's by now.
-pub(super) fn tidy(device: Device) {
+pub(super) fn refresh(device: Device) {
     // A link that stays goes with the next change.
-    if enter(None).is_ok() && device.pid().is_none() {
+    if lock_and_prune(None).is_ok() && device.pid().is_none() {
         device.announce_change();
     }
 }
 
 /// The device's link, if it has one. udev asks after each change.
 pub fn link_of(device: Device) -> Result<Option<PathBuf>> {
-    let _lock = enter(None).unless(Kind::NotFound)?;
+    let _lock = lock_and_prune(None).unless(Kind::NotFound)?;
     Ok(path_for(device).ok().filter(|path| target(path) == Some(device)))
 }
 
 /// The device that has this link, even if that has no server and the link cannot be followed.
 pub fn device_of(link: &Path) -> Result<Option<Device>> {
-    let _lock = enter(None).unless(Kind::NotFound)?;
+    let _lock = lock_and_prune(None).unless(Kind::NotFound)?;
     Ok(target(link))
 }
 

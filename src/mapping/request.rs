@@ -1,17 +1,17 @@
-//! What `map` and `attach` ask of a holder.
+//! What `map` and `attach` ask of a supervisor.
 
 use std::sync::{Mutex, MutexGuard};
 
 use serde::{Deserialize, Serialize};
 
-use super::folder::StateDir;
 use super::hook::Program;
+use super::state::StateDir;
 use crate::layers::crypt::Encryption;
 use crate::nbd::kernel::{Choice, Device, Timeouts};
 use crate::stack::Config;
 use crate::support::log;
 
-/// What a holder is asked for. It may hold a key, so it has no `Debug`.
+/// What a supervisor is asked for. It may hold a key, so it has no `Debug`.
 #[derive(Serialize, Deserialize)]
 pub struct MapRequest {
     /// The image and its cache.
@@ -59,7 +59,7 @@ impl MapRequest {
     }
 }
 
-/// The device that a holder is to serve.
+/// The device that a supervisor is to serve.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Place {
     /// A free one.

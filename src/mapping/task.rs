@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::nbd::kernel::{Device, Resize};
+use super::spawn::{THIS_BINARY, hidden_command};
+use crate::nbd::kernel::{Device, ResizeParams};
 use crate::support::error::{Context, Result, bail};
 use crate::support::system::wait_until;
 
@@ -17,7 +18,7 @@ pub(super) enum Task {
     /// Empties the kernel's cache, and then the server's.
     Sync,
     DrainQueue,
-    Resize(Resize),
+    Resize(ResizeParams),
     DropPageCache,
     MakeWritable,
     LimitDiscards(u64),
@@ -27,7 +28,7 @@ pub(super) enum Task {
 
 impl Task {
     fn command(self, device: Device) -> Result<Command> {
-        let mut helper = super::helper(super::THIS_BINARY, "device-task");
+        let mut helper = hidden_command(THIS_BINARY, "device-task");
         helper.arg(device.path()).arg(serde_json::to_string(&self)?);
         Ok(helper)
     }

@@ -2,10 +2,9 @@
 
 use super::Flavor;
 use super::manifest::{Field, Manifests};
-use super::secret::Secret;
+use super::secret::SecretManifest;
 use super::source::{monitors, user};
-use crate::store::Features;
-use crate::store::Store;
+use crate::store::{Features, Store};
 use crate::support::error::Result;
 
 pub const PROVISIONER: &str = "kubernetes.io/rbd";
@@ -25,7 +24,7 @@ const PARAMETERS: [&str; 12] = [
 ];
 
 /// What a StorageClass says.
-pub struct Class<'a> {
+pub struct StorageClass<'a> {
     pub name: &'a str,
     pub monitors: Vec<&'a str>,
     pub user: &'a str,
@@ -66,7 +65,7 @@ pub fn one_of<'a>(field: &Field<'a>, choices: &[&'a str]) -> Result<&'a str> {
     }
 }
 
-impl<'a> Class<'a> {
+impl<'a> StorageClass<'a> {
     /// Also gives the way to the cluster as its administrator, and the field with the pool.
     pub fn new(
         manifests: &'a Manifests,
@@ -95,7 +94,7 @@ impl<'a> Class<'a> {
         let admin = user(&parameter("adminId")?)?.unwrap_or("admin");
         let store = base.completed(&monitors, || {
             let namespace = parameter("adminSecretNamespace")?.text()?.unwrap_or("default");
-            let key = Secret::named_by(manifests, &parameter("adminSecretName")?, Some(namespace))?.key()?;
+            let key = SecretManifest::named_by(manifests, &parameter("adminSecretName")?, Some(namespace))?.key()?;
             Ok((admin.into(), ("key", key)))
         })?;
         let (secret, keyring) = (parameter("userSecretName")?, parameter("keyring")?.text()?);

@@ -8,14 +8,12 @@ use std::time::Duration;
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::nbd::kernel::{self};
+use crate::nbd::kernel;
 use crate::rados::Options;
-use crate::store::Identity;
-use crate::store::Store;
+use crate::store::{Identity, Store};
 use crate::support::error::{Context, Kind, Result, bail};
 use crate::support::spec::Spec;
-use crate::support::system::tool;
-use crate::support::system::wait_until;
+use crate::support::system::{tool, wait_until};
 
 const BUS: &str = "/sys/bus/rbd";
 /// How long to wait for whoever has the device open for a moment, such as udev.

@@ -11,11 +11,11 @@ use crate::support::system::{read_input, redact_words};
 
 /// The objects in some files. They may hold keys, so this has no `Debug`.
 pub struct Manifests {
-    objects: Vec<Object>,
+    objects: Vec<ManifestObject>,
     files: Vec<String>,
 }
 
-struct Object {
+struct ManifestObject {
     file: String,
     value: Value,
 }
@@ -23,7 +23,7 @@ struct Object {
 /// A place in an object, which may have nothing in it.
 #[derive(Clone)]
 pub(super) struct Field<'a> {
-    object: &'a Object,
+    object: &'a ManifestObject,
     path: String,
     value: &'a Value,
 }
@@ -56,7 +56,7 @@ impl Manifests {
                 }
             }
             Some(_) if self.objects.iter().any(|known| known.value == value) => {}
-            Some(_) => self.objects.push(Object { file: file.into(), value }),
+            Some(_) => self.objects.push(ManifestObject { file: file.into(), value }),
             None => bail!(Invalid, "{file}: kind: a document has none, so it is no Kubernetes object"),
         }
         Ok(())
@@ -183,7 +183,7 @@ impl<'a> Field<'a> {
 
     /// An error about this field.
     pub fn fail<T>(&self, problem: impl Display) -> Result<T> {
-        let Object { file, value } = self.object;
+        let ManifestObject { file, value } = self.object;
         let (kind, name) = (value["kind"].as_str().unwrap_or_default(), value["metadata"]["name"].as_str());
         bail!(Invalid, "{file}: {kind} {:?}: {}: {problem}", name.unwrap_or_default(), self.path)
     }

@@ -1,62 +1,23 @@
-//! `mount` and `umount`: *Attach*, *MountDevice* and *SetUp*, and their reverse.
+//! `mount`: the stages *Attach*, *MountDevice* and *SetUp*.
 
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use serde::Deserialize;
-
 use super::attach::{Attach, Attachment, backoff, wait_until_unused};
-use super::ledger::{Entry, Ledger};
+use super::mount_record::{MountRecord, RecordFile};
+use super::mount_table::{MountInfo, is_mounted};
+use super::umount::release;
 use super::{Node, Volume, file_system, ownership, replay};
 use crate::mapping::advise;
 use crate::nbd::kernel;
 use crate::stack::event_loop;
 use crate::store::FoundImage;
-use crate::support::error::{Context, Error, Kind, Result, bail};
+use crate::support::error::{Context, Result, bail};
 use crate::support::system::tool;
 
 const WITHOUT_REPLAY: &str = "`-o norecovery` mounts it without the changes in the journal";
-
-/// The topmost mount at a place.
-#[derive(Deserialize)]
-struct Mount {
-    /// The device, or for a snapshot of `replay`'s the one below it.
-    source: PathBuf,
-    fstype: String,
-    options: String,
-}
-
-impl Mount {
-    fn at(place: &Path) -> Result<Option<Self>> {
-        #[derive(Deserialize)]
-        struct Table {
-            filesystems: Vec<Mount>,
-        }
-        let mut findmnt = Command::new("findmnt");
-        findmnt.args(["--json", "--nofsroot", "--output=SOURCE,FSTYPE,OPTIONS", "--mountpoint"]).arg(place);
-        let found = tool::run(&mut findmnt, "", &[0, 1])?;
-        let top =
-            if found.status == 0 { serde_json::from_str::<Table>(&found.output)?.filesystems.pop() } else { None };
-        Ok(top.map(|top| Self { source: replay::origin(&top.source).unwrap_or(top.source), ..top }))
-    }
-
-    fn is_read_only(&self) -> bool {
-        self.options.split(',').any(|option| option == "ro")
-    }
-}
-
-fn is_mounted(attachment: &Attachment, place: &Path) -> Result<bool> {
-    Ok(attachment.is_mapped() && Mount::at(place)?.is_some_and(|mount| mount.source == attachment.path()))
-}
-
-fn unmount(place: &Path) -> Result<()> {
-    match nix::mount::umount(place).context(|| format!("cannot unmount {}", place.display())) {
-        Err(error) if error.kind() == Kind::Busy => bail!(Busy, "{error}; `fuser -vm` shows what is using it"),
-        result => result,
-    }
-}
 
 /// Mounts a volume at `dir`, and gives its device. Doing it again changes nothing.
 pub fn mount(node: &Node, volume: &Volume, dir: &Path, group: Option<u32>, how: &Attach) -> Result<PathBuf> {
@@ -72,20 +33,21 @@ pub fn mount(node: &Node, volume: &Volume, dir: &Path, group: Option<u32>, how: 
     let is_new = !dir.exists();
     let made = fs::create_dir_all(dir).and_then(|()| dir.canonicalize());
     let dir = made.context(|| format!("cannot use {} as a directory", dir.display()))?;
-    let mounted = Ledger::of(&node.host.state, &volume.spec).and_then(|(ledger, entry)| {
-        let flow = Flow { node, volume, ledger, dir: &dir };
-        let (mut entry, is_fresh) = flow.attach(&image, entry, how)?;
+    let mounted = RecordFile::of(&node.host.state, &volume.spec).and_then(|(record_file, entry)| {
+        let job = MountJob { node, volume, record_file, dir: &dir };
+        let (mut entry, is_fresh) = job.attach(&image, entry, how)?;
         let was_there = is_mounted(&entry.attachment, &dir)?;
         entry.dirs.retain(|listed| *listed != dir);
         entry.dirs.push(dir.clone());
         let stages = || {
-            flow.ledger.write(Some(&entry))?;
-            flow.mount_device(&image, &entry.attachment, is_fresh)?;
-            flow.set_up(group)
+            job.record_file.write(Some(&entry))?;
+            job.mount_device(&image, &entry.attachment, is_fresh)?;
+            job.set_up(group)
         };
         let (result, device) = (stages(), entry.attachment.path());
         if result.is_err() && !was_there {
-            release(node, &flow.ledger, entry, &dir, is_fresh).unwrap_or_else(|error| (node.note)(&error.to_string()));
+            release(node, &job.record_file, entry, &dir, is_fresh)
+                .unwrap_or_else(|error| (node.note)(&error.to_string()));
         }
         result.map(|()| device)
     });
@@ -94,21 +56,23 @@ pub fn mount(node: &Node, volume: &Volume, dir: &Path, group: Option<u32>, how: 
         .context(|| format!("cannot mount {}", volume.spec))
 }
 
-struct Flow<'a> {
+/// One run of `mount`, which has the volume's record locked.
+struct MountJob<'a> {
     node: &'a Node<'a>,
     volume: &'a Volume,
-    ledger: Ledger,
+    record_file: RecordFile,
     dir: &'a Path,
 }
 
-impl Flow<'_> {
+impl MountJob<'_> {
     /// *Attach*. Also says whether the mapping is new.
-    fn attach(&self, image: &FoundImage, entry: Option<Entry>, how: &Attach) -> Result<(Entry, bool)> {
+    fn attach(&self, image: &FoundImage, entry: Option<MountRecord>, how: &Attach) -> Result<(MountRecord, bool)> {
         let Self { node, volume: Volume { spec, shared, .. }, .. } = self;
         let entry = entry.filter(|entry| entry.attachment.is_mapped());
-        if let Some(other) = Mount::at(self.dir)? {
-            let is_ours =
-                |entry: &Entry| entry.attachment.path() == other.source && entry.dirs.iter().any(|dir| dir == self.dir);
+        if let Some(other) = MountInfo::at(self.dir)? {
+            let is_ours = |entry: &MountRecord| {
+                entry.attachment.path() == other.source && entry.dirs.iter().any(|dir| dir == self.dir)
+            };
             if !entry.as_ref().is_some_and(is_ours) {
                 bail!(Busy, "{} is mounted at {} already", other.source.display(), self.dir.display());
             }
@@ -120,7 +84,7 @@ impl Flow<'_> {
                     Busy,
                     "another image of that name, on {}, has {}",
                     entry.attachment.path().display(),
-                    self.ledger.global.display()
+                    self.record_file.global.display()
                 );
             }
             return Ok((entry, false));
@@ -131,23 +95,23 @@ impl Flow<'_> {
         // Two devices under one file system would destroy it, so the one that is mounted comes first.
         found.sort_by_key(|found| (kernel::is_claimed(&found.path()), !found.is_read_only()));
         if let Some(attachment) = found.pop() {
-            return Ok((Entry::new(attachment), false));
+            return Ok((MountRecord::new(attachment), false));
         }
         if !shared {
             wait_until_unused(node, spec, image, own, backoff())?;
         }
-        Ok((Entry::new(Attachment::create(node, how)?), true))
+        Ok((MountRecord::new(Attachment::create(node, how)?), true))
     }
 
     /// *MountDevice*.
     fn mount_device(&self, image: &FoundImage, attachment: &Attachment, is_fresh: bool) -> Result<()> {
-        let Self { node, volume, ledger: Ledger { global, .. }, .. } = self;
+        let Self { node, volume, record_file: RecordFile { global, .. }, .. } = self;
         let (device, read_only) = (attachment.path(), volume.is_read_only());
         let check_type = |found: &str| match &volume.fs_type {
             Some(wanted) if wanted != found => bail!(Exists, "it holds {found}, not {wanted}, and is left alone"),
             _ => Ok(()),
         };
-        if let Some(mount) = Mount::at(global)? {
+        if let Some(mount) = MountInfo::at(global)? {
             if mount.source != device {
                 bail!(Busy, "{} is mounted at {}", mount.source.display(), global.display());
             }
@@ -220,8 +184,8 @@ impl Flow<'_> {
 
     /// *SetUp*.
     fn set_up(&self, group: Option<u32>) -> Result<()> {
-        let (global, read_only) = (&self.ledger.global, self.volume.is_read_only());
-        let mounted = Mount::at(self.dir)?;
+        let (global, read_only) = (&self.record_file.global, self.volume.is_read_only());
+        let mounted = MountInfo::at(self.dir)?;
         if mounted.as_ref().is_some_and(|mount| mount.is_read_only() != read_only) {
             let access = if read_only { "writable" } else { "read-only" };
             bail!(Busy, "it is mounted at {} already, but {access}", self.dir.display());
@@ -240,68 +204,4 @@ impl Flow<'_> {
             self.volume.options.iter().map(|option| &**option).chain([extra, "_netdev"]).collect::<Vec<_>>().join(",");
         tool::run(mount.arg(format!("--options={options}")).arg(access).args([source, target]), "", &[0]).map(drop)
     }
-}
-
-/// Unmounts `dir`, and after the last user the device. If `unmap` is set, that is then unmapped.
-fn release(node: &Node, ledger: &Ledger, mut entry: Entry, dir: &Path, unmap: bool) -> Result<()> {
-    let attachment = &entry.attachment;
-    if is_mounted(attachment, dir)? {
-        unmount(dir)?;
-    }
-    entry.dirs.retain(|listed| listed != dir);
-    for other in &entry.dirs {
-        if is_mounted(attachment, other)? {
-            return ledger.write(Some(&entry));
-        }
-    }
-    let mut loss = None;
-    if is_mounted(attachment, &ledger.global)? {
-        // Unmounting reports no failed write.
-        let sync = |root| Ok(nix::unistd::syncfs(root)?);
-        loss = fs::File::open(&ledger.global)
-            .map_err(Into::into)
-            .and_then(sync)
-            .err()
-            .map(|error: Error| error.to_string());
-        unmount(&ledger.global)?;
-    }
-    let _ = fs::remove_dir(&ledger.global);
-    if attachment.is_mapped() {
-        replay::release(&attachment.path());
-    }
-    match unmap && attachment.is_mapped() {
-        true if attachment.is_in_use() => {
-            (node.note)(&format!("{} stays mapped, since another program is using it", attachment.path().display()));
-        }
-        true => loss = attachment.unmap(node)?.or(loss),
-        false => {}
-    }
-    ledger.write(None)?;
-    loss.map_or(Ok(()), |loss| bail!(Io, "{} is unmounted, but its latest writes may be lost: {loss}", dir.display()))
-}
-
-/// Undoes `mount`, or what is left of it. Doing it again changes nothing.
-pub fn umount(node: &Node, dir: &Path) -> Result<()> {
-    kernel::require_privilege()?;
-    let dir = dir.canonicalize().or_else(|_| std::path::absolute(dir))?;
-    let names = Ledger::listing(&node.host.state, &dir)?;
-    for name in &names {
-        if let (ledger, Some(entry)) = Ledger::open(&node.host.state, name)? {
-            release(node, &ledger, entry, &dir, true)?;
-        }
-    }
-    match Mount::at(&dir)? {
-        Some(other) => {
-            bail!(
-                Invalid,
-                "{} was mounted at {} by another program, or with another NBD_STATE_DIR than {}, and stays",
-                other.source.display(),
-                dir.display(),
-                node.host.state.0.display()
-            )
-        }
-        None if names.is_empty() => (node.note)(&format!("nothing is mounted at {}", dir.display())),
-        None => {}
-    }
-    Ok(())
 }

@@ -23,7 +23,8 @@ const CHUNK_SECTORS: u64 = 8;
 /// The kernel removes a snapshot a moment after its last user has left.
 const REMOVAL_TIME_MAX: Duration = Duration::from_secs(5);
 
-/// Whether the kernel refuses the file system because it would have to write. mount(8) does not tell that from other faults.
+/// Whether the kernel refuses the file system because it would have to write. mount(8) does not tell that from other
+/// faults.
 pub fn is_needed(device: &Path, kind: &str, place: &Path) -> Result<bool> {
     // Another mount namespace still has a snapshot mounted, and that keeps the device itself busy.
     if find(device).is_some() {

@@ -7,9 +7,9 @@ use super::manifest::{Field, Manifests};
 use crate::rados::bare_key;
 use crate::support::error::Result;
 
-pub struct Secret<'a>(Field<'a>);
+pub struct SecretManifest<'a>(Field<'a>);
 
-impl<'a> Secret<'a> {
+impl<'a> SecretManifest<'a> {
     /// The one that the field `name` refers to.
     pub fn named_by(manifests: &'a Manifests, name: &Field, namespace: Option<&str>) -> Result<Self> {
         let wanted = name.required()?;

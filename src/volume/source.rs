@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::CSI_DRIVER;
 use super::manifest::{Field, Manifests};
-use super::secret::Secret;
+use super::secret::SecretManifest;
 use crate::store::Store;
 use crate::support::error::{Result, bail};
 use crate::support::spec::Spec;
@@ -69,7 +69,11 @@ impl Volume {
         }
         let claims_namespace = spec.get("claimRef.namespace").text()?;
         let secret = |reference: &Field| {
-            Secret::named_by(manifests, &reference.get("name"), reference.get("namespace").text()?.or(claims_namespace))
+            SecretManifest::named_by(
+                manifests,
+                &reference.get("name"),
+                reference.get("namespace").text()?.or(claims_namespace),
+            )
         };
         let source = if spec.get("csi").is_set() { spec.get("csi") } else { spec.get("rbd") };
         let (store, image) = match () {
@@ -94,7 +98,11 @@ impl Volume {
     }
 }
 
-fn in_tree<'a>(rbd: &Field, base: &Store, secret: impl Fn(&Field) -> Result<Secret<'a>>) -> Result<(Store, Spec)> {
+fn in_tree<'a>(
+    rbd: &Field,
+    base: &Store,
+    secret: impl Fn(&Field) -> Result<SecretManifest<'a>>,
+) -> Result<(Store, Spec)> {
     rbd.allow_only(&["monitors", "pool", "image", "user", "keyring", "secretRef", "fsType", "readOnly"], str::eq)?;
     let store = base.completed(&monitors(&rbd.get("monitors"), rbd.get("monitors").texts()?)?, || {
         let proof = match rbd.get("secretRef") {
@@ -110,7 +118,7 @@ fn csi<'a>(
     manifests: &Manifests,
     csi: &Field,
     base: &Store,
-    secret: impl Fn(&Field) -> Result<Secret<'a>>,
+    secret: impl Fn(&Field) -> Result<SecretManifest<'a>>,
 ) -> Result<(Store, Spec)> {
     if !csi.get("driver").required()?.ends_with(CSI_DRIVER) {
         return csi.get("driver").fail(format!("is not ceph-csi's {CSI_DRIVER}"));

@@ -330,7 +330,7 @@ test_a_link_never_leads_to_a_device_that_another_program_has_taken() {
   wait_for grep -qs '"unplanned": 1' state/*/restarts.json
   [[ $link -ef $device ]]
   worker=$(worker_pid)
-  kill -KILL "$(holder_pid)"
+  kill -KILL "$(supervisor_pid)"
   wait_for links_through "$worker"
   [[ $link -ef $device ]]
   kill -KILL "$worker"
@@ -351,7 +351,7 @@ test_a_link_never_leads_to_a_device_that_another_program_has_taken() {
 }
 
 test_rbd_device_rbdmap_and_the_foreground() {
-  local image=rbd/tool$BOOT device holder
+  local image=rbd/tool$BOOT device supervisor
   nbd create "$image" --size 1M
   read -r device cookie < <(rbd device map -t nbd "$image" -o try-netlink,io-timeout=0 --show-cookie)
   rbd device list -t nbd | grep "tool$BOOT .* $device"
@@ -364,13 +364,13 @@ test_rbd_device_rbdmap_and_the_foreground() {
   rbd-nbd unmap "$image"
 
   rbd-nbd -f map "$image" >device &
-  holder=$!
+  supervisor=$!
   wait_for test -s device
   mv log rotated
-  kill -HUP "$holder" "$(worker_pid)"
-  rbd-nbd list-mapped | grep "^$holder "
+  kill -HUP "$supervisor" "$(worker_pid)"
+  rbd-nbd list-mapped | grep "^$supervisor "
   rbd resize --no-progress "$image" --size 2M
   wait_for grep -q "resized to 2 MiB" log
   rbd-nbd unmap "$(<device)"
-  wait "$holder"
+  wait "$supervisor"
 }

@@ -74,10 +74,10 @@ test_luks2_survives_kills_and_restart_and_is_read_by_dm_crypt() {
   cp passphrase doomed
   device=$(nbd map luks2 --cookie c --encryption-passphrase-file doomed)
   rm doomed
-  [[ $(remembers luks2 "$(holder_pid)") == yes ]]
+  [[ $(remembers luks2 "$(supervisor_pid)") == yes ]]
   # It travels between them in base64.
   for text in "correct horse" "$(printf %s "${PASSPHRASE:36:12}" | base64)"; do
-    [[ $(remembers "$text" "$(holder_pid)" "$(worker_pid)") == no ]]
+    [[ $(remembers "$text" "$(supervisor_pid)" "$(worker_pid)") == no ]]
   done
   blkdiscard -z "$device"
   start_writer "$device"

@@ -167,7 +167,7 @@ test_a_slow_unmap_spares_the_next_mapping_of_its_device() {
   nbd unmap "$(nbd map disk --device "$device")"
 }
 
-test_signals_and_a_dead_holder_lose_nothing() {
+test_signals_and_a_dead_supervisor_lose_nothing() {
   export NBD_STORE=$PWD/store
   nbd create disk --size 64M
   for signal in TERM KILL; do
@@ -239,7 +239,7 @@ test_stats_follows_a_mapping_through_its_workers() {
   nbd create disk --size 4M
   device=$(nbd map disk --cookie c)
   dd if=/dev/urandom of="$device" bs=4K count=7 oflag=direct
-  kill -HUP "$(holder_pid)" "$(worker_pid)"
+  kill -HUP "$(supervisor_pid)" "$(worker_pid)"
   nbd stats --format prometheus | grep -F "nbd_request_bytes_total{image=\"rbd/disk\",device=\"$device\",command=\"write\"} 28672"
   nbd restart disk
   kill -KILL "$(worker_pid)"

@@ -109,7 +109,7 @@ thorough_a_kill_inside_the_drivers_resize_blocks_other_devices_only_for_a_while(
   wait_for is_frozen
   while is_draining; do stall_again_after_the_drain; done
   pgrep --parent "$(worker_pid)" --full Resize
-  kill -KILL "$(holder_pid)" "$(worker_pid)"
+  kill -KILL "$(supervisor_pid)" "$(worker_pid)"
   map_another_device 240
   if wait "$reader"; then false; fi
   nbd unmap "$image" --force

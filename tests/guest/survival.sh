@@ -34,12 +34,12 @@ test_kills_on_a_paused_cluster_lose_nothing() {
 }
 
 test_restart_under_a_mounted_file_system() {
-  local device holder before
+  local device supervisor before
   nbd create upgraded --size 100M
   mkdir bin
   cp "$(command -v nbd)" bin/
   device=$(bin/nbd map upgraded --exclusive)
-  holder=$(holder_pid)
+  supervisor=$(supervisor_pid)
   mkfs.ext4 -q "$device"
   mount "$device" mnt
   fill mnt >sums
@@ -50,7 +50,7 @@ test_restart_under_a_mounted_file_system() {
   for _ in 1 2 3; do
     before=$(worker_pid)
     bin/nbd restart upgraded
-    [[ $(worker_pid) != "$before" && /proc/$(worker_pid)/exe -ef bin/nbd && $(holder_pid) == "$holder" ]]
+    [[ $(worker_pid) != "$before" && /proc/$(worker_pid)/exe -ef bin/nbd && $(supervisor_pid) == "$supervisor" ]]
   done
   # The kernel has kept its socket, and the lock is still ours alone.
   if dmesg | tail -5 | grep reconnected; then false; fi
@@ -114,7 +114,7 @@ test_a_fence_outlasts_the_worker() {
 }
 
 test_state_that_cannot_be_trusted_fails_the_device() {
-  local harm device holder why
+  local harm device supervisor why
   export NBD_STORE=$PWD/store
   nbd create disk --size 1M
   for harm in missing cut version page writer; do
@@ -124,8 +124,8 @@ test_state_that_cannot_be_trusted_fails_the_device() {
     cp -a store/rbd mnt/
     device=$(nbd map disk --store mnt --reattach-timeout 1 --cache-size 1M)
     yes precious | dd of="$device" bs=4K count=1 oflag=direct iflag=fullblock || true
-    holder=$(holder_pid)
-    kill -STOP "$holder"
+    supervisor=$(supervisor_pid)
+    kill -STOP "$supervisor"
     kill -KILL "$(worker_pid)"
     wait_for flock --nonblock state/*/worker true
     mount -o remount,size=1M mnt
@@ -136,7 +136,7 @@ test_state_that_cannot_be_trusted_fails_the_device() {
       page) why="fails its check" && LC_ALL=C sed -i '0,/precious/ s//worthles/' state/*/dirty ;;
       writer) why="another process has had the image" && nbd unmap "$(nbd map disk --store mnt --state-dir other)" --state-dir other ;;
     esac
-    kill -CONT "$holder"
+    kill -CONT "$supervisor"
     wait_for grep -q "$why.*the device fails until" log
     if dd if="$device" of=/dev/null bs=4K count=1 iflag=direct; then false; fi
     if grep -ra precious mnt; then false; fi
@@ -176,7 +176,7 @@ test_buffered_writes_of_more_than_the_memory() {
   echo 90 >/proc/sys/vm/dirty_ratio
   echo 80 >/proc/sys/vm/dirty_background_ratio
   device=$(nbd map large)
-  for pid in $(holder_pid) $(worker_pid); do
+  for pid in $(supervisor_pid) $(worker_pid); do
     # PF_MEMALLOC_NOIO and PF_LOCAL_THROTTLE.
     ((($(cut -d" " -f9 "/proc/$pid/stat") >> 19 & 3) == 3 && $(<"/proc/$pid/oom_score_adj") == -999))
   done
@@ -219,7 +219,7 @@ test_a_broken_socket_is_replaced() {
   device=$(nbd map cut-off --exclusive)
   start_writer "$device"
   for count in 2 3; do
-    "$GUEST_TESTS/cut" "$(holder_pid)" "$(worker_pid)"
+    "$GUEST_TESTS/cut" "$(supervisor_pid)" "$(worker_pid)"
     wait_for has_logged "$count" "mapped on"
     writer_moves
   done
@@ -237,7 +237,7 @@ test_a_broken_socket_is_replaced() {
   nbd unmap "$device"
 
   device=$(nbd map cut-off --io-timeout 60)
-  "$GUEST_TESTS/cut" "$(holder_pid)" "$(worker_pid)"
+  "$GUEST_TESTS/cut" "$(supervisor_pid)" "$(worker_pid)"
   wait_for has_logged 2 "stopped with everything stored"
   nbd unmap "$device"
   if has_logged 3 "starting another"; then false; fi

@@ -26,8 +26,8 @@ test_the_healer_attaches_after_the_watch_has_expired() {
   done
 }
 
-test_an_heir_with_nothing_to_replay_still_needs_its_proof() {
-  local device holder lock other
+test_a_new_worker_with_nothing_to_replay_still_needs_its_proof() {
+  local device supervisor lock other
   nbd create robbed --size 1M
   device=$(nbd map robbed --cookie c)
   kill_both
@@ -39,12 +39,12 @@ test_an_heir_with_nothing_to_replay_still_needs_its_proof() {
 
   nbd create moved --size 1M --image-feature layering
   device=$(nbd map moved --reattach-timeout 300)
-  holder=$(holder_pid)
-  kill -STOP "$holder"
+  supervisor=$(supervisor_pid)
+  kill -STOP "$supervisor"
   kill -KILL "$(worker_pid)"
   wait_for is_unwatched moved
   other=$(nbd map moved --state-dir elsewhere)
-  kill -CONT "$holder"
+  kill -CONT "$supervisor"
   wait_for grep -q "has the image open.*the device fails until" log
   if dd if=/dev/zero of="$device" bs=4K count=1 oflag=direct; then false; fi
   nbd unmap "$device" --force

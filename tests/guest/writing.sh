@@ -24,11 +24,11 @@ check_writer() {
 has_logged() { (($(grep -c "$2" log || true) >= $1)); }
 
 kill_both() {
-  local holder worker
-  holder=$(holder_pid) worker=$(worker_pid)
-  kill -STOP "$holder"
-  kill -KILL "$worker" "$holder"
-  wait_for test ! -e "/proc/$holder/exe" -a ! -e "/proc/$worker/exe"
+  local supervisor worker
+  supervisor=$(supervisor_pid) worker=$(worker_pid)
+  kill -STOP "$supervisor"
+  kill -KILL "$worker" "$supervisor"
+  wait_for test ! -e "/proc/$supervisor/exe" -a ! -e "/proc/$worker/exe"
 }
 
 # Pauses the cluster, and waits until that has left writes in the cache.

@@ -55,13 +55,13 @@ fn connect_first(netlink: &Netlink, setup: &Setup, candidates: &[Device]) -> Res
 }
 
 /// A device that we have set up.
-pub struct Connection {
+pub struct ConnectedDevice {
     /// Which one.
     pub device: Device,
-    ioctl: Option<ioctl::Session>,
+    ioctl: Option<ioctl::IoctlDevice>,
 }
 
-impl Connection {
+impl ConnectedDevice {
     /// Sets up a device. The kernel records the calling thread as its `pid`, so call this from the main one.
     pub fn open(setup: Setup) -> Result<Self> {
         let wanted = setup.device;
@@ -79,7 +79,7 @@ impl Connection {
                 connected.map(|device| Self { device, ioctl: None })
             }
             None => {
-                ioctl::Session::open(setup, candidates).map(|(device, session)| Self { device, ioctl: Some(session) })
+                ioctl::IoctlDevice::open(setup, candidates).map(|(device, node)| Self { device, ioctl: Some(node) })
             }
         };
         match (opened, wanted) {
@@ -107,6 +107,6 @@ impl Connection {
     /// Starts a device that was set up by ioctl and returns when it ends, on the same thread as `open`.
     /// With netlink there is nothing to do.
     pub fn run(self) -> Result<()> {
-        self.ioctl.map_or(Ok(()), ioctl::Session::run)
+        self.ioctl.map_or(Ok(()), ioctl::IoctlDevice::run)
     }
 }

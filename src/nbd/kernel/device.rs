@@ -100,7 +100,8 @@ impl Device {
         Ok(())
     }
 
-    /// Removes its timeout, so that requests which its server leaves unread reach the next. False if it can have no next.
+    /// Removes its timeout, so that requests which its server leaves unread reach the next. False if it can have no
+    /// next.
     pub fn prepare_for_new_server(self) -> Result<bool> {
         let Some(netlink) = Netlink::open()? else { return Ok(self.cookie().is_some()) };
         let cleared = netlink.set_timeouts(self, Duration::ZERO, None).unless(Kind::Invalid).context(|| self)?;
@@ -133,7 +134,8 @@ impl Device {
         is_claimed(&self.path())
     }
 
-    /// Closes its sockets and fails its requests. It neither flushes nor looks for mounts, but waits while a socket is full.
+    /// Closes its sockets and fails its requests. It neither flushes nor looks for mounts, but waits while a socket is
+    /// full.
     pub fn disconnect(self) -> Result<()> {
         let pid = self.pid();
         match Netlink::open()? {
@@ -143,7 +145,7 @@ impl Device {
         .context(|| format!("cannot disconnect {self}"))?;
         // It looks connected until its last close, and may be another's afterwards.
         if self.pid().is_none_or(|now| Some(now) == pid) {
-            self.relax();
+            self.restore_defaults();
         }
         Ok(())
     }

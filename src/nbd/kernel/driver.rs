@@ -3,8 +3,6 @@
 use std::path::Path;
 use std::process::Command;
 
-use rustix::thread::{CapabilitySet, capabilities};
-
 use crate::support::error::{Context, Result, bail};
 use crate::support::system::tool;
 
@@ -13,7 +11,10 @@ const PARTITIONS: u8 = 255;
 
 /// Says so if this process may not manage devices.
 pub fn require_privilege() -> Result<()> {
-    if !capabilities(None).map_err(std::io::Error::from)?.effective.contains(CapabilitySet::SYS_ADMIN) {
+    const CAP_SYS_ADMIN: u64 = 1 << 21;
+    let status = std::fs::read("/proc/self/status").context(|| "/proc/self/status")?;
+    let parse = |line: &str| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok();
+    if String::from_utf8_lossy(&status).lines().find_map(parse).is_none_or(|effective| effective & CAP_SYS_ADMIN == 0) {
         bail!(Denied, "managing nbd devices needs root (CAP_SYS_ADMIN); use sudo, or `nbd serve`, which needs none");
     }
     Ok(())

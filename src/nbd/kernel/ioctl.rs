@@ -14,7 +14,7 @@ use crate::support::error::{Context, Kind, Result, bail};
 
 /// Each takes a number, or ignores its argument.
 #[derive(Clone, Copy)]
-enum Request {
+enum NbdIoctl {
     SetSocket = 0,
     SetBlockSize = 1,
     DoIt = 3,
@@ -25,7 +25,7 @@ enum Request {
     SetFlags = 10,
 }
 
-fn ioctl(node: &File, request: Request, argument: u64) -> Result<()> {
+fn ioctl(node: &File, request: NbdIoctl, argument: u64) -> Result<()> {
     // SAFETY: there is no safe wrapper for these requests, and none of them takes a pointer.
     let code =
         unsafe { libc::ioctl(node.as_raw_fd(), request_code_none!(0xab, request as u8), argument as libc::c_ulong) };
@@ -37,20 +37,20 @@ fn open(device: Device) -> Result<File> {
 }
 
 /// A device that has its socket and waits to be started.
-pub(super) struct Session(File);
+pub(super) struct IoctlDevice(File);
 
-impl Session {
+impl IoctlDevice {
     pub fn open(setup: Setup, candidates: Option<Vec<Device>>) -> Result<(Device, Self)> {
         let existing = (0..).map(Device).take_while(|device| device.attribute("size").is_some());
         let candidates = candidates.unwrap_or_else(|| existing.collect());
         for device in candidates.into_iter().filter(|device| device.pid().is_none()) {
             let node = open(device)?;
             // Another process may be setting it up right now.
-            if ioctl(&node, Request::SetSocket, setup.socket.as_raw_fd() as u64).unless(Kind::Busy)?.is_some() {
-                ioctl(&node, Request::SetBlockSize, BLOCK_BYTES)?;
-                ioctl(&node, Request::SetSizeBlocks, setup.size / BLOCK_BYTES)?;
-                ioctl(&node, Request::SetFlags, setup.flags.into())?;
-                ioctl(&node, Request::SetTimeout, setup.timeouts.io.as_secs())?;
+            if ioctl(&node, NbdIoctl::SetSocket, setup.socket.as_raw_fd() as u64).unless(Kind::Busy)?.is_some() {
+                ioctl(&node, NbdIoctl::SetBlockSize, BLOCK_BYTES)?;
+                ioctl(&node, NbdIoctl::SetSizeBlocks, setup.size / BLOCK_BYTES)?;
+                ioctl(&node, NbdIoctl::SetFlags, setup.flags.into())?;
+                ioctl(&node, NbdIoctl::SetTimeout, setup.timeouts.io.as_secs())?;
                 return Ok((device, Self(node)));
             }
         }
@@ -58,17 +58,17 @@ impl Session {
     }
 
     pub fn run(self) -> Result<()> {
-        let ended = ioctl(&self.0, Request::DoIt, 0);
-        ended.and(ioctl(&self.0, Request::ClearSocket, 0))
+        let ended = ioctl(&self.0, NbdIoctl::DoIt, 0);
+        ended.and(ioctl(&self.0, NbdIoctl::ClearSocket, 0))
     }
 }
 
 pub(super) fn resize(device: Device, size: u64) -> Result<()> {
-    ioctl(&open(device)?, Request::SetSizeBlocks, size / BLOCK_BYTES)
+    ioctl(&open(device)?, NbdIoctl::SetSizeBlocks, size / BLOCK_BYTES)
 }
 
 pub(super) fn disconnect(device: Device) -> Result<()> {
-    ioctl(&open(device)?, Request::Disconnect, 0)
+    ioctl(&open(device)?, NbdIoctl::Disconnect, 0)
 }
 
 pub(super) fn flush_buffers(node: &Path) -> Result<()> {

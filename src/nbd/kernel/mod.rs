@@ -1,4 +1,8 @@
-//! The Linux `nbd` driver: netlink where the kernel offers it, ioctls elsewhere, and what sysfs says of a device.
+//! The Linux `nbd` driver, and what else a mapping needs from the kernel.
+//!
+//! A device is connected and changed by netlink where the kernel offers it, and by ioctl elsewhere. Its state and its
+//! settings are in sysfs, and its users are found in `/proc`. This code knows nothing of images. A call that waits for
+//! a device's requests says so, because such a wait cannot be killed. Only `ioctl` and `syscall` have `unsafe` code.
 
 mod connection;
 mod device;
@@ -7,6 +11,7 @@ mod ioctl;
 mod netlink;
 pub mod process;
 mod resize;
+mod syscall;
 mod tuning;
 mod users;
 
@@ -14,10 +19,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use connection::{Choice, Connection, Setup};
+pub use connection::{Choice, ConnectedDevice, Setup};
 pub use device::{Device, is_claimed};
 pub use driver::{load_module, require_driver, require_privilege};
-pub use resize::Resize;
+pub use resize::ResizeParams;
 pub use tuning::DISCARD_LIMIT_MAX;
 
 /// Existing partition tables and file systems depend on it.

@@ -36,7 +36,7 @@ const SOCKET_FD: u16 = 1;
 const DESTROY_ON_DISCONNECT: u64 = 1;
 
 type Attribute = Nlattr<u16, Buffer>;
-type Message = Genlmsghdr<u8, u16>;
+type GenlMessage = Genlmsghdr<u8, u16>;
 
 pub(super) struct Netlink {
     socket: NlSocketHandle,
@@ -82,16 +82,16 @@ impl Netlink {
     }
 
     /// Sends a command, waits for its acknowledgement, and gives the reply if there was one.
-    fn call(&self, command: u8, attributes: Vec<Attribute>) -> Result<Option<Message>> {
+    fn call(&self, command: u8, attributes: Vec<Attribute>) -> Result<Option<GenlMessage>> {
         let body = GenlmsghdrBuilder::default().cmd(command).version(1).attrs(attributes.into_iter().collect());
         let message = NlmsghdrBuilder::default()
             .nl_type(self.family)
             .nl_flags(NlmF::REQUEST | NlmF::ACK)
-            .nl_payload(NlPayload::<u16, Message>::Payload(body.build().map_err(broken)?));
+            .nl_payload(NlPayload::<u16, GenlMessage>::Payload(body.build().map_err(broken)?));
         self.socket.send(&message.build().map_err(broken)?).map_err(broken)?;
         let mut reply = None;
         loop {
-            for message in self.socket.recv::<u16, Message>().map_err(broken)?.0 {
+            for message in self.socket.recv::<u16, GenlMessage>().map_err(broken)?.0 {
                 match message.map_err(broken)?.nl_payload() {
                     NlPayload::Payload(body) => reply = Some(body.clone()),
                     NlPayload::Err(error) => return Err(Errno::from_raw(-error.error()).into()),

@@ -11,11 +11,10 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
+use nix::sys::mman::{MlockAllFlags, mlockall};
 use nix::unistd::{close, setsid};
-use rustix::io::ioctl_fionread;
-use rustix::mm::{MlockAllFlags, mlockall};
-use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
+use super::syscall::{PidFd, set_io_flusher, unread_bytes};
 use crate::support::error::{Context, Result, bail};
 
 /// The arguments of a process, given by its id or as `self`. There are none once it has ended.
@@ -49,20 +48,18 @@ pub fn any_has_open(node: &Path, except: Option<u32>) -> Result<bool> {
 /// Shuts down those Unix sockets of a process in which a page or more of input is waiting. It needs Linux 5.6.
 pub fn shut_down_unread_sockets(pid: u32) -> Result<()> {
     const UNREAD_BYTES_MIN: u64 = 4096;
-    let Some(id) = Pid::from_raw(pid as i32) else { bail!(Invalid, "{pid} is no process") };
-    let process = pidfd_open(id, PidfdFlags::empty()).map_err(std::io::Error::from)?;
+    let process = PidFd::open(pid)?;
     let mut result = Ok(());
     // Closing a copy of any other file could wait for its file system.
     for (number, _) in open_files(pid).filter(|(_, file)| file.as_os_str().as_encoded_bytes().starts_with(b"socket:")) {
-        match pidfd_getfd(&process, number, PidfdGetfdFlags::empty()).map(UnixStream::from) {
+        match process.copy_descriptor(number).map(UnixStream::from) {
             Ok(socket)
-                if socket.peer_addr().is_ok()
-                    && ioctl_fionread(&socket).is_ok_and(|bytes| bytes >= UNREAD_BYTES_MIN) =>
+                if socket.peer_addr().is_ok() && unread_bytes(&socket).is_ok_and(|bytes| bytes >= UNREAD_BYTES_MIN) =>
             {
                 socket.shutdown(Shutdown::Both)?
             }
             Ok(_) => {}
-            Err(errno) => result = Err(std::io::Error::from(errno).into()),
+            Err(errno) => result = Err(errno.into()),
         }
     }
     result
@@ -73,7 +70,7 @@ fn numbers_in(folder: &str) -> Result<Vec<u32>> {
     Ok(entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect())
 }
 
-/// Cuts a process that has just started, and has opened nothing, loose from its caller: from the terminal, and from
+/// Detaches a process that has just started, and has opened nothing, from its caller: from the terminal, and from
 /// pipes and locks that would otherwise last as long as it does. It takes the name that its command line shows.
 pub fn become_daemon() -> Result<()> {
     setsid()?;
@@ -91,14 +88,13 @@ pub fn become_daemon() -> Result<()> {
 /// write-back nor are throttled behind its own device, and the OOM killer takes it last.
 pub fn shield_from_memory_pressure() -> Result<()> {
     let score = fs::write("/proc/self/oom_score_adj", "-999").context(|| "cannot lower the OOM score");
-    let flusher = rustix::process::configure_io_flusher_behavior(true).map_err(std::io::Error::from);
-    flusher.context(|| "cannot set PR_SET_IO_FLUSHER (it needs Linux 5.6 and CAP_SYS_RESOURCE)").and(score)
+    set_io_flusher().context(|| "cannot set PR_SET_IO_FLUSHER (it needs Linux 5.6 and CAP_SYS_RESOURCE)").and(score)
 }
 
 /// Keeps the code that this process has used in memory. Among dirty pages it is all that reclaim could take, over and
 /// over, and those pages would wait for it.
 pub fn pin_code() -> Result<()> {
-    let pinned = mlockall(MlockAllFlags::CURRENT | MlockAllFlags::ONFAULT).map_err(std::io::Error::from);
+    let pinned = mlockall(MlockAllFlags::MCL_CURRENT | MlockAllFlags::from_bits_retain(nix::libc::MCL_ONFAULT));
     pinned.context(|| "cannot lock the worker's code in memory (it needs CAP_IPC_LOCK)")
 }
 

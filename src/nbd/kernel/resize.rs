@@ -16,7 +16,7 @@ use super::tuning::RESIZE_TIMEOUT_MIN;
 use super::{Device, Interface, ioctl};
 use crate::support::error::{Context, Result, bail};
 
-/// Long enough for a holder to replace a worker that dies just before the resize. During it, none can be replaced.
+/// Long enough for a supervisor to replace a worker that dies just before the resize. During it, none can be replaced.
 const REATTACH_TIME_MAX: Duration = Duration::from_secs(5);
 
 /// During a resize, requests may take this many times as long as those before it.
@@ -24,7 +24,7 @@ const TIMEOUT_MARGIN: u32 = 4;
 
 /// A change of size.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Resize {
+pub struct ResizeParams {
     /// The new size, in bytes.
     pub size: u64,
     /// How the device was set up.
@@ -64,7 +64,7 @@ impl Device {
     }
 
     /// This waits for requests in flight, so it is for a child of the process that serves them.
-    pub fn resize(self, Resize { size, interface, pid, has_timeout, reattach }: Resize) -> Result<()> {
+    pub fn resize(self, ResizeParams { size, interface, pid, has_timeout, reattach }: ResizeParams) -> Result<()> {
         let server = parent_id();
         // Nothing slow may come between the drain and the resize, since a request that stalls there has a timeout.
         let resize = || match (interface, Netlink::open()?, self.drain_for_resize(has_timeout)) {

@@ -24,8 +24,8 @@ pub(super) const RESIZE_TIMEOUT_MIN: Duration = Duration::from_secs(60);
 pub const DISCARD_LIMIT_MAX: u64 = 32 * MIB;
 
 impl Device {
-    /// Whether a timer that fires is harmless if the device has no timeout. With several sockets, or on a kernel too old
-    /// for cookies, it may drop a socket all the same.
+    /// Whether a timer that fires is harmless if the device has no timeout. With several sockets, or on a kernel too
+    /// old for cookies, it may drop a socket all the same.
     fn may_set_timer(self) -> bool {
         self.cookie().is_some() && self.attribute("mq/1/nr_tags").is_none()
     }
@@ -80,7 +80,7 @@ impl Device {
     }
 
     /// The kernel would leave the short timer and the cap to the device's next user.
-    pub(super) fn relax(self) {
+    pub(super) fn restore_defaults(self) {
         if self.is_capped() {
             let _ = fs::write(self.sysfs("bdi/max_ratio"), "100")
                 .and_then(|()| fs::write(self.sysfs("bdi/strict_limit"), "0"));
@@ -93,24 +93,24 @@ impl Device {
     /// Leaves a device that has been disconnected as its next server expects it, unless somebody has it open.
     ///
     /// Linux 6.12 and later go on sending WRITE_ZEROES once any server has offered it, and rbd-nbd quits when it gets
-    /// one. Only a new device forgets that, and with it a limit for discards. The number must not stay vacant, since
+    /// one. Only a new device forgets that, and with it a limit for discards. The number must not stay unused, since
     /// rbd-nbd lists nothing past a gap.
-    pub fn tidy(self) {
+    pub fn reset_if_free(self) {
         if self.pid().is_some() {
             return;
         }
-        self.relax();
+        self.restore_defaults();
         let limit = |name| self.attribute(name)?.parse::<u64>().ok();
-        let remembers = || {
+        let has_old_limits = || {
             let limits_discards = matches!(limit("queue/discard_max_bytes")?, 1..=DISCARD_LIMIT_MAX);
             Some(limit("queue/write_zeroes_max_bytes")? > 0 || limits_discards)
         };
-        let Some(Ok(Some(netlink))) = (remembers() == Some(true)).then(Netlink::open) else { return };
+        let Some(Ok(Some(netlink))) = (has_old_limits() == Some(true)).then(Netlink::open) else { return };
         // udev opens a device for a moment after each change.
         if wait_until(UDEV_TIME_MAX, || self.pid().is_some() || netlink.make_or_remove(self, true).is_ok()) {
-            wait_until(APPEARANCE_TIME_MAX, || match remembers() {
-                None => netlink.make_or_remove(self, false).is_ok() && remembers().is_some(),
-                Some(remembers) => !remembers || self.pid().is_some(),
+            wait_until(APPEARANCE_TIME_MAX, || match has_old_limits() {
+                None => netlink.make_or_remove(self, false).is_ok() && has_old_limits().is_some(),
+                Some(has_old_limits) => !has_old_limits || self.pid().is_some(),
             });
         }
     }

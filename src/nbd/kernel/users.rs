@@ -4,9 +4,7 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
-
-use super::{Device, process};
+use super::{Device, process, syscall};
 
 /// How many users a message names.
 const NAMED_MAX: usize = 3;
@@ -21,12 +19,7 @@ struct Nodes {
 impl Nodes {
     /// Whether this is one of them, or a file in a file system on one. No file server is asked, since it may hang.
     fn contain(&self, file: &Path) -> bool {
-        statx(CWD, file, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE).is_ok_and(|file| {
-            self.numbers.contains(&match FileType::from_raw_mode(file.stx_mode.into()) {
-                FileType::BlockDevice => format!("{}:{}", file.stx_rdev_major, file.stx_rdev_minor),
-                _ => format!("{}:{}", file.stx_dev_major, file.stx_dev_minor),
-            })
-        })
+        syscall::device_number(file).is_ok_and(|(major, minor)| self.numbers.contains(&format!("{major}:{minor}")))
     }
 
     fn mount_point(&self, pid: u32) -> Option<String> {

@@ -1,13 +1,13 @@
-//! What a holder and its worker say to each other. After `restart` they are different releases, so a field that is
-//! added here needs a default, and none may change its meaning.
+//! The messages between a supervisor and its worker. After `restart` the two are different releases. So a field that is
+//! added here must be optional, and no field or variant may change its meaning or its name in JSON.
 
 use std::process::ExitStatus;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::folder::Record;
 use super::hook::Program;
+use super::state::MappingRecord;
 use crate::layers::crypt::{Encryption, Key};
 use crate::nbd::kernel::Device;
 use crate::stack::Config;
@@ -15,89 +15,93 @@ use crate::store::{Identity, Lookup};
 use crate::support::error::Result;
 use crate::support::log;
 
-/// The holder's first message.
+/// The supervisor's first message.
 #[derive(Serialize, Deserialize)]
-pub struct Order {
+pub struct WorkerConfig {
     pub config: Config,
     pub log: log::Destination,
     pub hook: Option<Program>,
-    pub state_is_fleeting: bool,
+    /// Whether the state folder may be gone by the time of an `attach`.
+    #[serde(rename = "state_is_fleeting")]
+    pub state_is_ephemeral: bool,
     /// With a request timeout the kernel drops the socket because the user has asked for that, so it is not replaced.
-    #[serde(default)]
-    pub mends_socket: bool,
-    /// How long the device waits for `attach`. A holder of the first release does not say.
-    #[serde(default)]
+    #[serde(rename = "mends_socket")]
+    pub replaces_broken_socket: bool,
+    /// How long the device waits for `attach`. A supervisor of release b501713 does not say.
     pub reattach_timeout: Option<Duration>,
     pub role: Role,
     pub lookup: Lookup,
-    /// For an heir.
+    /// Unknown to the first worker of a new device.
     pub device: Option<Device>,
-    /// A release that would overlook this does not know `worker --encrypted`, and so never starts.
-    #[serde(default)]
+    /// It is set exactly if the worker is started with `--encrypted`.
     pub encryption: Option<Encryption>,
 }
 
+/// Why a worker is started.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
     /// The folder has had no worker.
     First,
     /// Its last worker has ended, in whatever way.
-    Heir { force: bool },
-    /// Its worker is alive, and will make way.
-    Relief,
+    #[serde(rename = "Heir")]
+    Recovery { force: bool },
+    /// Its worker is alive, and will hand the socket over.
+    #[serde(rename = "Relief")]
+    Upgrade,
 }
 
-/// The holder's later messages.
+/// The supervisor's later messages.
 #[derive(Serialize, Deserialize)]
-pub enum Command {
+pub enum WorkerCommand {
     /// The socket is the worker's now. Until then it must not touch it.
-    Serve(Box<Record>),
+    Serve(Box<MappingRecord>),
     /// Store everything, answer all that has been read, and end. Go on serving if the store takes longer than this.
-    MakeWay(Duration),
+    #[serde(rename = "MakeWay")]
+    Handover(Duration),
 }
 
 /// The worker's messages.
 #[derive(Serialize, Deserialize)]
-pub enum Report {
-    /// The answer to the order. A relief may not be able to open the image yet.
-    Opened(Result<Option<Ready>>),
+pub enum WorkerReport {
+    /// The answer to the configuration. During an upgrade it may not be able to open the image yet.
+    Opened(Result<Option<OpenedImage>>),
     /// The answer to `Serve`.
     Serving,
-    /// The answer to a `MakeWay` that has failed.
-    Staying(crate::support::error::Error),
+    /// The answer to a `Handover` that has failed.
+    #[serde(rename = "Staying")]
+    HandoverFailed(crate::support::error::Error),
     /// What it has logged before `Opened`.
     Warning(String),
 }
 
+/// What a worker has found on opening the image.
 #[derive(Serialize, Deserialize)]
-pub struct Ready {
+pub struct OpenedImage {
     pub size: u64,
     pub read_only: bool,
     pub identity: Identity,
-    #[serde(default)]
     pub key: Option<Key>,
     /// For a device of which nothing is recorded: whether the image has a LUKS header, decrypted or not.
-    #[serde(default)]
     pub is_luks: bool,
 }
 
 /// The exit statuses of a worker that has ended on purpose. All but the last say that it has stored everything.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Ending {
+pub enum WorkerExit {
     /// The kernel has let go of the socket.
     Disconnected = 0,
     /// A signal told it to stop.
     Stopped = 3,
     /// It has left the socket between two requests, with none unanswered.
-    MadeWay = 4,
+    HandedOver = 4,
     /// It was to end, and could not store its writes.
-    Stranded = 5,
+    FlushFailed = 5,
 }
 
-impl Ending {
+impl WorkerExit {
     pub fn of(status: ExitStatus) -> Option<Self> {
-        [Self::Disconnected, Self::Stopped, Self::MadeWay, Self::Stranded]
+        [Self::Disconnected, Self::Stopped, Self::HandedOver, Self::FlushFailed]
             .into_iter()
-            .find(|ending| status.code() == Some(*ending as i32))
+            .find(|exit| status.code() == Some(*exit as i32))
     }
 }

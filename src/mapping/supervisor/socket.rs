@@ -4,7 +4,7 @@ use std::os::unix::net::UnixStream;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use super::task::shorten_timer;
+use crate::mapping::task::shorten_timer;
 use crate::nbd::kernel::{Device, Timeouts};
 use crate::nbd::server::{has_hung_up, widen_socket};
 use crate::support::error::{Kind, Result, bail};
@@ -16,7 +16,8 @@ const NOTICE_TIME: Duration = Duration::from_millis(100);
 /// The kernel's end, and the worker's.
 pub fn pair() -> Result<(UnixStream, UnixStream)> {
     let (kernels, workers) = UnixStream::pair()?;
-    // The kernel's end stays narrow. The driver fills it from the memory reserve, and drops the socket if that runs out.
+    // The kernel's end stays narrow. The driver fills it from the memory reserve, and drops the socket if that runs
+    // out.
     widen_socket(&workers);
     Ok((kernels, workers))
 }
@@ -38,9 +39,9 @@ pub fn reconnect(device: Device, timeouts: Timeouts) -> Result<UnixStream> {
     }
 }
 
-/// Lets the requests that were sent on a closed socket wait, and then fail, like all others. The kernel would leave them
-/// hanging until the socket is replaced, so it gets one that is closed already.
-pub fn abandon(device: Device, timeouts: Timeouts) {
+/// Lets the requests that were sent on a closed socket wait, and then fail, like all others. The kernel would leave
+/// them hanging until the socket is replaced, so it gets one that is closed already.
+pub fn resume_with_closed_socket(device: Device, timeouts: Timeouts) {
     sleep(NOTICE_TIME);
     if let Ok((kernels, workers)) = UnixStream::pair() {
         drop(workers);

@@ -2,12 +2,10 @@
 
 use std::fs::File;
 
-use super::folder::{Folder, StateDir, Subject};
-use super::host::{Host, Target};
-use super::label::Label;
-use super::orders::Ready;
-
 use crate::disk::ClientId;
+use crate::mapping::host::{Host, Target};
+use crate::mapping::messages::OpenedImage;
+use crate::mapping::state::{Label, MappingDir, StateDir, Subject};
 use crate::nbd::kernel::{BLOCK_BYTES, Device};
 use crate::stack::Config;
 use crate::store::Lookup;
@@ -29,10 +27,10 @@ pub fn check_vacant(host: &Host, device: Device, cookie: Option<&str>) -> Result
 }
 
 /// A device that we may attach to, if the image turns out to be its own.
-pub(super) struct Vacancy {
+pub struct AttachTarget {
     pub device: Device,
-    /// The mapping's folder, and the holder's lock on it, if it is still there.
-    pub folder: Option<(Folder, File)>,
+    /// The mapping's folder, and the supervisor's lock on it, if it is still there.
+    pub folder: Option<(MappingDir, File)>,
     /// Its last servers, if their folder is gone.
     pub clients: Vec<ClientId>,
     /// How to be sure of the image.
@@ -44,9 +42,9 @@ pub(super) struct Vacancy {
     pub force: bool,
 }
 
-impl Vacancy {
+impl AttachTarget {
     /// Refuses another image and, unless `force` is given, a device whose answered writes cannot all be accounted for.
-    pub fn claim(state: &StateDir, config: &Config, device: Device, force: bool) -> Result<Self> {
+    pub fn acquire(state: &StateDir, config: &Config, device: Device, force: bool) -> Result<Self> {
         let label = Label::read(device);
         let mut found = state.mappings()?;
         found.retain(|(_, record)| record.device == device && record.is_connected());
@@ -54,14 +52,14 @@ impl Vacancy {
         let needed = label.as_ref().and_then(|label| label.needs.as_ref()?.file_name());
         found.sort_by_key(|(folder, _)| folder.0.file_name() == needed);
         let (folder, record) = found.pop().unzip();
-        let lock = folder.as_ref().map(Folder::claim).transpose()?;
+        let lock = folder.as_ref().map(MappingDir::lock_as_supervisor).transpose()?;
 
         let needs = label.as_ref().and_then(|label| label.needs.as_ref());
         let risk = match (&folder, needs) {
             (_, Some(needed)) if folder.as_ref().is_none_or(|ours| ours.0.file_name() != needed.file_name()) => {
                 Some(format!("it may have held writes, or been fenced, and its state in {} is gone", needed.display()))
             }
-            (Some(folder), _) => folder.obstacle(),
+            (Some(folder), _) => folder.fatal_error(),
             // rbd-nbd never offers FUA.
             (None, _) if label.is_none() && device.has_fua() => {
                 Some("it may have held writes, and neither its state nor its label is here".into())
@@ -99,8 +97,9 @@ impl Vacancy {
         Ok(Self { device, folder: folder.zip(lock), clients, lookup, key_fingerprint, read_only, force })
     }
 
-    /// Refuses an image that is not decrypted as it was. If nothing better shows that it is the device's own, its size must.
-    pub fn check(&self, spec: &Spec, ready: &Ready) -> Result<()> {
+    /// Refuses an image that is not decrypted as it was. If nothing better shows that it is the device's own, its size
+    /// must.
+    pub fn check(&self, spec: &Spec, ready: &OpenedImage) -> Result<()> {
         let (device, size, is_known) = (self.device, ready.size, !matches!(self.lookup, Lookup::ByName));
         match (&self.key_fingerprint, ready.key.as_ref().map(|key| &key.fingerprint)) {
             (Some(_), None) => bail!(Invalid, "{device} shows {spec} decrypted; give --encryption-passphrase-file"),

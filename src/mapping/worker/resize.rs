@@ -7,11 +7,11 @@ use tokio::sync::Mutex;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tracing::{info, warn};
 
-use super::folder::Record;
-use super::orders::Order;
-use super::task::{Task, shorten_timer};
 use crate::disk::Disk;
 use crate::layers::cache::ResizeAck;
+use crate::mapping::messages::WorkerConfig;
+use crate::mapping::state::MappingRecord;
+use crate::mapping::task::{Task, shorten_timer};
 use crate::nbd::kernel::{self, BLOCK_BYTES};
 use crate::support::error::Result;
 use crate::support::spec::human_size;
@@ -30,12 +30,12 @@ pub async fn stop_resizing() {
 
 /// Keeps the device as large as the image, which may have been resized while the device had no server.
 pub fn follow_resizes(
-    order: &Order,
-    record: Record,
+    settings: &WorkerConfig,
+    record: MappingRecord,
     disk: Weak<dyn Disk>,
     mut resizes: UnboundedReceiver<ResizeAck>,
 ) -> impl Future<Output = ()> + use<> {
-    let (has_timeout, reattach) = (!order.mends_socket, order.reattach_timeout);
+    let (has_timeout, reattach) = (!settings.replaces_broken_socket, settings.reattach_timeout);
     async move {
         let size = || disk.upgrade().map(|disk| disk.geometry().size);
         let follow =
@@ -50,12 +50,12 @@ pub fn follow_resizes(
 }
 
 async fn resize(
-    record: &Record,
+    record: &MappingRecord,
     size: impl Fn() -> Option<u64>,
     has_timeout: bool,
     reattach: Option<Duration>,
 ) -> Result<()> {
-    let Record { device, interface, pid, .. } = *record;
+    let MappingRecord { device, interface, pid, .. } = *record;
     if !record.is_connected() {
         return Ok(());
     }
@@ -63,7 +63,7 @@ async fn resize(
     let _ = off_loop(move || Task::DrainQueue.finish(device)).await;
     let resizing = RESIZING.lock().await;
     let Some(size) = size().filter(|_| record.is_connected()) else { return Ok(()) };
-    let task = Task::Resize(kernel::Resize { size, interface, pid, has_timeout, reattach });
+    let task = Task::Resize(kernel::ResizeParams { size, interface, pid, has_timeout, reattach });
     let resized = off_loop(move || task.finish(device)).await;
     drop(resizing);
     let dropped = off_loop(move || {

@@ -8,7 +8,7 @@ use std::io;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::host::Mapping;
+use crate::mapping::host::Mapping;
 use crate::nbd::kernel::{Device, process};
 use crate::support::error::{Context, Result, bail};
 use crate::support::system::wait_until;

@@ -11,12 +11,13 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use tracing::{error, info, warn};
 
-use super::crew::{Crew, News, Worker};
-use super::folder::{Folder, Record};
-use super::orders::{Command, Ending, Report, Role};
-use super::request::MapRequest;
-use super::restart::Wish;
-use super::{link, socket};
+use super::socket;
+use super::workers::{WorkerEvent, WorkerProcess, Workers};
+use crate::mapping::link;
+use crate::mapping::messages::{Role, WorkerCommand, WorkerExit, WorkerReport};
+use crate::mapping::request::MapRequest;
+use crate::mapping::restart::RestartRequest;
+use crate::mapping::state::{MappingDir, MappingRecord};
 use crate::nbd::kernel::Timeouts;
 use crate::store::Lookup;
 use crate::support::error::{Context, Kind, Result, bail};
@@ -28,9 +29,9 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Supervisor<'a> {
     pub request: &'a MapRequest,
-    pub folder: &'a Folder,
-    pub crew: Crew<'a>,
-    pub record: Record,
+    pub folder: &'a MappingDir,
+    pub workers: Workers<'a>,
+    pub record: MappingRecord,
     /// The worker's end of the kernel's socket.
     pub socket: UnixStream,
     /// Workers that have died in a row.
@@ -39,15 +40,15 @@ pub struct Supervisor<'a> {
 
 impl Supervisor<'_> {
     /// Returns when the device has no worker and is to get none.
-    pub fn run(mut self, worker: Worker) -> Result<()> {
-        self.crew.device = Some(self.record.device);
+    pub fn run(mut self, worker: WorkerProcess) -> Result<()> {
+        self.workers.device = Some(self.record.device);
         let ended = self.supervise(worker);
-        let (folder, Record { device, .. }) = (self.folder, &self.record);
+        let (folder, MappingRecord { device, .. }) = (self.folder, &self.record);
         let _ = self.socket.shutdown(Shutdown::Both);
-        if !matches!(ended, Ok(Ending::Disconnected)) && folder.may_have_server(&self.record) {
+        if !matches!(ended, Ok(WorkerExit::Disconnected)) && folder.may_have_server(&self.record) {
             // Nobody can bring a fenced device back without losing data, so its requests need not wait.
-            let reattach = if folder.obstacle().is_some() { Duration::ZERO } else { self.request.timeouts.reattach };
-            socket::abandon(*device, Timeouts { reattach, ..self.request.timeouts });
+            let reattach = if folder.fatal_error().is_some() { Duration::ZERO } else { self.request.timeouts.reattach };
+            socket::resume_with_closed_socket(*device, Timeouts { reattach, ..self.request.timeouts });
         }
 
         self.request.hook.iter().for_each(|hook| hook.thaw(folder, *device));
@@ -58,7 +59,7 @@ impl Supervisor<'_> {
                 info!("stopped with everything stored; `attach` goes on, `unmap` ends it")
             }
             Ok(_) => {
-                device.tidy();
+                device.reset_if_free();
                 folder.remove()?;
             }
             Err(error) => {
@@ -66,37 +67,37 @@ impl Supervisor<'_> {
                 error!("{error}; with {unstored} of writes not stored, the device fails until `attach` or `unmap`");
             }
         }
-        link::tidy(*device);
+        link::refresh(*device);
         ended.map(drop)
     }
 
-    fn supervise(&mut self, mut worker: Worker) -> Result<Ending> {
+    fn supervise(&mut self, mut worker: WorkerProcess) -> Result<WorkerExit> {
         let mut serving_since = Some(Instant::now());
         loop {
-            let status = match self.crew.news(&mut worker)? {
-                News::Report(report) => {
-                    serving_since = serving_since.or(matches!(report, Report::Serving).then(Instant::now));
+            let status = match self.workers.next_event(&mut worker)? {
+                WorkerEvent::Report(report) => {
+                    serving_since = serving_since.or(matches!(report, WorkerReport::Serving).then(Instant::now));
                     continue;
                 }
-                News::Restart(wish, caller) => {
-                    let (result, ended) = self.restart(&mut worker, &wish);
+                WorkerEvent::Restart(request, caller) => {
+                    let (result, ended) = self.restart(&mut worker, &request);
                     let _ = caller.send(&result);
                     let Some(status) = ended else { continue };
                     status
                 }
-                News::Ended(status) => status,
+                WorkerEvent::Ended(status) => status,
             };
-            match Ending::of(status) {
-                Some(Ending::MadeWay) | None => {}
-                Some(Ending::Stranded) => bail!(Io, "the worker has stopped"),
+            match WorkerExit::of(status) {
+                Some(WorkerExit::HandedOver) | None => {}
+                Some(WorkerExit::FlushFailed) => bail!(Io, "the worker has stopped"),
                 Some(ending) => return Ok(ending),
             }
-            // A kill from outside says nothing against a worker that had got as far as serving. Nor does its own after a
-            // broken socket: it has stored everything, and giving up would fail a device that may yet recover.
+            // SIGKILL of a worker that was serving does not count as a crash. It comes from outside, or from the worker
+            // itself after a broken socket, and giving up would fail a device that may yet recover.
             let was_killed = status.signal() == Some(Signal::SIGKILL as i32);
-            let was_sound =
+            let was_healthy =
                 serving_since.take().is_some_and(|since| was_killed || since.elapsed() >= WORKER_PROVEN_AFTER);
-            self.deaths = if was_sound { 1 } else { self.deaths + 1 };
+            self.deaths = if was_healthy { 1 } else { self.deaths + 1 };
             worker = self.replace().context(|| format!("the worker ended ({status})"))?;
         }
     }
@@ -106,9 +107,9 @@ impl Supervisor<'_> {
     }
 
     fn check_replaceable(&self) -> Result<()> {
-        match self.folder.obstacle() {
-            Some(obstacle) => bail!(Fenced, "{obstacle}"),
-            None if self.crew.stopping || self.folder.is_ending() => bail!(Io, "the mapping was stopping"),
+        match self.folder.fatal_error() {
+            Some(fatal_error) => bail!(Fenced, "{fatal_error}"),
+            None if self.workers.stopping || self.folder.is_ending() => bail!(Io, "the mapping was stopping"),
             None if !self.folder.may_have_server(&self.record) => {
                 bail!(Io, "the device takes no other, being disconnected or set up by ioctl")
             }
@@ -117,8 +118,8 @@ impl Supervisor<'_> {
         }
     }
 
-    /// Starts the heir of a worker that has died, and returns once that has been told to serve.
-    fn replace(&mut self) -> Result<Worker> {
+    /// Starts a new worker for one that has died, and returns once it has been told to serve.
+    fn replace(&mut self) -> Result<WorkerProcess> {
         self.check_replaceable()?;
         warn!("the worker has died; starting another");
         // This keeps the link usable between the two sockets.
@@ -130,12 +131,16 @@ impl Supervisor<'_> {
         link::publish(self.record.device, &self.socket);
         interim.shutdown(Shutdown::Both)?;
         loop {
-            let mut worker =
-                self.crew.spawn(&self.crew.program, &self.socket, Role::Heir { force: false }, self.lookup())?;
+            let mut worker = self.workers.spawn(
+                &self.workers.program,
+                &self.socket,
+                Role::Recovery { force: false },
+                self.lookup(),
+            )?;
             self.record.worker_pid = worker.pid();
-            match self.crew.opened(&mut worker) {
+            match self.workers.opened(&mut worker) {
                 Ok(_) => {
-                    worker.tell(&Command::Serve(self.record.clone().into()));
+                    worker.send(&WorkerCommand::Serve(self.record.clone().into()));
                     return Ok(worker);
                 }
                 Err(error) if error.kind() == Kind::Died => self.deaths += 1,
@@ -147,39 +152,41 @@ impl Supervisor<'_> {
     }
 
     /// Hands the live socket to a worker from another binary. Also says if `worker`, old or new, has ended.
-    fn restart(&mut self, worker: &mut Worker, wish: &Wish) -> (Result<()>, Option<ExitStatus>) {
+    fn restart(&mut self, worker: &mut WorkerProcess, request: &RestartRequest) -> (Result<()>, Option<ExitStatus>) {
         let mut ended = None;
         let mut attempt = || {
-            self.folder.obstacle().map_or(Ok(()), |obstacle| bail!(Fenced, "{obstacle}"))?;
-            let program = File::open(&wish.program).context(|| wish.program.display())?;
+            self.folder.fatal_error().map_or(Ok(()), |fatal_error| bail!(Fenced, "{fatal_error}"))?;
+            let program = File::open(&request.program).context(|| request.program.display())?;
             // The slow part of starting comes while the old worker is still serving.
-            let mut relief = self.crew.spawn(&program, &self.socket, Role::Relief, self.lookup())?;
-            let opened = self.crew.opened(&mut relief);
-            self.crew.stop(worker);
+            let mut upgrade = self.workers.spawn(&program, &self.socket, Role::Upgrade, self.lookup())?;
+            let opened = self.workers.opened(&mut upgrade);
+            self.workers.forward_stop(worker);
             opened.context(|| "the old worker goes on")?;
-            worker.tell(&Command::MakeWay(wish.patience));
+            worker.send(&WorkerCommand::Handover(request.drain_timeout));
             let answer = loop {
-                match self.crew.answer(worker)? {
-                    Ok(Report::Staying(error)) => break Err(error).context(|| "the old worker goes on"),
+                match self.workers.next_report(worker)? {
+                    Ok(WorkerReport::HandoverFailed(error)) => break Err(error).context(|| "the old worker goes on"),
                     Ok(_) => {}
                     Err(status) => break Ok(*ended.insert(status)),
                 }
             };
-            let obstacle = self.folder.obstacle();
-            if !answer.as_ref().is_ok_and(|status| Ending::of(*status) == Some(Ending::MadeWay)) || obstacle.is_some() {
-                relief.dismiss_later();
-                bail!(Io, "{}", obstacle.unwrap_or(format!("the old worker ended ({})", answer?)));
+            let fatal_error = self.folder.fatal_error();
+            if !answer.as_ref().is_ok_and(|status| WorkerExit::of(*status) == Some(WorkerExit::HandedOver))
+                || fatal_error.is_some()
+            {
+                upgrade.close_in_background();
+                bail!(Io, "{}", fatal_error.unwrap_or(format!("the old worker ended ({})", answer?)));
             }
-            (*worker, ended) = (relief, None);
+            (*worker, ended) = (upgrade, None);
             self.record.worker_pid = worker.pid();
             self.folder.write_record(&self.record).unwrap_or_else(|error| warn!("{error}"));
-            worker.tell(&Command::Serve(self.record.clone().into()));
-            self.crew.stop(worker);
-            if let Err(status) = self.crew.answer(worker)? {
+            worker.send(&WorkerCommand::Serve(self.record.clone().into()));
+            self.workers.forward_stop(worker);
+            if let Err(status) = self.workers.next_report(worker)? {
                 bail!(Io, "the new worker ended ({})", ended.insert(status));
             }
-            info!("now served by {}", wish.program.display());
-            self.crew.program = program;
+            info!("now served by {}", request.program.display());
+            self.workers.program = program;
             Ok(())
         };
         (attempt(), ended)

@@ -12,10 +12,12 @@ use std::time::{Duration, Instant};
 use tracing::{error, info, warn};
 
 use super::disconnect::DeviceGuard;
-use super::host::{Host, Mapping, Target};
-use super::label::Label;
-use super::task::Task;
-use super::{link, systemd, unmap};
+use super::end_and_then;
+use crate::mapping::host::{Host, Mapping, Target};
+use crate::mapping::spawn::{THIS_BINARY, hidden_command};
+use crate::mapping::state::Label;
+use crate::mapping::task::Task;
+use crate::mapping::{link, systemd};
 use crate::nbd::kernel::{Device, process};
 use crate::support::error::{Context, Result};
 use crate::support::log::{self, RateLimitedLog};
@@ -33,32 +35,32 @@ pub(super) fn defer(host: &Host, mapping: &Mapping) -> Result<()> {
         [device.path().into(), pid.to_string().into(), "--state-dir".into(), host.state.0.clone().into()];
     let is_waiting = |other| process::command_line(other).get(2..) == Some(&arguments);
     if !process::all()?.into_iter().any(is_waiting) {
-        let mut helper = super::helper(super::THIS_BINARY, COMMAND);
+        let mut helper = hidden_command(THIS_BINARY, COMMAND);
         helper.args(&arguments).current_dir("/").spawn().context(|| "cannot start a process")?;
     }
     Ok(())
 }
 
 /// The work of that process. `pid` is what sysfs says of the mapping.
-pub fn unmap_when_idle(host: &Host, device: Device, pid: u32, patience: Duration) -> Result<()> {
+pub fn unmap_when_idle(host: &Host, device: Device, pid: u32, drain_timeout: Duration) -> Result<()> {
     // This closes every descriptor, so it comes before the log.
     let found = process::become_daemon().and_then(|()| host.find(&Target::Device(device)));
     let spec = found.as_ref().ok().and_then(|mapping| Some(mapping.subject.as_ref()?.spec.clone()));
     let _log = log::start(&log::Destination::System, &spec.map_or_else(|| "unknown".parse(), Ok)?)?;
     found.inspect_err(|error| error!("cannot wait for the last user of {device}: {error}"))?;
     systemd::leave_service("unmap", &format!("nbd unmap of {device}")).unwrap_or_else(|error| warn!("{error}"));
-    if let Some(guard) = wait_and_unmap(host, device, pid, patience) {
+    if let Some(guard) = wait_and_unmap(host, device, pid, drain_timeout) {
         Label::remove(device);
         sleep(RESERVE_TIME);
         guard.close();
-        device.tidy();
-        link::tidy(device);
+        device.reset_if_free();
+        link::refresh(device);
     }
     Ok(())
 }
 
 /// Returns when the mapping has ended. If it was this process that ended it, the device is still open.
-fn wait_and_unmap(host: &Host, device: Device, pid: u32, patience: Duration) -> Option<DeviceGuard> {
+fn wait_and_unmap(host: &Host, device: Device, pid: u32, drain_timeout: Duration) -> Option<DeviceGuard> {
     let (target, cookie, failures) = (Target::Device(device), device.cookie(), RateLimitedLog::default());
     let is_mapped = || device.pid() == Some(pid) && device.cookie() == cookie;
     let (mut idle_since, mut guard) = (None, None);
@@ -74,9 +76,7 @@ fn wait_and_unmap(host: &Host, device: Device, pid: u32, patience: Duration) -> 
         } else if idle_since.take_if(|since| since.elapsed() >= IDLE_TIME).is_some() {
             let unmapped = match host.find(&target) {
                 _ if !is_mapped() => break,
-                found => {
-                    found.and_then(|found| unmap::end_and_then(&found, false, patience, |open| guard = Some(open)))
-                }
+                found => found.and_then(|found| end_and_then(&found, false, drain_timeout, |open| guard = Some(open))),
             };
             match unmapped.map(|unmapped| unmapped.warning()) {
                 Ok(None) => info!("unmapped {device}, which its last user has left"),

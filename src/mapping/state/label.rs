@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::folder::Subject;
+use super::Subject;
 use crate::disk::ClientId;
 use crate::nbd::kernel::Device;
 use crate::support::error::{Context, Result};
@@ -13,13 +13,12 @@ use crate::support::error::{Context, Result};
 const ATTRIBUTE: &str = "trusted.rados-nbd";
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Label {
+pub struct Label {
     #[serde(flatten)]
     pub subject: Subject,
     /// The mapping's folder, while it may hold something that forbids going on without it: dirty pages, or a fence.
     pub needs: Option<PathBuf>,
-    /// As in the folder's lineage.
-    #[serde(default)]
+    /// A copy of the folder's client history.
     pub clients: Vec<ClientId>,
     /// These two tell the device's present connection from earlier ones.
     pid: Option<u32>,
@@ -38,7 +37,8 @@ impl Label {
         xattr::set(device.path(), ATTRIBUTE, &label).context(|| format!("cannot label {device}"))
     }
 
-    /// For a device that has been disconnected. It looks connected until its last close, so the label would still count.
+    /// For a device that has been disconnected. It looks connected until its last close, so the label would still
+    /// count.
     pub fn remove(device: Device) {
         // There may be none.
         let _ = xattr::remove(device.path(), ATTRIBUTE);

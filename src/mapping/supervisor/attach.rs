@@ -1,0 +1,58 @@
+//! `attach`: gives a device that has lost its server a new socket and a new worker.
+
+use std::net::Shutdown;
+
+use super::attach_target::AttachTarget;
+use super::monitor::Supervisor;
+use super::socket;
+use super::startup::{describe, open, start};
+use super::workers::Workers;
+use crate::mapping::link;
+use crate::mapping::messages::Role;
+use crate::mapping::request::MapRequest;
+use crate::mapping::state::MappingDir;
+use crate::nbd::kernel::{Device, Interface};
+use crate::support::error::Result;
+
+/// Returns when the mapping has ended.
+pub fn take_over(
+    request: &MapRequest,
+    folder: &MappingDir,
+    mut workers: Workers,
+    target: &AttachTarget,
+    announce: &dyn Fn(Device) -> Result<()>,
+) -> Result<()> {
+    let AttachTarget { device, force, read_only, .. } = *target;
+    (workers.device, workers.read_only) = (Some(device), read_only);
+    // This shows that there is no other server before we touch the image, and stops the kernel's countdown.
+    let socket = socket::reconnect(device, request.timeouts)?;
+    let started =
+        open(&mut workers, &socket, Role::Recovery { force }, target.lookup.clone()).and_then(|(mut worker, ready)| {
+            let size = ready.size;
+            let started =
+                target.check(&request.config.spec, &ready).and(device.wait_until_ready(None)).and_then(|pid| {
+                    let record = describe(request, ready, device, Interface::Netlink, pid, &worker);
+                    start(&mut workers, folder, &mut worker, &record).map(|()| record)
+                });
+            match started {
+                Ok(record) => Ok((worker, record, size)),
+                Err(error) => {
+                    worker.close();
+                    Err(error)
+                }
+            }
+        });
+    match started {
+        Ok((worker, record, size)) => {
+            link::publish(device, &socket);
+            // The worker is resizing the device if need be. A caller that has gone will look for it if it comes back.
+            let _ = (device.wait_until_ready(Some(size)), announce(device));
+            Supervisor { request, folder, workers, record, socket, deaths: 0 }.run(worker)
+        }
+        Err(error) => {
+            let _ = socket.shutdown(Shutdown::Both);
+            socket::resume_with_closed_socket(device, request.timeouts);
+            Err(error)
+        }
+    }
+}
