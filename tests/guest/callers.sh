@@ -60,8 +60,8 @@ kubelet_finds() {
   local number words
   for ((number = 0; number < $(</sys/module/nbd/parameters/nbds_max); number++)); do
     [[ -e /sys/block/nbd$number/pid ]] || continue
-    mapfile -d '' words <"/proc/$(<"/sys/block/nbd$number/pid")/cmdline"
-    if [[ ${words[0]} == rbd-nbd && ${words[1]} == map && ${words[2]} == "$1" && -e /dev/nbd$number ]]; then
+    mapfile -d '' words <"/proc/$(<"/sys/block/nbd$number/pid")/cmdline" || continue
+    if [[ ${words[0]-} == rbd-nbd && ${words[1]} == map && ${words[2]} == "$1" && -e /dev/nbd$number ]]; then
       echo "/dev/nbd$number"
     fi
   done

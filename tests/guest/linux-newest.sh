@@ -89,6 +89,8 @@ test_a_forced_unmap_ends_though_the_socket_is_full() {
   device=$(nbd map "$image" --cache-size 4M)
   ceph osd pause
   trap 'ceph osd unpause' EXIT
+  # Large requests bypass so small a cache, so this is the write that is lost.
+  dd if=/dev/zero of="$device" bs=4K count=1 oflag=direct
   dd if=/dev/zero of="$device" bs=1M count=100 conv=fsync &
   writer=$!
   wait_for grep -qs sock_alloc_send_pskb /proc/[0-9]*/wchan
