@@ -21,7 +21,8 @@ ON_CEPH_16 = "test_a_file_system_and_random_writes_on_three_replicas"
 PREFIX = "test"
 # These do not fit in CI's time.
 if os.environ.get("THOROUGH"):
-    BOOTS += [("callers.sh", "6.1"), ("volumes.sh", "6.1"), ("linux-newest.sh", "6.12")]
+    BOOTS += [("callers.sh", "6.1"), ("volumes.sh", "6.1"), ("linux-newest.sh", "6.12"),
+              ("upgrade.sh", "6.12")]
     PREFIX = "(?:test|thorough)"
 CASES = [pytest.param(file, kernel, case,
                       marks=[pytest.mark.xdist_group(f"{file}-{kernel}")] + [pytest.mark.ceph16] * (case == ON_CEPH_16))
@@ -48,6 +49,8 @@ def boot(file, kernel, cases):
     memory = "340M" if file == "survival.sh" else "2G"
     thorough = "1" if os.environ.get("THOROUGH") else ""
     variables = f"BOOT={uuid.uuid4().hex[:6]} THOROUGH={thorough} NBD_16={shlex.quote(NBD_16)}"
+    if file == "upgrade.sh":
+        variables += f" NBD_OLD={shlex.quote(run(ROOT / 'scripts/old-release').strip())}"
     command = f"{variables} tests/guest/run {file} {' '.join(cases)}"
     return guest(command, KERNEL=KERNELS[kernel], MEM=memory)
 

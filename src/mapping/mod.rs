@@ -7,6 +7,8 @@
 //! image through `stack`. It writes only to the state folder and to `/dev`, and it prints nothing.
 
 mod channel;
+#[cfg(test)]
+mod compatibility;
 mod health;
 mod hook;
 mod host;
