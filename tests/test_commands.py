@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support import GIB, NBD, NBD_16, ROOT, Server, assert_object_map_valid, block, nbd, rbd, rbd_json, run
+from support import GIB, NBD, NBD_16, ROOT, Server, assert_object_map_valid, block, clone, nbd, rbd, rbd_json, run
 
 
 @pytest.mark.ceph16
@@ -49,6 +49,61 @@ def test_stock_rbd_takes_our_image_for_its_own(name):
     rbd("rm", "--no-progress", name)
     nbd("rm", f"{name}-stock")
     assert sorted(rbd_json("ls")) == nbd("ls").splitlines()
+
+
+def info_lines(*arguments):
+    """The plain output of `nbd info`, by label."""
+    return dict(line.split(maxsplit=1) for line in nbd("info", *arguments).splitlines())
+
+
+def info_json(*arguments):
+    return json.loads(nbd("info", *arguments, "--format", "json"))
+
+
+def test_info_shows_no_parent_and_no_encryption_for_a_plain_image(store, name):
+    nbd(*store, "create", name, "--size", "8M")
+    assert list(info_lines(name, *store)) == ["name", "id", "size", "objects", "prefix", "features", "snapshots"]
+    assert not {"parent", "encryption"} & set(info_json(name, *store))
+
+
+@pytest.mark.ceph16
+@pytest.mark.parametrize("location", ["rbd", "other/space"])
+def test_info_shows_a_clones_parent_as_stock_rbd_does(name, pools, location):
+    def check(spec, shown, overlap):
+        assert info_json(spec, "--id", "user")["parent"] == rbd_json("info", spec)["parent"]
+        lines = info_lines(spec)
+        assert (lines["parent"], lines["overlap"]) == (shown, overlap)
+
+    parent = f"{location}/{name}-parent"
+    rbd("create", parent, "--size", "8M")
+    rbd("snap", "create", "--no-progress", f"{parent}@base")
+    clone(f"{parent}@base", name)
+    check(name, f"{parent}@base", "8 MiB")
+    rbd("snap", "create", "--no-progress", f"{name}@early")
+    rbd("resize", "--no-progress", "--allow-shrink", "--size", "4M", name)
+    check(name, f"{parent}@base", "4 MiB")
+    check(f"{name}@early", f"{parent}@base", "8 MiB")
+    rbd("trash", "mv", parent)
+    check(name, f"{parent}@base (in the trash)", "4 MiB")
+    rbd("flatten", "--no-progress", name)
+    assert "parent" not in info_json(name) and "parent" not in info_lines(name)
+
+
+@pytest.mark.ceph16
+@pytest.mark.parametrize("version", ["luks1", "luks2"])
+def test_info_shows_encryption(name, tmp_path, version):
+    (passphrase := tmp_path / "passphrase").write_text("secret")
+    rbd("create", name, "--size", "64M")
+    rbd("snap", "create", "--no-progress", f"{name}@plain")
+    rbd("encryption", "format", name, version, passphrase)
+    rbd("snap", "create", "--no-progress", f"{name}@encrypted")
+    clone(f"{name}@encrypted", f"{name}-clone")
+    for spec in (name, f"{name}@encrypted", f"{name}-clone"):
+        assert info_lines(spec)["encryption"] == version
+        ours = info_json(spec)
+        assert ours.pop("encryption") == version
+        assert ours.items() <= rbd_json("info", spec).items()
+    assert "encryption" not in info_json(f"{name}@plain")
 
 
 @pytest.mark.parametrize("flags", [

@@ -32,7 +32,7 @@ pub fn info(store: StoreArgs, spec: Spec, format: InfoFormat) -> Result<()> {
 
 fn describe(info: &Info) -> String {
     let features = if info.features.is_empty() { "none".into() } else { info.features.join(", ") };
-    let lines = [
+    let mut lines = vec![
         ("name", info.name.clone()),
         ("id", info.id.clone()),
         ("size", format!("{} ({} bytes)", human_size(info.size), info.size)),
@@ -41,7 +41,12 @@ fn describe(info: &Info) -> String {
         ("features", features),
         ("snapshots", info.snapshot_count.to_string()),
     ];
-    lines.map(|(label, value)| format!("{label:11}{value}\n")).concat()
+    if let Some(parent) = &info.parent {
+        lines.push(("parent", format!("{parent}{}", if parent.trash { " (in the trash)" } else { "" })));
+        lines.push(("overlap", human_size(parent.overlap)));
+    }
+    lines.extend(info.encryption.clone().map(|format| ("encryption", format)));
+    lines.into_iter().map(|(label, value)| format!("{label:11}{value}\n")).collect()
 }
 
 pub fn list(store: StoreArgs, pool: Option<String>) -> Result<()> {

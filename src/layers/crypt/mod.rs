@@ -17,9 +17,7 @@ use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
-#[allow(unused_imports)]
-pub use header::format_of;
-pub use header::{LuksFormat, has_header, unlock};
+pub use header::{LuksFormat, format_of, has_header, unlock};
 pub use secret::{Key, SecretBytes};
 
 use self::cipher::{Direction, Engine, is_unwritten};
