@@ -105,7 +105,7 @@ pub fn run(plan: &BenchPlan, host: &Host, observer: &Observer) -> Result<BenchRe
 
     let mapping = mappings.into_iter().find(|mapping| mapping.server().is_some() && is_plain(mapping));
     let paths = choose_paths(plan, mapping.as_ref(), observer)?;
-    let run = Runner { plan, paths, area, host, observer };
+    let run = BenchRunner { plan, paths, area, host, observer };
     let paths = if plan.scratch { run.on_scratch() } else { run.measure_all(&plan.config, mapping.as_ref()) }?;
     Ok(BenchReport { area, paths })
 }
@@ -159,7 +159,7 @@ fn choose_paths(plan: &BenchPlan, mapping: Option<&Mapping>, observer: &Observer
     Ok(paths)
 }
 
-struct Runner<'a> {
+struct BenchRunner<'a> {
     plan: &'a BenchPlan,
     paths: Vec<Path>,
     area: u64,
@@ -167,7 +167,7 @@ struct Runner<'a> {
     observer: &'a Observer<'a>,
 }
 
-impl Runner<'_> {
+impl BenchRunner<'_> {
     fn on_scratch(&self) -> Result<Vec<(Path, Measurement)>> {
         let Config { store, spec: model, .. } = &self.plan.config;
         let image = format!("nbd-bench-{:08x}", fastrand::u32(..));
