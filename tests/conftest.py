@@ -25,6 +25,8 @@ def pytest_collection_modifyitems(items):
     """One worker runs all of a file, or all of a guest's boot. The boots take longest, and so start first."""
     items.sort(key=lambda item: not item.get_closest_marker("xdist_group"))
     for item in items:
+        if "cluster" in item.fixturenames or "ceph" in getattr(getattr(item, "callspec", None), "params", {}).values():
+            item.add_marker(pytest.mark.cluster)
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
 

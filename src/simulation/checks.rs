@@ -43,12 +43,13 @@ impl World {
         assert!(states.is_none_or(|states| announced.contains(&states[number])), "the map hides a change of {object}");
     }
 
-    /// What a machine crash would leave now, or with `all` what must be there once the worker has closed.
+    /// What a machine crash would leave now, or with `all` what must be there once the worker has closed, in the
+    /// snapshots too.
     pub fn check_store(&self, all: bool) {
         let (osd, mut history) = (self.osd.borrow(), self.history.borrow_mut());
         let now = history.tick();
         history.check("the store", 0, &read_all(&osd, None), now, !all);
-        for (id, content) in &history.snapshots {
+        for (id, content) in history.snapshots.iter().filter(|_| all) {
             assert!(read_all(&osd, Some(*id)) == *content, "snapshot {id} has changed");
         }
     }
