@@ -124,7 +124,7 @@ fn main() {
     stripe(criterion);
     time(criterion, "cache/4k-read-hit", async |rig| rig.cache.read(random_page(HOT)).await.map(drop));
     time(criterion, "cache/4k-read-miss", async |rig| rig.cache.read(random_page(SIZE)).await.map(drop));
-    // Each write is also picked, sealed and landed, in a batch of many pages or of one.
+    // Each write is also picked, sealed and committed, in a batch of many pages or of one.
     time(criterion, "write-back/4k-among-512-objects", async |rig| write_within(rig, 512 * OBJECT).await);
     time(criterion, "write-back/4k-anywhere", async |rig| write_within(rig, SIZE).await);
     time(criterion, "socket/4k-read-round-trip", async |rig| rig.client.call(Query::Read(random_page(HOT))).await);

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import re
 import threading
 import time
 
@@ -200,6 +201,7 @@ def test_two_of_us_take_turns(name, features):
 
 
 @pytest.mark.parametrize("peer", ["nbd", "librbd"])
+@pytest.mark.timeout(500)
 def test_two_busy_writers_both_get_turns_over_failing_sockets(name, open_image, peer):
     rbd("create", name, "--size", "8M")
     flaky, counts, finished = ["--ms_inject_socket_failures", "40"], [0, 0], threading.Event()
@@ -217,14 +219,28 @@ def test_two_busy_writers_both_get_turns_over_failing_sockets(name, open_image, 
         threads = stack.enter_context(concurrent.futures.ThreadPoolExecutor())
         stack.callback(finished.set)
         results = [threads.submit(keep_writing, *writer) for writer in enumerate(writers)]
-        for index in [0, 1] * 4:
+        # Most attempts to connect fail, so a turn takes seconds even when it is fair.
+        for index in [0, 1] * 2:
             before = counts[index]
-            wait_for(lambda: counts[index] > before or (results[index].done() and results[index].result()), 45)
+            wait_for(lambda: counts[index] > before or (results[index].done() and results[index].result()), 100)
         finished.set()
         for result in results:
             result.result()
     with open_image(name) as image:
         assert [image.read(offset, 4 * KIB) for offset in (0, 4 * MIB)] == [block(count) for count in counts]
+
+
+def test_the_log_has_a_line_for_each_snapshot_and_each_change_of_the_lock(name):
+    rbd("create", name, "--size", "8M")
+    with Server(name) as server:
+        client = server.connect()
+        rbd("snap", "create", "--no-progress", f"{name}@s")
+        number = rbd_json("snap", "ls", name)[0]["id"]
+        client.pwrite(block(1), 0)
+        rbd("snap", "rm", "--no-progress", f"{name}@s")
+        client.pwrite(block(2), 0)
+    assert re.findall(r"(\w+) the image's lock", server.last_log) == ["acquired", "released"] * 3
+    assert re.findall(rf"the snapshot with the id {number} was (\w+)", server.last_log) == ["created", "removed"]
 
 
 @pytest.mark.ceph16

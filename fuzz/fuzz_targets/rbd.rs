@@ -5,10 +5,10 @@
 use bytes::Bytes;
 use rados_nbd::internals::{Format1, Layout, Message, MutableMetadata, ObjectState, Replies, States};
 
-fn use_revision(revision: MutableMetadata) {
-    let _ = (revision.features.names(), revision.features.check_writable());
-    if let Ok(layout) = Layout::new(revision.order, None) {
-        assert!(u128::from(layout.object_count(revision.size)) << revision.order >= revision.size.into());
+fn use_metadata(metadata: MutableMetadata) {
+    let _ = (metadata.features.names(), metadata.features.check_writable());
+    if let Ok(layout) = Layout::new(metadata.order, None) {
+        assert!(u128::from(layout.object_count(metadata.size)) << metadata.order >= metadata.size.into());
     }
 }
 
@@ -22,9 +22,12 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
                 let length = rest.split_to(rest.len().min(1)).first().map_or(0, |length| usize::from(*length));
                 rest.split_to(length.min(rest.len()))
             });
-            MutableMetadata::decode(outputs).into_iter().for_each(use_revision);
+            MutableMetadata::decode(outputs).into_iter().for_each(use_metadata);
         }
-        1 => Format1::decode(rest).and_then(|header| header.revision(u64::MAX - 1)).into_iter().for_each(use_revision),
+        1 => Format1::decode(rest)
+            .and_then(|header| header.mutable_metadata(u64::MAX - 1))
+            .into_iter()
+            .for_each(use_metadata),
         2 => match Message::decode(rest) {
             // We never send a job.
             Ok(Message::Job(_)) | Err(_) => {}

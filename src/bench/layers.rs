@@ -41,7 +41,7 @@ async fn below_cache(path: Path, config: &Config, workload: &Workload<'_>) -> Re
     drop(events);
     let measured = async {
         if !config.read_only {
-            image.acquire_lock().await?;
+            image.wait_until_writable().await?;
         }
         match path {
             Path::Store => {

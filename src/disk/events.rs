@@ -52,8 +52,8 @@ impl EventSender {
 
     /// All the events of a disk that nobody else uses.
     pub fn alone() -> EventReceiver {
-        let (upstream, events) = Self::channel();
-        drop((upstream.send(Event::Sharing(Sharing::Exclusive)), upstream.send(Event::Resume)));
+        let (sender, events) = Self::channel();
+        drop((sender.send(Event::Sharing(Sharing::Exclusive)), sender.send(Event::Resume)));
         events
     }
 

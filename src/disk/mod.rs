@@ -167,7 +167,7 @@ pub trait Disk {
 
     /// Asks for the right to write. It returns after [`Event::Resume`], or with the reason why none is coming.
     #[doc(hidden)]
-    async fn acquire_lock(&self) -> Result<()> {
+    async fn wait_until_writable(&self) -> Result<()> {
         Ok(())
     }
 }

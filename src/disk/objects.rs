@@ -48,11 +48,6 @@ pub trait Objects {
     /// Applies a change. False means that the object was absent and still is, which only `Refuse` always reports.
     async fn change(&self, object: u64, change: Change, if_absent: IfAbsent) -> Result<bool>;
 
-    /// The size of the parts in which a large write is fastest, unless it is best left whole.
-    fn part_bytes(&self) -> Option<u64> {
-        None
-    }
-
     /// Whether changes preserve any snapshot.
     fn has_snapshots(&self) -> bool {
         false

@@ -73,7 +73,7 @@ impl RecoveryState {
     }
 
     /// Another client may have had the image, for this reason. That is an error unless the user has forced the takeover.
-    pub(crate) fn discard_unreplayed(&mut self, reason: &str) -> Result<()> {
+    pub(crate) fn fail_unless_forced(&mut self, reason: &str) -> Result<()> {
         let unstored = if self.writes.take().is_some() { ", so its unstored writes are not replayed" } else { "" };
         if !self.may_discard_writes {
             bail!(Fenced, "{reason}{unstored}; unmap the device and map it again");

@@ -31,7 +31,7 @@ pub use link::{LINKS, device_of, link_of, misleading_link};
 pub use request::{MapRequest, Place};
 pub use restart::restart;
 pub use state::{StateDir, advise};
-pub use supervisor::{check_vacant, map, map_on_behalf, supervise, supervise_if_asked};
+pub use supervisor::{check_attachable, map, map_on_behalf, supervise, supervise_if_asked};
 pub use task::run_task;
 pub use unmap::{detach, unmap, unmap_or_defer, unmap_when_idle};
 pub use worker::work;

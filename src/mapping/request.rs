@@ -31,7 +31,7 @@ pub struct MapRequest {
     /// Where to keep the mapping's state.
     pub state: StateDir,
     /// Whether the state folder may be gone by the time of an `attach`.
-    pub state_is_fleeting: bool,
+    pub state_is_ephemeral: bool,
     /// Where both processes log.
     pub log: log::Destination,
 }
@@ -53,7 +53,7 @@ impl MapRequest {
             trim: true,
             hook: None,
             state,
-            state_is_fleeting: false,
+            state_is_ephemeral: false,
             log,
         }
     }

@@ -52,9 +52,6 @@ pub trait Cluster: Clock {
     /// Whether it is safe to read the head of an object from a replica.
     fn has_current_replicas(&self) -> bool;
 
-    /// A large write is fastest in operations of this size.
-    fn part_bytes(&self) -> u64;
-
     /// Every data operation must enter it first.
     fn in_flight_limit(&self) -> &InFlightLimit;
 

@@ -104,7 +104,7 @@ impl Stack {
             let slots = slots(&mut tuning)?;
             let cache = Cache::start(image.clone(), events, tuning, slots);
             memory::fit(&image, &cache);
-            if exclusive { image.acquire_lock().await.map(|()| cache) } else { Ok(cache) }
+            if exclusive { image.wait_until_writable().await.map(|()| cache) } else { Ok(cache) }
         };
         match cache.await.context(|| format!("cannot open {}", config.spec)) {
             Ok(cache) => Ok(Self {
@@ -167,8 +167,8 @@ impl Stack {
     }
 
     /// Takes the lock, and from now on keeps it from other writers. The last server may have left it to us.
-    pub async fn keep_lock(&self, recovery: RecoveryState) -> Result<()> {
-        self.image.coordinator().set_exclusive(recovery).await.context(|| "cannot have the image exclusively")
+    pub async fn take_over_exclusively(&self, recovery: RecoveryState) -> Result<()> {
+        self.image.coordinator().take_over_exclusively(recovery).await.context(|| "cannot have the image exclusively")
     }
 
     /// Whether a server with our rights could take our place if we died.

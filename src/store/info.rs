@@ -39,7 +39,7 @@ pub struct Info {
     /// The snapshot that a clone was made from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub parent: Option<ParentInfo>,
-    /// The format of its encryption header: `luks1` or `luks2`.
+    /// The format of its encryption header: `luks1` or `luks2`, or `unknown` if its first bytes cannot be read.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub encryption: Option<String>,
 }
@@ -78,7 +78,7 @@ async fn in_directory(root: &Path, spec: &Spec) -> Result<Info> {
         let files = Rc::new(folder.peek(&header)?);
         format_of(&Image::new(files, layout, header.size, true, Box::new(Unshared { is_writer: false }))).await
     });
-    let encryption = encryption.await.map(Into::into);
+    let encryption = encryption.await.unwrap_or(Some("unknown")).map(Into::into);
     Ok(Info { encryption, ..Info::new(spec, header.id.clone(), header.prefix(), header.size, layout) })
 }
 
@@ -98,16 +98,16 @@ async fn in_cluster(options: &Options, spec: &Spec) -> Result<Info> {
     Ok(Info {
         features: metadata.features.names(),
         snapshot_count: metadata.snapshots.ids.len(),
-        parent: parent.await,
-        encryption: encryption.await.map(Into::into),
+        parent: parent.await.flatten(),
+        encryption: encryption.await.unwrap_or(Some("unknown")).map(Into::into),
         ..Info::new(spec, header.id.clone(), immutable.prefix, metadata.size, layout)
     })
 }
 
-/// A fact that needs more than the header. The rest is still shown if it cannot be had.
-async fn optional<T>(what: &str, time: Duration, fact: impl Future<Output = Result<Option<T>>>) -> Option<T> {
+/// A fact that needs more than the header. If it cannot be had that is a warning, and the rest is still shown.
+async fn optional<T>(what: &str, time: Duration, fact: impl Future<Output = Result<T>>) -> Option<T> {
     match timeout(time, fact).await {
-        Ok(Ok(fact)) => return fact,
+        Ok(Ok(fact)) => return Some(fact),
         Ok(Err(error)) => warn!("cannot find out {what}: {error}"),
         Err(_) => warn!("cannot find out {what}: no answer from the OSDs within {time:?}"),
     }

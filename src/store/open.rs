@@ -46,7 +46,7 @@ async fn in_directory(root: &Path, spec: &Spec, access: Access) -> Result<Opened
     let mut recovery = access.recovery;
     if let Some(recovery) = recovery.as_mut().filter(|recovery| !recovery.predecessors.is_empty() && !read_only) {
         if folder.last_writer().map_or(recovery.writes.is_some(), |writer| !recovery.includes(writer)) {
-            recovery.discard_unreplayed("another process has had the image open for writing since the last server")?;
+            recovery.fail_unless_forced("another process has had the image open for writing since the last server")?;
         }
         recovery.log.add(&client).and_then(|()| folder.sync_all())?;
     }

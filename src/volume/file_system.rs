@@ -14,7 +14,7 @@ use crate::support::system::tool;
 const BLANK_BYTES: u64 = 4 * MIB;
 const BLKID_FOUND_NOTHING: i32 = 2;
 
-fn blkid(device: &Path) -> Result<tool::Outcome> {
+fn blkid(device: &Path) -> Result<tool::ToolOutput> {
     tool::run(Command::new("blkid").args(["--probe", "--output=export"]).arg(device), "", &[0, BLKID_FOUND_NOTHING])
 }
 

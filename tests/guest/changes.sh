@@ -109,7 +109,9 @@ test_hooks_that_fail_dawdle_or_are_interrupted_leave_nothing_frozen() {
   wait_for grep -q "stopped with everything stored" log
   [[ ! -e frozen ]]
   wait
-  nbd unmap hooked --force
+  grep "hook has frozen the device" log
+  grep "hook has run to thaw" log
+  nbd unmap hooked --force 2>&1 | grep "had not synced is lost"
   umount mnt
 
   echo "echo \$2 >>$PWD/calls; [ \$2 = unquiesce ] || kill -KILL \$(sed -n 's/.*worker_pid.: //p' $PWD/state/*/mapping.json)" >hook

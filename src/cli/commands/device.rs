@@ -34,7 +34,7 @@ pub fn map(store: StoreArgs, args: MapArgs, attach: Option<bool>) -> Result<()> 
     let io = args.io_timeout.or(args.timeout).unwrap_or(Timeouts::default().io);
     let timeouts = Timeouts { io, reattach: args.reattach_timeout.unwrap_or(Timeouts::default().reattach) };
     // ceph-csi gives this flag, and the default folder is lost when its container restarts.
-    let state_is_fleeting = args.reattach_timeout.is_some() && args.state.is_default();
+    let state_is_ephemeral = args.reattach_timeout.is_some() && args.state.is_default();
     let hook = args.quiesce.then(|| args.quiesce_hook.map_or(Ok(Program::Ours), Program::at)).transpose()?;
     kernel::require_privilege()?;
     let host = host(&args.state, store.without_key()?)?;
@@ -46,10 +46,11 @@ pub fn map(store: StoreArgs, args: MapArgs, attach: Option<bool>) -> Result<()> 
         note("ignoring --nbds_max and --max_part: the nbd module is loaded already");
     }
     if let Place::Attach { device, .. } = place {
-        mapping::check_vacant(&host, device, cookie.as_deref())?;
+        mapping::check_attachable(&host, device, cookie.as_deref())?;
     }
     let (trim, state) = (!args.notrim, host.state);
-    let request = MapRequest { config, encryption, place, cookie, timeouts, trim, hook, state, state_is_fleeting, log };
+    let request =
+        MapRequest { config, encryption, place, cookie, timeouts, trim, hook, state, state_is_ephemeral, log };
     let show = |device: Device| {
         mapping::misleading_link(device).inspect(|warning| note(warning));
         match device.cookie().filter(|cookie| args.show_cookie && !cookie.is_empty()) {

@@ -1,4 +1,6 @@
 //! What each command does with its parsed flags: it calls the folders below, and prints the result.
+//!
+//! [`run`] picks the file for a command. The files may use `args`, `host` and `output`, and every folder below `cli`.
 
 mod bench;
 mod device;
@@ -25,6 +27,8 @@ pub fn run(command: CliCommand, store: StoreArgs) -> Result<i32> {
     | CliCommand::Info { .. }
     | CliCommand::Ls { .. }
     | CliCommand::Rm { .. }
+    | CliCommand::Unmap { .. }
+    | CliCommand::Umount { .. }
     | CliCommand::Provision(_)
     | CliCommand::Mount(_) = command
     {

@@ -10,7 +10,6 @@
 mod clean;
 mod dirty;
 mod events;
-mod flush_predictor;
 mod meminfo;
 mod page;
 mod policy;
@@ -40,7 +39,6 @@ pub use status::Status;
 
 use self::clean::{Clean, ReadAhead, RegionPrefetch};
 use self::dirty::{Dirty, DirtyThrottle};
-use self::flush_predictor::FlushPredictor;
 use self::page::PAGE_BYTES;
 use self::policy::Policy;
 use self::writeback::WritebackQueue;
@@ -64,7 +62,7 @@ pub struct Cache {
     state: RefCell<CacheState>,
     /// A change holds its range until it is staged or committed.
     range_lock: RangeLock,
-    /// WriteMode take room one at a time, in the order of their arrival.
+    /// Writes take room one at a time, in the order of their arrival.
     staging: Mutex<()>,
     /// Fires when something that a request may wait for has happened.
     progress: Notify,
@@ -82,7 +80,6 @@ struct CacheState {
     read_ahead: ReadAhead,
     region_prefetch: RegionPrefetch,
     throttle: DirtyThrottle,
-    flush_predictor: FlushPredictor,
     queue: WritebackQueue,
     policy: Policy,
     sharing: Sharing,
@@ -106,7 +103,7 @@ struct CacheState {
     direct_writes: usize,
     /// One of them is waiting for dirty pages to be stored.
     awaits_room: bool,
-    /// Flushes, or one that is foreseen, have asked for all batches numbered below this.
+    /// Flushes have asked for all batches numbered below this.
     flushed_before: u64,
     /// How many write-backs have failed, and the latest cause.
     failures: Option<(u64, Error)>,
@@ -146,7 +143,6 @@ impl Cache {
             throttle: DirtyThrottle::new(slots.ceiling().min(dirty_bytes_max / PAGE_BYTES).max(1)),
             dirty: Dirty::new(slots, span_bytes),
             clean: Clean::new(),
-            flush_predictor: FlushPredictor::default(),
             queue: WritebackQueue::default(),
             policy: Policy::new(tuning, Sharing::Unlocked),
             sharing: Sharing::Unlocked,
@@ -210,7 +206,7 @@ impl Cache {
         }
     }
 
-    /// WriteMode everything back and stops. No request may be running. An error means that answered writes are lost.
+    /// Writes everything back and stops. No request may be running. An error means that answered writes are lost.
     pub async fn close(&self) -> Result<()> {
         let drained = self.drain().await;
         let mut state = self.state();
@@ -290,7 +286,6 @@ impl Disk for Cache {
     }
 
     async fn flush(&self) -> Result<()> {
-        self.state().flush_predictor.flush();
         self.flush_answered().await
     }
 
@@ -302,7 +297,7 @@ impl Disk for Cache {
         self.load(range).await
     }
 
-    async fn acquire_lock(&self) -> Result<()> {
-        if self.state().open { Ok(()) } else { self.check_fenced(self.disk.acquire_lock().await) }
+    async fn wait_until_writable(&self) -> Result<()> {
+        if self.state().open { Ok(()) } else { self.check_fenced(self.disk.wait_until_writable().await) }
     }
 }

@@ -13,7 +13,7 @@ pub enum Mode {
     Auto,
     /// Also write back on an image without a lock: you vouch that nobody else uses it
     Writeback,
-    /// AnswerTime a write only once it is in the store
+    /// Answer a write only once it is in the store
     Writethrough,
     /// Write through, and keep no data for reads
     None,

@@ -35,6 +35,7 @@ impl Cache {
     pub fn status(&self) -> Status {
         let (state, mode, origin) = (self.state(), self.tuning.mode, self.tuning.origin);
         let reason = match (mode, state.sharing) {
+            _ if state.fenced.is_some() => "the image is no longer ours",
             _ if state.is_writethrough_forced => "the worker is handing over to another",
             (Mode::None, _) => origin,
             (_, Sharing::Unlocked) if self.disk.geometry().read_only => "a reader takes no lock, so others may write",
@@ -48,6 +49,7 @@ impl Cache {
             (Mode::Auto, Sharing::Watched) => "the image has no exclusive-lock feature, and another client has it open",
         };
         let mode = match state.policy.writes {
+            _ if state.fenced.is_some() => "none",
             WriteMode::Back if !state.is_writethrough_forced => "writeback",
             WriteMode::Around if !state.is_writethrough_forced => "writearound",
             _ if state.policy.keeps_clean => "writethrough",

@@ -24,7 +24,7 @@ struct FaultyDisk {
     random: RefCell<fastrand::Rng>,
     /// Changes fail with this kind while it is set.
     fault: Cell<Option<Kind>>,
-    /// WriteMode wait while this is set, and clears do not.
+    /// Writes wait while this is set, and clears do not.
     full: Cell<bool>,
     current: Cell<bool>,
     changing: RefCell<Vec<Range<u64>>>,
@@ -113,7 +113,7 @@ impl Disk for FaultyDisk {
         Ok(runs)
     }
 
-    async fn acquire_lock(&self) -> Result<()> {
+    async fn wait_until_writable(&self) -> Result<()> {
         self.delay().await;
         match self.fault.get() {
             Some(Kind::ReadOnly) => bail!(ReadOnly, "injected"),
@@ -278,43 +278,6 @@ fn a_steady_writer_does_not_starve_a_flush() {
         };
         tokio::select! { biased; _ = writer => {} () = flushes => {} }
         assert_eq!(rig.stable(0), 1);
-    });
-}
-
-#[test]
-fn a_flush_is_foreseen_while_it_keeps_its_rhythm() {
-    run_alone(async |rig| {
-        let mut unasked = Vec::new();
-        for writes in [2, 2, 2, 2, 2, 0, 2, 3, 2] {
-            let before = rig.disk.writes.borrow().len();
-            for page in 0..writes {
-                rig.write(page * 8192, 1, 4096).await.unwrap();
-                sleep(Duration::from_millis(50)).await;
-            }
-            unasked.push(rig.disk.writes.borrow()[before..].to_vec());
-            rig.cache.flush().await.unwrap();
-            assert_eq!(rig.dirty_bytes(), 0);
-        }
-        assert_eq!(unasked, [&[][..], &[], &[], &[], &[2], &[], &[2], &[2], &[]]);
-    });
-}
-
-#[test]
-fn a_foreseen_flush_fails_if_its_early_write_has() {
-    run_alone(async |rig| {
-        for byte in 1..5 {
-            rig.write(0, byte, 4096).await.unwrap();
-            rig.cache.flush().await.unwrap();
-        }
-        rig.disk.fault.set(Some(Kind::NoSpace));
-        rig.write(0, 5, 4096).await.unwrap();
-        sleep(Duration::from_millis(50)).await;
-        assert_eq!(rig.disk.writes.borrow().len(), 5);
-        rig.write(0, 6, 512).await.unwrap();
-        assert_eq!(rig.cache.flush().await.unwrap_err().kind(), Kind::NoSpace);
-        rig.disk.fault.set(None);
-        rig.cache.flush().await.unwrap();
-        assert_eq!([rig.stable(0), rig.stable(512)], [6, 5]);
     });
 }
 

@@ -40,7 +40,7 @@ impl<'a> PendingChange<'a> {
         let needs_space = |state: &CacheState| !state.dirty.is_empty() || state.direct_writes > 0;
         let may_pass = |state: &CacheState| state.open || (!has_data && state.draining && needs_space(state));
         while !may_pass(&cache.state()) {
-            cache.check_fenced(cache.disk.acquire_lock().await)?;
+            cache.check_fenced(cache.disk.wait_until_writable().await)?;
             if !cache.state().open {
                 tokio::task::yield_now().await;
             }
@@ -72,7 +72,7 @@ impl CacheState {
         self.dirty_room().min(self.dirty.slots.ceiling()).min(self.throttle.pages_max())
     }
 
-    /// A smaller write that finds no room has found the cache is_nearly_full, so room is being made.
+    /// A smaller write that finds no room has found the cache nearly full, so room is being made.
     fn is_too_large(&self, pages: u64) -> bool {
         pages > self.dirty_capacity() / 2
     }
@@ -98,9 +98,6 @@ impl Cache {
                 .await;
         };
         drop((pending, extent));
-        if self.state().flush_predictor.write() {
-            self.send_answered();
-        }
         // No part of it may be left to send once it has failed.
         finish_all(commits.into_iter().map(async |commit| commit.await.expect("a batch answers its waiters"))).await?;
         match durability {
@@ -188,16 +185,10 @@ impl Cache {
 
     /// The same, but the disk below is not asked to flush.
     pub(super) async fn commit_answered(&self) -> Result<()> {
-        let barrier = self.send_answered();
-        self.wait(|state| state.dirty.has_committed(barrier)).await
-    }
-
-    /// Makes all batches due, and gives the number that they are below.
-    fn send_answered(&self) -> u64 {
         let barrier = self.state().dirty.barrier();
         self.state().flushed_before = barrier;
         self.work.notify_one();
-        barrier
+        self.wait(|state| state.dirty.has_committed(barrier)).await
     }
 
     /// Stops admitting changes, and makes stable all that were admitted.

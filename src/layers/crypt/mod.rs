@@ -87,7 +87,7 @@ impl Crypt {
     /// whole, or other readers would decrypt the rest of it to noise.
     async fn pad_to_sectors(&self, extent: Extent) -> Result<(Bytes, Range<u64>)> {
         // The previous owner of the image's lock may still have the sector in its cache.
-        self.disk.acquire_lock().await?;
+        self.disk.wait_until_writable().await?;
         let range = extent.range();
         let (sectors, mut changed) =
             (align_outward(&range, self.sector_bytes), align_outward(&range, CACHE_UNIT_BYTES));

@@ -13,7 +13,7 @@ use crate::support::error::{Result, bail};
 use crate::support::spec::{Spec, human_size};
 
 /// Refuses a device that has a server, or another cookie. Callers of rbd-nbd match these messages.
-pub fn check_vacant(host: &Host, device: Device, cookie: Option<&str>) -> Result<()> {
+pub fn check_attachable(host: &Host, device: Device, cookie: Option<&str>) -> Result<()> {
     let mapping = host.find(&Target::Device(device))?;
     match (device.cookie().filter(|cookie| !cookie.is_empty()), cookie) {
         (Some(_), None) => bail!(Invalid, "must specify cookie to attach; `cat {}` shows it", device.cookie_path()),

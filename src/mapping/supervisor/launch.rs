@@ -37,7 +37,7 @@ pub fn map(request: &MapRequest, command_line: &[OsString]) -> Result<Device> {
     channel.send(request)?;
     let result = loop {
         match channel.receive()? {
-            Some(StartupMessage::Warning(warning)) => log::relay(&warning),
+            Some(StartupMessage::Warning(warning)) => log::forward_warning(&warning),
             Some(StartupMessage::Ended(result)) => break result,
             None => bail!(Io, "the mapping's process died while starting ({})", child.wait()?),
         }

@@ -14,7 +14,7 @@ mod socket;
 mod startup;
 mod workers;
 
-pub use attach_target::check_vacant;
+pub use attach_target::check_attachable;
 pub use launch::{map, map_on_behalf, supervise_if_asked};
 
 use nix::sys::signal::{SigSet, Signal};

@@ -135,7 +135,7 @@ impl<'a> Workers<'a> {
         let (sender, name) = (self.sender.clone(), Uuid::new_v4());
         let channel = Channel::new(ours).forward(move |report| drop(sender.send(QueuedEvent::Report(name, report))))?;
 
-        let MapRequest { config, log, hook, state_is_fleeting, timeouts, .. } = self.request;
+        let MapRequest { config, log, hook, state_is_ephemeral, timeouts, .. } = self.request;
         let (mut config, log, hook) = (config.clone(), log.clone(), hook.clone());
         if self.read_only {
             (config.read_only, config.exclusive) = (true, false);
@@ -148,7 +148,7 @@ impl<'a> Workers<'a> {
             config,
             log,
             hook,
-            state_is_ephemeral: *state_is_fleeting,
+            state_is_ephemeral: *state_is_ephemeral,
             replaces_broken_socket: timeouts.io.is_zero(),
             reattach_timeout: Some(timeouts.reattach),
             role,
@@ -167,7 +167,7 @@ impl<'a> Workers<'a> {
                 self.deferred.iter().position(|event| matches!(event, QueuedEvent::Report(from, _) if *from == name));
             match earlier.and_then(|index| self.deferred.remove(index)).or_else(|| self.events.recv().ok()) {
                 Some(QueuedEvent::Report(_, Some(WorkerReport::Warning(warning)))) => {
-                    crate::support::log::relay(&warning)
+                    crate::support::log::forward_warning(&warning)
                 }
                 Some(QueuedEvent::Report(from, Some(report))) if from == name => {
                     return Ok(WorkerEvent::Report(report));

@@ -32,7 +32,7 @@ const EXIT_GRACE: Duration = Duration::from_secs(2);
 
 /// How an unmapping went.
 pub struct Unmapped {
-    /// The device, which is free now.
+    /// The device, which is disconnected now.
     pub device: Device,
     /// What the user should know about writes that were given up.
     pub loss: Option<String>,
@@ -95,7 +95,7 @@ fn end_and_then(
     release: impl FnOnce(DeviceGuard),
 ) -> Result<Unmapped> {
     let device = mapping.device;
-    let mut drain = Drain::Done;
+    let (mut drain, was_in_use) = (Drain::Done, force && mapping.is_connected() && device.is_claimed());
     if mapping.is_connected() {
         if !force {
             check_unclaimed(mapping)?;
@@ -119,8 +119,15 @@ fn end_and_then(
         }
     }
     let mut loss = matches!(drain, Drain::Failed | Drain::TimedOut).then(|| "its last flush failed".to_owned());
+    if was_in_use {
+        loss.get_or_insert("it was mounted or in use, so whatever its user had not synced is lost".into());
+    }
     let has_ended = |time| wait_until(time, || !mapping.has_process());
-    if !has_ended(if force && loss.is_some() { EXIT_GRACE } else { drain_timeout.max(EXIT_GRACE) }) {
+    if !has_ended(if force && matches!(drain, Drain::Failed | Drain::TimedOut) {
+        EXIT_GRACE
+    } else {
+        drain_timeout.max(EXIT_GRACE)
+    }) {
         // Another's server keeps its dirty data in memory, and may yet store it.
         let may_kill = force && matches!(mapping.served_by, ServedBy::Ours(..));
         if !(may_kill && mapping.signal(Signal::SIGKILL).is_ok() && has_ended(EXIT_GRACE)) {

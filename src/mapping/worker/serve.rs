@@ -19,7 +19,7 @@ use crate::layers::cache::Cache;
 use crate::mapping::messages::{WorkerCommand, WorkerExit, WorkerReport};
 use crate::mapping::state::MappingRecord;
 use crate::nbd::protocol::Session;
-use crate::nbd::server::{CloseReason, Halt, Socket, Stop, transmit};
+use crate::nbd::server::{CloseReason, Socket, Stop, StopMode, transmit};
 use crate::stack::{Stack, budget};
 use crate::support::error::{Context, Error, Result, bail};
 
@@ -38,7 +38,7 @@ impl Worker {
         // Thawing a file system writes to it, so that comes before we stop serving.
         let thaw = async || OptionFuture::from(self.hook.as_ref().map(|hook| hook.shut_down())).await;
         let lift_limits = stack.qos_remover();
-        let halt = async {
+        let stopped = async {
             let reason = tokio::select! {
                 () = stop.clone().wait() => WorkerExit::Stopped,
                 () = self.wait_for_handover(&cache, &mut commands) => WorkerExit::HandedOver,
@@ -47,11 +47,12 @@ impl Worker {
             thaw().await;
             stop_resizing().await;
             exit.set(reason);
-            Halt::BetweenRequests
+            StopMode::BetweenRequests
         };
         let served = async {
             let (input, budget) = (BytesMut::new(), budget(&cache).for_kernel());
-            close_reason.set(transmit(socket, input, Session::default(), &*stack.top, &budget, halt, &|| false).await);
+            close_reason
+                .set(transmit(socket, input, Session::default(), &*stack.top, &budget, stopped, &|| false).await);
             if close_reason.get() == CloseReason::Broken
                 && let Err(error) = self.exit_for_replacement(record, &cache, &stop).await
             {
@@ -61,7 +62,7 @@ impl Worker {
             }
             thaw().await;
             match (exit.get(), close_reason.get()) {
-                (WorkerExit::HandedOver, CloseReason::Halted) => stack.hand_over().await,
+                (WorkerExit::HandedOver, CloseReason::Stopped) => stack.hand_over().await,
                 _ => stack.close().await.map(|()| false),
             }
         };
@@ -88,7 +89,7 @@ impl Worker {
             None => {}
         }
         match (closed.map(drop), exit.get()) {
-            (Ok(()), WorkerExit::HandedOver) if close_reason.get() == CloseReason::Goodbye => {
+            (Ok(()), WorkerExit::HandedOver) if close_reason.get() == CloseReason::Disconnected => {
                 Ok(WorkerExit::Disconnected)
             }
             (Ok(()), WorkerExit::HandedOver) if close_reason.get() == CloseReason::Broken => {

@@ -84,7 +84,9 @@ impl Worker {
         };
         let _ = std::env::set_current_dir("/");
         if is_upgrade && self.settings.config.exclusive {
-            stack.keep_lock(self.folder.recovery(Some(record.device), TakeoverCause::Restart, false)?).await?;
+            stack
+                .take_over_exclusively(self.folder.recovery(Some(record.device), TakeoverCause::Restart, false)?)
+                .await?;
         }
         self.folder.record_worker(&stack.client, self.dirty_file.get().map(AsRef::as_ref))?;
         self.label(&record, self.dirty_file.get().is_some());

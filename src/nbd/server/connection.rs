@@ -120,7 +120,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished> + 'a> C
     pub async fn send_last_replies(&mut self) -> CloseReason {
         let sent = timeout(LAST_REPLIES_TIME_MAX, poll_fn(|cx| self.send_queue.poll_send(&mut self.socket, cx))).await;
         match self.close_reason {
-            CloseReason::Halted if self.send_failed || !matches!(sent, Ok(Ok(()))) => CloseReason::Broken,
+            CloseReason::Stopped if self.send_failed || !matches!(sent, Ok(Ok(()))) => CloseReason::Broken,
             close_reason => close_reason,
         }
     }
@@ -253,7 +253,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished> + 'a> C
                     self.split_request.start(is_read, may_fragment, rest);
                     self.run(request, &start);
                 }
-                Ok(Some(Frame::Disconnect)) => (self.reading, self.close_reason) = (false, CloseReason::Goodbye),
+                Ok(Some(Frame::Disconnect)) => (self.reading, self.close_reason) = (false, CloseReason::Disconnected),
                 Err(violation) => {
                     warn!("dropping a client: {violation}");
                     self.reading = false;
@@ -294,7 +294,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished> + 'a> C
         }
         let wanted = if self.stopping { self.decoder.bytes_to_boundary(self.input.len()) } else { usize::MAX };
         if wanted == 0 {
-            (self.reading, self.close_reason) = (false, CloseReason::Halted);
+            (self.reading, self.close_reason) = (false, CloseReason::Stopped);
             return Poll::Ready(());
         }
         let read = ready!(pin!(self.socket.read_buf(&mut (&mut self.input).limit(wanted))).poll(cx));

@@ -27,5 +27,5 @@ pub use listener::{Address, Listener};
 #[cfg(feature = "internals")]
 pub use negotiate::negotiate;
 pub use socket::{Socket, has_hung_up, widen_socket};
-pub use stop::{CloseReason, Stop, StopMode as Halt};
+pub use stop::{CloseReason, Stop, StopMode};
 pub use transmit::transmit;

@@ -45,9 +45,9 @@ pub enum StopMode {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CloseReason {
     /// It has stopped between requests and answered them all, so another server can take over the socket.
-    Halted,
+    Stopped,
     /// The client has sent DISC.
-    Goodbye,
+    Disconnected,
     /// In any other way.
     Broken,
 }

@@ -60,7 +60,7 @@ impl Disk for Flushes {
 async fn disc_is_found_behind_requests_that_can_no_longer_be_answered() {
     let (flush, disc) = (request(FLUSH, 0), request(2, 0));
     for (last, expected) in
-        [(&disc[..], CloseReason::Goodbye), (&flush, CloseReason::Broken), (&disc[..9], CloseReason::Broken)]
+        [(&disc[..], CloseReason::Disconnected), (&flush, CloseReason::Broken), (&disc[..9], CloseReason::Broken)]
     {
         let (mut client, server) = UnixStream::pair().unwrap();
         client.write_all(&[&flush.repeat(3 * CONNECTION_REQUESTS_MAX), last].concat()).unwrap();

@@ -120,7 +120,7 @@ impl Librados {
         self.unless_fenced(off_loop(call)).await?
     }
 
-    /// RangeLock librados's result into ours. After a fence, everything is an error.
+    /// Turns librados's result into ours. After a fence, everything is an error.
     pub(super) fn check(&self, code: c_int) -> Result<()> {
         if code == -(Errno::ESHUTDOWN as c_int) {
             let text = "this client is blocklisted, so another may have taken the image; unmap it and map it again";

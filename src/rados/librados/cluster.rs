@@ -12,7 +12,6 @@ use super::ioctx::PoolHandle;
 use super::{Librados, c_string, rados_blocklist_add, rados_get_min_compatible_osd, rados_getaddrs, text};
 use crate::rados::{Cluster, InFlightLimit, IoCtx, ReadPolicy, View};
 use crate::support::error::{Context, Error, Result, bail};
-use crate::support::limits::MIB;
 
 /// The first release whose replicas never give stale data.
 const OCTOPUS: i8 = 15;
@@ -59,12 +58,6 @@ impl Cluster for Librados {
         let mut release = 0;
         // SAFETY: the handle is connected, and `release` is a place for the result.
         unsafe { rados_get_min_compatible_osd(self.handle, &mut release) == 0 && release >= OCTOPUS }
-    }
-
-    /// The OSD can work on one part while the next arrives. It also finds their buffers in its heap, where a whole
-    /// object's can cost it a fault for each page.
-    fn part_bytes(&self) -> u64 {
-        MIB
     }
 
     fn in_flight_limit(&self) -> &InFlightLimit {

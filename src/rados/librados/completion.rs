@@ -1,4 +1,4 @@
-//! RangeLock librados's callbacks into futures.
+//! Turns librados's callbacks into futures.
 //!
 //! librados writes an operation's results through pointers, at any time until its callback runs. So the *cells* that
 //! they point to belong to the operation, not to the future: dropping the future frees nothing that librados can reach.

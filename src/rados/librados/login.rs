@@ -17,6 +17,9 @@ use crate::support::system::off_loop;
 /// Ceph 20 applies it to every read. A replica drops the answer to a notification, which librados sends as one.
 const REPLICA_POLICY: &CStr = c"rados_replica_read_policy";
 
+/// The default of `ms_max_backoff`.
+const CEPH_BACKOFF_SECONDS_MAX: f64 = 15.0;
+
 fn with_environment(options: &Options) -> Options {
     options.with_ceph_args(&env::var("CEPH_ARGS").unwrap_or_default())
 }
@@ -107,6 +110,10 @@ impl Librados {
                 this.read_policy = policy;
             }
             this.set(&option, "default")?;
+        }
+        // Two pauses of Ceph's length between attempts to connect would cost a live client its watch.
+        if this.setting(c"ms_max_backoff")?.parse() == Ok(CEPH_BACKOFF_SECONDS_MAX) {
+            this.set("ms_max_backoff", "1")?;
         }
         // The process may have another working directory by the time of a second login.
         options.conf = named_file(&options).map(std::path::absolute).transpose()?;

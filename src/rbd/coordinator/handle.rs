@@ -69,14 +69,14 @@ impl Coordinator for CoordinatorHandle {
         self.session.lease.wait().await
     }
 
-    async fn acquire_lock(&self) -> Result<()> {
+    async fn wait_until_writable(&self) -> Result<()> {
         self.ask(CoordinatorEvent::WriteWaits).await
     }
 
-    async fn set_exclusive(&self, recovery: RecoveryState) -> Result<()> {
+    async fn take_over_exclusively(&self, recovery: RecoveryState) -> Result<()> {
         self.session.exclusive.set(true);
         self.ask(|waiter| CoordinatorEvent::Handover(recovery.into(), waiter)).await?;
-        self.acquire_lock().await
+        self.wait_until_writable().await
     }
 
     fn is_exclusive(&self) -> bool {

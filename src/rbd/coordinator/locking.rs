@@ -20,7 +20,7 @@ impl ImageCoordinator {
         }
     }
 
-    /// Passes on an event from outside. If it calls for an action, the next `drive_lock` is asked for that.
+    /// Passes on an event from outside. An action that it causes is dropped here, and the next `Poll` returns it again.
     pub(super) fn tell_lock(&mut self, event: LockEvent) {
         self.lock.handle(event, self.demand(), Instant::now());
     }
@@ -30,7 +30,10 @@ impl ImageCoordinator {
         let mut event = LockEvent::Poll;
         while let Some(action) = self.lock.handle(event, self.demand(), Instant::now()) {
             event = match action {
-                LockAction::TryLock if self.session.try_lock().await? => LockEvent::Acquired,
+                LockAction::TryLock if self.session.try_lock().await? => {
+                    self.quiesce.expect_none();
+                    LockEvent::Acquired
+                }
                 LockAction::TryLock => LockEvent::Busy,
                 LockAction::Request => {
                     self.start_requesting();
@@ -51,7 +54,6 @@ impl ImageCoordinator {
     /// All that comes between taking the lock and the first write.
     async fn after_acquire(&mut self) -> Result<()> {
         self.stop_requesting();
-        self.quiesce.expect_none();
         // The last owner may have changed anything.
         (self.header.must_read, self.header.must_load_map) = (true, true);
         self.refresh().await?;
@@ -74,7 +76,13 @@ impl ImageCoordinator {
         self.image.map.take();
         self.tell_sharing(Sharing::Unlocked).await?;
         if self.header.metadata.features.has(Features::OBJECT_MAP) {
-            MapObject::new(&self.session.header, HEAD)?.unlock().await?;
+            // The next owner breaks a map's lock that is left behind.
+            match MapObject::new(&self.session.header, HEAD)?.unlock().await {
+                Err(error) if error.kind() != Kind::Fenced => {
+                    self.session.warnings.warn(format_args!("cannot unlock the object map: {error}"))
+                }
+                unlocked => unlocked?,
+            }
         }
         self.session.unlock().await
     }

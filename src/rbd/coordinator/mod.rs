@@ -109,6 +109,10 @@ impl ImageCoordinator {
     async fn reconcile(&mut self) -> Result<()> {
         self.accept_handover().await;
         self.session.lease.fence_error().map_or(Ok(()), Err)?;
+        // A header that cannot be read must not keep the lock from a peer.
+        if self.lock.is_held_unused() {
+            self.drive_lock().await?;
+        }
         self.quiesce_for_snapshots().await?;
         self.refresh().await?;
         self.run_jobs().await?;

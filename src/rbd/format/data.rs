@@ -30,7 +30,7 @@ pub struct DataObjects {
     /// Preserves no snapshot, so that what it creates is in all of them.
     plain: Rc<dyn IoCtx>,
     is_head: bool,
-    /// Objects with changes that have timed out and may yet land, and when the last did.
+    /// Objects with changes that have timed out and may yet arrive, and when the last did.
     timed_out: RefCell<BTreeMap<u64, Instant>>,
 }
 
@@ -189,10 +189,6 @@ impl Objects for DataObjects {
         Ok(finish_all(operations).await?.into_iter().all(|applied| applied))
     }
 
-    fn part_bytes(&self) -> Option<u64> {
-        Some(self.cluster().part_bytes())
-    }
-
     fn has_snapshots(&self) -> bool {
         !self.view.borrow().0.ids.is_empty()
     }
@@ -207,7 +203,7 @@ impl Objects for DataObjects {
         Ok(self.pool().probe(&name).await.unless(Kind::NotFound).context(|| format!("cannot find {name:?}"))?.is_some())
     }
 
-    /// RADOS answers a write only once it is durable. But one that has timed out must not land after a snapshot or in
+    /// RADOS answers a write only once it is durable. But one that has timed out must not arrive after a snapshot or in
     /// another writer's turn.
     async fn sync(&self) -> Result<()> {
         let timed_out = self.timed_out.borrow().clone();

@@ -110,7 +110,7 @@ impl Header {
         !self.op_options.get().skips_blocklist
     }
 
-    /// Cuts a client off from the cluster, so that none of its writes can land after ours.
+    /// Cuts a client off from the cluster, so that none of its writes can arrive after ours.
     pub async fn blocklist(&self, address: &str) -> Result<()> {
         self.cluster().blocklist(address, self.op_options.get().blocklist_seconds).await
     }

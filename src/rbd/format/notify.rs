@@ -69,7 +69,7 @@ pub enum Job {
         /// Whether QUIESCE will come first.
         quiesce: bool,
     },
-    /// RangeGuard off these features.
+    /// Turn off these features.
     Disable(Features),
     /// Anything else, also what we do not know.
     Other,
@@ -104,7 +104,7 @@ pub enum Message {
     RequestLock(Peer),
     /// The header has changed.
     HeaderUpdate,
-    /// News of a job that somebody else asked for. Every client ignores it, so we send it to learn who is watching.
+    /// Progress of a job that somebody else asked for. Every client ignores it, so we send it to learn who is watching.
     Progress,
     /// A snapshot is coming: stop writing.
     Quiesce(RequestId),

@@ -20,12 +20,12 @@ pub trait Coordinator {
     }
 
     /// Returns once writes are allowed, or with the reason why they will not be.
-    async fn acquire_lock(&self) -> Result<()> {
+    async fn wait_until_writable(&self) -> Result<()> {
         Ok(())
     }
 
     /// Takes the lock, and from now on lends it only for jobs. The last worker may have left it to us.
-    async fn set_exclusive(&self, _recovery: RecoveryState) -> Result<()> {
+    async fn take_over_exclusively(&self, _recovery: RecoveryState) -> Result<()> {
         Ok(())
     }
 

@@ -35,7 +35,7 @@ impl CopyUps {
 }
 
 impl Image {
-    /// CopyUps up no more than `bytes_max` or one object at a time. `make_room` is told of the bytes before each copy.
+    /// Copies up no more than `bytes_max` or one object at a time. `make_room` is told of the bytes before each copy.
     pub fn limit_copies(&self, bytes_max: u64, make_room: impl Fn(u64) + 'static) {
         let (CopyUps { room, .. }, object_bytes) = (&self.copy_ups, self.layout.object_bytes());
         room.forget_permits(room.available_permits().saturating_sub((bytes_max / object_bytes).max(1) as usize));

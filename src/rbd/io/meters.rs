@@ -9,7 +9,7 @@ use crate::disk::{Change, IfAbsent};
 use crate::support::error::Result;
 use crate::support::meter::{Meter, Tally, Wait};
 
-/// The meters on the data objects of an image and of its parents.
+/// Counts the operations on the data objects of an image and of its parents.
 #[derive(Default)]
 pub struct ObjectMeters {
     pub(super) read: Meter,

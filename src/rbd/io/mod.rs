@@ -4,7 +4,6 @@
 //! before it changes an object, and reads a clone's absent objects from the parent. The directory store's images use it
 //! too. This folder may use `format`. It reaches the lock only through the [`Coordinator`] trait.
 
-mod bulk;
 mod coordinator;
 mod copy_up;
 mod layout;
@@ -153,7 +152,7 @@ impl Disk for Image {
         self.with_parent(async |parent| self.allocation_through(&range, parent).await).await
     }
 
-    async fn acquire_lock(&self) -> Result<()> {
-        if self.read_only { self.wait_for_lease().await } else { self.coordinator.acquire_lock().await }
+    async fn wait_until_writable(&self) -> Result<()> {
+        if self.read_only { self.wait_for_lease().await } else { self.coordinator.wait_until_writable().await }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::{Image, bulk};
+use super::Image;
 use crate::disk::{Change, Clear, Disk, Durability, Extent, IfAbsent, relative};
 use crate::rbd::format::ObjectState;
 use crate::support::concurrent::{finish_all, for_each_bounded};
@@ -31,14 +31,7 @@ impl Image {
         self.wait_for_lease().await?;
         match change {
             _ if self.parent_behind(object).is_some() => self.change_over_parent(object, change).await,
-            // Not over a parent, where the first part alone would hide the rest of the parent's data.
-            Change::Write(extents) => {
-                let parts = bulk::cut(extents, self.objects.part_bytes())
-                    .into_iter()
-                    .map(|part| self.apply(object, Change::Write(part), IfAbsent::Create));
-                finish_all(parts).await.map(drop)
-            }
-            Change::Provision(_) => self.apply(object, change, IfAbsent::Create).await.map(drop),
+            Change::Write(_) | Change::Provision(_) => self.apply(object, change, IfAbsent::Create).await.map(drop),
             _ if self.exists(object) == Some(false) => Ok(()),
             _ => self.apply(object, change, IfAbsent::Skip).await.map(drop),
         }

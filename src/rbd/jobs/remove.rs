@@ -7,7 +7,7 @@ use crate::support::error::{Result, bail};
 
 /// Takes the lock and removes every object. `progress` is told how many are done, and of how many.
 pub async fn remove_data(header: &Header, image: &Image, progress: impl Fn(u64, u64)) -> Result<()> {
-    image.acquire_lock().await?;
+    image.wait_until_writable().await?;
     check_removable(header).await?;
     let (total, whole) = (image.layout.object_count(image.geometry().size), 0..image.layout.object_bytes());
     let objects = (0..total).inspect(|done| progress(*done, total)).map(|object| (object, whole.clone()));

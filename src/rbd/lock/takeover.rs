@@ -13,14 +13,14 @@ use crate::support::error::{Context, Kind, Result, bail};
 impl HeaderSession {
     /// Proves that the image is still the device's, takes its lock, and blocklists the earlier workers. Our watch must be
     /// registered. The caller replays the writes afterwards.
-    pub async fn take_over(&self, recovery: &mut RecoveryState, me: &ClientId, has_lock: bool) -> Result<()> {
+    pub async fn take_over(&self, recovery: &mut RecoveryState, me: &ClientId, has_lock_feature: bool) -> Result<()> {
         let (header, writes) = (&self.header, !self.read_only);
         let Some(last) = recovery.predecessors.last() else { return recovery.log.add(me) };
         // A worker blocklists only those before it, so the last was not blocklisted by us.
         if header.cluster().is_blocklisted(&last.address).await? {
-            recovery.discard_unreplayed("the last server was blocklisted: another client may have taken the image")?;
+            recovery.fail_unless_forced("the last server was blocklisted: another client may have taken the image")?;
         }
-        if writes && !has_lock {
+        if writes && !has_lock_feature {
             self.check_watch(recovery, me).await?;
         }
         recovery.log.add(me)?;
@@ -30,7 +30,7 @@ impl HeaderSession {
         if must_cut_off && !header.cluster().may_blocklist().await? {
             bail!(Denied, "cannot blocklist the last server: this user needs `profile rbd` on the monitors");
         }
-        if writes && has_lock {
+        if writes && has_lock_feature {
             self.take_their_lock(recovery).await?;
         }
         // What they had sent must not overwrite what we write.
@@ -48,11 +48,11 @@ impl HeaderSession {
         }
         match replies.other_than(me.instance) {
             Some(client) if recovery.writes.is_some() || recovery.cause == TakeoverCause::Death => recovery
-                .discard_unreplayed(&format!(
+                .fail_unless_forced(&format!(
                     "the last server's watch has expired, and client.{client} has the image open"
                 )),
             None if recovery.writes.is_some() && !recovery.is_sole_user => recovery
-                .discard_unreplayed("the last server's watch has expired: another client may have used the image"),
+                .fail_unless_forced("the last server's watch has expired: another client may have used the image"),
             _ => Ok(()),
         }
     }
@@ -69,7 +69,7 @@ impl HeaderSession {
         }
         if recovery.writes.is_some() || recovery.lock_owner.is_some_and(|holder| recovery.includes(holder)) {
             recovery
-                .discard_unreplayed("the last server's lock was taken: another client may have written to the image")?;
+                .fail_unless_forced("the last server's lock was taken: another client may have written to the image")?;
         }
         Ok(())
     }

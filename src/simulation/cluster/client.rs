@@ -93,11 +93,6 @@ impl Cluster for SimulatedClient {
         true
     }
 
-    /// The simulation's objects are tiny, and it must see parts fail.
-    fn part_bytes(&self) -> u64 {
-        2 << 10
-    }
-
     fn in_flight_limit(&self) -> &InFlightLimit {
         &self.in_flight_limit
     }

@@ -23,7 +23,7 @@ use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
-pub use warnings::{listen, only_listen, relay, stop_listening};
+pub use warnings::{forward_warning, listen, only_listen, stop_listening};
 
 use self::warnings::Warnings;
 use crate::support::error::{Context, Result};

@@ -29,7 +29,7 @@ pub fn stop_listening() {
 }
 
 /// Passes on a warning that another process has logged.
-pub fn relay(warning: &str) {
+pub fn forward_warning(warning: &str) {
     CALLBACK.lock().expect("a panic aborts").iter().for_each(|callback| callback(warning));
 }
 
@@ -38,7 +38,7 @@ pub(super) struct Warnings;
 impl<S: Subscriber> Layer<S> for Warnings {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         if *event.metadata().level() == Level::WARN {
-            event.record(&mut |_: &Field, message: &dyn Debug| relay(&format!("{message:?}")));
+            event.record(&mut |_: &Field, message: &dyn Debug| forward_warning(&format!("{message:?}")));
         }
     }
 }

@@ -7,8 +7,6 @@ use std::process::{Command, Output, Stdio};
 use super::redact;
 use crate::support::error::{Context, Kind, Result, bail};
 
-pub use ToolOutput as Outcome;
-
 /// How a program ended.
 pub struct ToolOutput {
     /// Its exit status.

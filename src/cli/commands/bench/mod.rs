@@ -1,4 +1,7 @@
 //! `nbd bench`.
+//!
+//! It turns the flags into a plan for the folder `bench`, which does the measuring, and shows the progress. `summary`
+//! and `plot` then present the results. This folder may use what `commands` may.
 
 mod plot;
 mod summary;

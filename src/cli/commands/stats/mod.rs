@@ -1,4 +1,7 @@
-//! `nbd stats`. `collect` takes samples, `report` subtracts two of them, and the other files print.
+//! `nbd stats`.
+//!
+//! `collect` takes a sample from each server's stats socket, `report` subtracts two samples, and the other files print.
+//! It only reads, and never opens an image.
 
 mod collect;
 mod metrics;

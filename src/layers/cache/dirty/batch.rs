@@ -77,7 +77,7 @@ impl Batch {
         &self.pages
     }
 
-    /// It panics if the store has kept the data of a write that has ended.
+    /// The pages, for changing. It panics if the store has kept the data of a write that has ended.
     pub fn pages_mut(&mut self) -> &mut Pages {
         Arc::get_mut(&mut self.pages).expect("no page is lent")
     }

@@ -17,8 +17,10 @@ use super::RETRY_AFTER;
 const TURN: Duration = Duration::from_millis(100);
 /// How often waiting writes try the lock, since the notification of its release may be lost.
 const TRY_EVERY: Duration = Duration::from_millis(250);
-/// How long a lock that we have released is left to the writer that asked for it.
-const HANDOVER_TIME: Duration = Duration::from_secs(2);
+/// How long a lock that we have released is left to the writer that asked for it. The time doubles whenever that writer
+/// is not heard to take it, since its link may be slow.
+const WRITER_TIME_MIN: Duration = Duration::from_secs(2);
+const WRITER_TIME_MAX: Duration = Duration::from_secs(16);
 /// How long a free lock is left to those who need it, before we take it only to be allowed to cache.
 const IDLE_TRY_AFTER: Duration = Duration::from_secs(1);
 /// A job such as a flatten starts over whenever its client has to return the lock. So the time that our writes wait
@@ -37,19 +39,22 @@ const JOB_TIME_MIN: Duration = Duration::from_secs(2);
 ///  +------------------ Releasing <---------------------------- Draining
 ///                      (Unlock)                                (Drain)
 ///
+/// Unowned --Acquired--> Preparing     in a takeover
+/// Preparing --Poll--> Releasing       if `Prepare` has failed, and a peer has asked
+/// Any state --Poll--> Draining        if the lock may be ours, and we may no longer own it
 /// Any state --Fenced--> Lost
 /// ```
 ///
-/// Writes are admitted only in `Owned`. An action that fails sends no event, so the next `Poll` asks for it again.
+/// An image with the lock feature admits writes only in `Owned`. An action that fails sends no event, so the next `Poll` asks for it again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum LockState {
     Unowned(Waiting),
     /// The cluster may have given us the lock, and has not said so.
     Acquiring(Waiting),
-    Preparing(Waiting),
+    Preparing(Waiting, Turn),
     Owned(Turn),
     Draining(Turn),
-    Releasing(Waiting),
+    Releasing(Turn),
     Lost,
 }
 
@@ -73,7 +78,7 @@ enum ReleasedFor {
     EndedJob,
 }
 
-/// What we keep while it is.
+/// What we keep while the lock is ours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Turn {
     keep_until: Instant,
@@ -152,6 +157,8 @@ pub struct LockMachine {
     /// A quiesce hook cannot freeze anything for a client that finds the lock free, so with one we leave it free as
     /// briefly as we can.
     has_hook: bool,
+    /// How long the lock is left to the next writer.
+    writer_time: Duration,
     /// How long the next job may keep the lock from our writes.
     job_time: Duration,
     /// We have interrupted a job. One that is announced before this time is taken to be its next round.
@@ -165,15 +172,32 @@ impl Waiting {
     }
 }
 
+impl Turn {
+    fn new(keep_until: Instant) -> Self {
+        Self { keep_until, is_requested: false, is_for_job: false }
+    }
+}
+
 impl LockMachine {
     /// It starts without the lock.
     pub fn new(now: Instant, has_hook: bool) -> Self {
-        Self { state: LockState::Unowned(Waiting::new(now)), has_hook, job_time: JOB_TIME_MIN, next_round_by: None }
+        Self {
+            state: LockState::Unowned(Waiting::new(now)),
+            has_hook,
+            writer_time: WRITER_TIME_MIN,
+            job_time: JOB_TIME_MIN,
+            next_round_by: None,
+        }
     }
 
     /// Whether the lock is ours, and ready for writes.
     pub fn is_owned(&self) -> bool {
         matches!(self.state, LockState::Owned(_))
+    }
+
+    /// Whether the cluster has the lock down as ours, although we cannot use it.
+    pub fn is_held_unused(&self) -> bool {
+        matches!(self.state, LockState::Preparing(..) | LockState::Releasing(_))
     }
 
     /// Whether a peer has the lock for a job that has not been seen to end.
@@ -199,8 +223,8 @@ impl LockMachine {
         let (state, action) = match (self.state, event) {
             (Lost, _) | (_, LockEvent::Fenced) => (Lost, None),
 
-            (Acquiring(_) | Preparing(_), LockEvent::Poll) if !demand.may_own => {
-                (Draining(Turn { keep_until: now, is_requested: false, is_for_job: false }), Some(LockAction::Drain))
+            (Acquiring(_) | Preparing(..), LockEvent::Poll) if !demand.may_own => {
+                (Draining(Turn::new(now)), Some(LockAction::Drain))
             }
             (Unowned(waiting), LockEvent::Poll) if is_due => (Acquiring(waiting), Some(LockAction::TryLock)),
             (Acquiring(_), LockEvent::Poll) => (self.state, Some(LockAction::TryLock)),
@@ -209,28 +233,33 @@ impl LockMachine {
                 Some(LockAction::Request),
             ),
             (Acquiring(waiting), LockEvent::Busy) => (Unowned(Waiting { idle_try_at: None, ..waiting }), None),
-            (Unowned(waiting) | Acquiring(waiting), LockEvent::Acquired) | (Preparing(waiting), LockEvent::Poll) => {
-                (Preparing(waiting), Some(LockAction::Prepare))
+            (Unowned(waiting) | Acquiring(waiting), LockEvent::Acquired) => {
+                (Preparing(waiting, Turn::new(now)), Some(LockAction::Prepare))
             }
-            (Preparing(waiting), LockEvent::Prepared) => (Owned(self.begin_turn(waiting, demand, now)), None),
             // `Prepare` has failed, and may go on failing. No write was admitted, so there is nothing to drain.
-            (Preparing(_), LockEvent::PeerRequested) => (Releasing(self.end_turn(false, now)), None),
+            (Preparing(_, turn), LockEvent::Poll) if turn.is_requested && !demand.must_keep => {
+                (Releasing(turn), Some(LockAction::Unlock))
+            }
+            (Preparing(..), LockEvent::Poll) => (self.state, Some(LockAction::Prepare)),
+            (Preparing(waiting, turn), LockEvent::Prepared) => {
+                (Owned(Turn { keep_until: self.begin_turn(waiting, demand, now), ..turn }), None)
+            }
 
             (Owned(turn), LockEvent::Poll) if is_due || !demand.may_own => (Draining(turn), Some(LockAction::Drain)),
             (Draining(_), LockEvent::Poll) => (self.state, Some(LockAction::Drain)),
-            (Draining(turn), LockEvent::Drained) => {
-                let waiting = if turn.is_requested { self.end_turn(turn.is_for_job, now) } else { Waiting::new(now) };
-                (Releasing(waiting), Some(LockAction::Unlock))
-            }
+            (Draining(turn), LockEvent::Drained) => (Releasing(turn), Some(LockAction::Unlock)),
             (Releasing(_), LockEvent::Poll) => (self.state, Some(LockAction::Unlock)),
-            (Releasing(waiting), LockEvent::Unlocked) => (Unowned(waiting), None),
+            (Releasing(turn), LockEvent::Unlocked) if turn.is_requested => {
+                (Unowned(self.end_turn(turn.is_for_job, now)), None)
+            }
+            (Releasing(_), LockEvent::Unlocked) => (Unowned(Waiting::new(now)), None),
 
             (Owned(turn), _) => (Owned(self.note_as_owner(turn, event, now)), None),
             (Draining(turn), _) => (Draining(self.note_as_owner(turn, event, now)), None),
             (Unowned(waiting), _) => (Unowned(self.note_while_waiting(waiting, event, demand, now)), None),
             (Acquiring(waiting), _) => (Acquiring(self.note_while_waiting(waiting, event, demand, now)), None),
-            (Releasing(waiting), _) => (Releasing(self.note_while_waiting(waiting, event, demand, now)), None),
-            (Preparing(_), _) => (self.state, None),
+            (Preparing(waiting, turn), _) => (Preparing(waiting, self.note_as_owner(turn, event, now)), None),
+            (Releasing(_), _) => (self.state, None),
         };
         self.state = state;
         action
@@ -242,17 +271,22 @@ impl LockMachine {
         demand.is_exclusive || demand.writes_wait || (is_lent && self.has_hook)
     }
 
-    fn begin_turn(&mut self, waiting: Waiting, demand: Demand, now: Instant) -> Turn {
+    /// Says until when we keep the lock, even if a peer asks for it.
+    fn begin_turn(&mut self, waiting: Waiting, demand: Demand, now: Instant) -> Instant {
+        self.writer_time = match waiting.released_for {
+            ReleasedFor::Writer => WRITER_TIME_MAX.min(self.writer_time * 2),
+            _ => WRITER_TIME_MIN,
+        };
         let has_interrupted = matches!(waiting.released_for, ReleasedFor::Job(_));
         let time = if has_interrupted { self.job_time / 4 } else { TURN };
         let keep_until = if demand.writes_wait { now + time } else { now };
         self.next_round_by = has_interrupted.then_some(keep_until + JOB_TIME_MIN);
-        Turn { keep_until, is_requested: false, is_for_job: false }
+        keep_until
     }
 
     /// Gives the peer that has asked the time that it needs.
     fn end_turn(&self, is_for_job: bool, now: Instant) -> Waiting {
-        let retry_at = now + if is_for_job { self.job_time } else { HANDOVER_TIME };
+        let retry_at = now + if is_for_job { self.job_time } else { self.writer_time };
         let released_for = if is_for_job { ReleasedFor::Job(retry_at) } else { ReleasedFor::Writer };
         Waiting { retry_at, idle_try_at: Some(retry_at + IDLE_TRY_AFTER), released_for }
     }

@@ -88,9 +88,25 @@ fn two_writers_each_get_a_turn() {
     let mut rig = LockRig::owner(WRITING);
     assert_eq!(rig.feed(&[PeerRequested, Poll]), []);
     rig.release();
-    assert_eq!(rig.machine.deadline(WRITING), Some(rig.now + HANDOVER_TIME));
+    assert_eq!(rig.machine.deadline(WRITING), Some(rig.now + WRITER_TIME_MIN));
     rig.feed(&[PeerAcquired]);
     assert_eq!(rig.wait(), TURN);
+}
+
+#[test]
+fn a_writer_that_misses_its_turn_gets_more_time_from_the_moment_of_the_release() {
+    let mut rig = LockRig::owner(WRITING);
+    let mut missed_turn = || {
+        rig.feed(&[PeerRequested]);
+        rig.wait();
+        rig.feed(&[Poll, Drained]);
+        rig.now += Duration::from_secs(60);
+        rig.feed(&[Unlocked]);
+        let time = rig.wait();
+        rig.acquire();
+        time.as_secs()
+    };
+    assert_eq!([(); 5].map(|()| missed_turn()), [2, 4, 8, 16, 16]);
 }
 
 #[test]
@@ -100,6 +116,15 @@ fn a_hook_keeps_the_lock_until_it_has_run() {
     assert_eq!(rig.feed(&[PeerHasJob, PeerRequested, Poll]), []);
     rig.demand.must_keep = false;
     assert_eq!(rig.feed(&[Poll]), [Drain]);
+}
+
+#[test]
+fn a_lock_that_cannot_be_prepared_goes_to_a_peer_but_not_before_the_hook_has_run() {
+    let mut rig = LockRig::new(Demand { must_keep: true, ..IDLE });
+    assert_eq!(rig.feed(&[Poll, Acquired, PeerHasJob, PeerRequested, Poll]), [TryLock, Prepare, Prepare]);
+    rig.demand.must_keep = false;
+    assert_eq!(rig.feed(&[Poll, Unlocked]), [Unlock]);
+    assert!(rig.machine.waits_for_job());
 }
 
 #[test]
