@@ -6,10 +6,13 @@ use std::path::{Path, PathBuf};
 
 const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src");
 
-/// Each file below `path`, with its lines that are no comments.
+/// Each Rust file below `path`, with its lines that are no comments.
 fn code_in(path: &Path) -> Vec<(PathBuf, String)> {
     if let Ok(entries) = fs::read_dir(path) {
         return entries.flat_map(|entry| code_in(&entry.unwrap().path())).collect();
+    }
+    if path.extension().is_none_or(|extension| extension != "rs") {
+        return Vec::new();
     }
     let text = fs::read_to_string(path).unwrap();
     vec![(path.into(), text.lines().filter(|line| !line.trim().starts_with("//")).collect::<Vec<_>>().join("\n"))]

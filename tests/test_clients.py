@@ -129,7 +129,7 @@ def test_a_socket_path_is_taken_over_only_from_a_dead_server(directory, tmp_path
     "--rw=randrw --io_size=32m --bs=1m --iodepth=8 --numjobs=32",
     "--rw=write --size=32m --offset_increment=32m --bs=32m --numjobs=8 --verify=crc32c --verify_state_save=0",
 ])
-def test_the_cache_gives_way_to_large_requests_and_many_clients(directory, load, megabytes):
+def test_the_cache_shrinks_for_large_requests_and_many_clients(directory, load, megabytes):
     nbd(*directory, "create", "disk", "--size", "256M")
     with Server("disk", *directory, "--cache-size", f"{megabytes}M") as server:
         fio = ["fio", "--name=job", "--ioengine=nbd", f"--uri={server.uri}"]
