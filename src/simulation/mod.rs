@@ -17,10 +17,12 @@ mod image;
 mod peers;
 mod world;
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::panic::catch_unwind;
+use std::panic::{self, catch_unwind};
 use std::rc::Rc;
+use std::sync::Once;
 use std::time::Duration;
 
 use self::world::{Defect, World};
@@ -29,17 +31,36 @@ const SECTOR: u64 = 512;
 /// The image is never larger.
 const SECTORS: u64 = 192;
 
+thread_local! {
+    static HAS_PANICKED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Tokio would swallow a panic in a task, which in the product ends the process.
+fn note_panics() {
+    static INSTALL: Once = Once::new();
+    INSTALL.call_once(|| {
+        let print = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            HAS_PANICKED.set(true);
+            print(info);
+        }));
+    });
+    HAS_PANICKED.set(false);
+}
+
 /// Runs `test` in a new world.
 fn in_world(seed: u64, test: impl AsyncFnOnce(&Rc<World>)) -> Rc<World> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    note_panics();
     runtime.block_on(async {
         let world = World::create(seed);
         tokio::select! {
             biased;
-            () = world.run_agenda() => {}
+            () = world.run_agenda(|| HAS_PANICKED.get()) => {}
             () = test(&world) => {}
             () = tokio::time::sleep(Duration::from_secs(4 * 3600)) => panic!("a request never ends"),
         }
+        assert!(!HAS_PANICKED.get(), "a task has panicked");
         world
     })
 }

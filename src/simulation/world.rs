@@ -150,9 +150,9 @@ impl World {
         self.after(if is_stalled { self.pause(&[500, 25_000]) } else { self.pause(&[1, 3, 30]) }, action);
     }
 
-    /// Runs the agenda for ever.
-    pub async fn run_agenda(&self) {
-        loop {
+    /// Runs the agenda until `is_over`.
+    pub async fn run_agenda(&self, is_over: impl Fn() -> bool) {
+        while !is_over() {
             let next = self.agenda.borrow().keys().next().map(|(time, _)| *time);
             match next {
                 Some(time) if time <= Instant::now() => {
