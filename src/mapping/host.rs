@@ -165,7 +165,14 @@ impl Host {
             if let Some((pid, spec)) = self.server(device, first)? {
                 mappings.retain(|mapping| !is_ours(mapping));
                 let subject = labelled.filter(|subject| subject.spec == spec);
-                let named = Subject { spec, store: None, identity: None, key_fingerprint: None, read_only: None };
+                let named = Subject {
+                    spec,
+                    store: None,
+                    identity: None,
+                    key_fingerprint: None,
+                    read_only: None,
+                    exclusive: false,
+                };
                 let subject = subject.or(Some(named));
                 mappings.push(Mapping { device, subject, pid: first, served_by: ServedBy::Process(pid) });
             } else if !mappings.iter().any(is_ours) {

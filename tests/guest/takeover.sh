@@ -54,17 +54,22 @@ test_a_new_worker_with_nothing_to_replay_still_needs_its_proof() {
 test_an_exclusive_lock_is_never_free_during_a_restart() {
   local device other
   nbd create kept --size 1M
-  device=$(nbd map kept --exclusive)
+  device=$(nbd map kept --exclusive --cookie c)
   # With a hook, it takes a lock as soon as it hears that it is free.
-  other=$(NBD_DEBUG=1 nbd map kept --state-dir elsewhere --log-file others --quiesce --quiesce-hook /bin/true)
+  other=$(nbd map kept --state-dir elsewhere --log-file others --quiesce --quiesce-hook /bin/true)
   for _ in 1 2 3; do
     nbd restart "$device"
     if dd if=/dev/zero of="$other" bs=4K count=1 oflag=direct; then false; fi
     dd if=/dev/zero of="$device" bs=4K count=1 oflag=direct conv=fsync
   done
-  if grep "took the lock" others; then false; fi
+  grep "mapped on" others
+  if grep "acquired the image's lock" others; then false; fi
   rbd snap create --no-progress kept@borrowed
   nbd unmap "$other" --state-dir elsewhere
+  # It stays exclusive after an `attach` that does not say so.
+  nbd detach "$device"
+  nbd attach kept --device "$device" --cookie c
+  nbd stats --interval 0 | grep -E "^lock +exclusive"
   nbd unmap "$device"
 }
 

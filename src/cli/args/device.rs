@@ -73,7 +73,7 @@ pub struct TargetArgs {
     /// The id that the snapshot was mapped by
     #[arg(long, value_name = "ID")]
     pub snap_id: Option<u64>,
-    /// How long to wait for the store to take all writes [default: 60, or 10 with --force]
+    /// How long to wait for the store to take all writes [default: 60, or 10 for `unmap --force`]
     #[arg(long, env = "NBD_DRAIN_TIMEOUT", value_name = "SECONDS", value_parser = seconds)]
     pub drain_timeout: Option<Duration>,
     #[arg(long, hide = true, value_parser = seconds)]

@@ -24,6 +24,9 @@ pub struct Subject {
     /// Whether it was mapped read-only. Unknown for the mappings of rbd-nbd and of release b501713.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub read_only: Option<bool>,
+    /// Whether it is known to keep the lock from other writers.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub exclusive: bool,
 }
 
 /// What a mapping is. It is written whenever the device has got a worker.

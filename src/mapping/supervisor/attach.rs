@@ -22,8 +22,8 @@ pub fn take_over(
     target: &AttachTarget,
     announce: &dyn Fn(Device) -> Result<()>,
 ) -> Result<()> {
-    let AttachTarget { device, force, read_only, .. } = *target;
-    (workers.device, workers.read_only) = (Some(device), read_only);
+    let AttachTarget { device, force, read_only, exclusive, .. } = *target;
+    (workers.device, workers.read_only, workers.exclusive) = (Some(device), read_only, exclusive);
     // This shows that there is no other server before we touch the image, and stops the kernel's countdown.
     let socket = socket::reconnect(device, request.timeouts)?;
     let started =
@@ -31,7 +31,8 @@ pub fn take_over(
             let size = ready.size;
             let started =
                 target.check(&request.config.spec, &ready).and(device.wait_until_ready(None)).and_then(|pid| {
-                    let record = describe(request, ready, device, Interface::Netlink, pid, &worker);
+                    let mut record = describe(request, ready, device, Interface::Netlink, pid, &worker);
+                    record.subject.exclusive |= exclusive;
                     start(&mut workers, folder, &mut worker, &record).map(|()| record)
                 });
             match started {

@@ -39,6 +39,8 @@ pub struct AttachTarget {
     key_fingerprint: Option<String>,
     /// Whether it was mapped read-only, and so stays that whatever the caller says.
     pub read_only: bool,
+    /// The same for `--exclusive`, unless the caller forces it.
+    pub exclusive: bool,
     pub force: bool,
 }
 
@@ -87,6 +89,7 @@ impl AttachTarget {
             device.is_read_only() && is_clean && !device.has_fua()
         };
         let read_only = subject.as_ref().and_then(|subject| subject.read_only).unwrap_or_else(looks_read_only);
+        let exclusive = !force && subject.as_ref().is_some_and(|subject| subject.exclusive);
         let lookup = match subject {
             Some(Subject { identity: Some(identity), spec: shown, .. }) => Lookup::Expecting(identity, shown.into()),
             Some(Subject { spec: shown, .. }) if shown != *spec => {
@@ -94,7 +97,7 @@ impl AttachTarget {
             }
             _ => Lookup::ByName,
         };
-        Ok(Self { device, folder: folder.zip(lock), clients, lookup, key_fingerprint, read_only, force })
+        Ok(Self { device, folder: folder.zip(lock), clients, lookup, key_fingerprint, read_only, exclusive, force })
     }
 
     /// Refuses an image that is not decrypted as it was. If nothing better shows that it is the device's own, its size

@@ -53,6 +53,7 @@ pub fn describe(
         identity: Some(ready.identity),
         key_fingerprint: ready.key.map(|key| key.fingerprint),
         read_only: Some(ready.read_only),
+        exclusive: request.config.exclusive && !ready.read_only,
     };
     let (cookie, supervisor_pid) = (device.cookie().unwrap_or_default(), std::process::id());
     MappingRecord { subject, device, interface, cookie, pid, supervisor_pid, worker_pid: worker.pid() }

@@ -83,6 +83,8 @@ pub struct Workers<'a> {
     pub device: Option<Device>,
     /// The device takes no writes, whatever the request says.
     pub read_only: bool,
+    /// The lock is kept from other writers, whatever the request says.
+    pub exclusive: bool,
     /// A signal has told us to end.
     pub stopping: bool,
 }
@@ -109,6 +111,7 @@ impl<'a> Workers<'a> {
             deferred: VecDeque::new(),
             device: None,
             read_only: false,
+            exclusive: false,
             stopping: false,
         })
     }
@@ -137,6 +140,7 @@ impl<'a> Workers<'a> {
 
         let MapRequest { config, log, hook, state_is_ephemeral, timeouts, .. } = self.request;
         let (mut config, log, hook) = (config.clone(), log.clone(), hook.clone());
+        config.exclusive |= self.exclusive;
         if self.read_only {
             (config.read_only, config.exclusive) = (true, false);
         }
