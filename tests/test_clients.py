@@ -164,6 +164,18 @@ def test_memory_is_bounded_on_a_cluster_and_for_a_clone(full_snapshot, name, meg
     assert peak_under(small, large, f"{small} {large}") < megabytes + 48
 
 
+def test_a_full_cache_makes_room_for_the_largest_requests(name):
+    rbd("create", name, "--size", "320M")
+    rbd("bench", name, "--io-type", "write", "--io-size", "4M", "--io-total", "320M")
+    with Server(name) as server:
+        fio = ["fio", "--name=job", "--ioengine=nbd", f"--uri={server.uri}"]
+        run(*fio, "--rw=read", "--bs=1m")
+        for size in ("32m", "16m"):
+            run(*fio, "--rw=randrw", f"--bs={size}", "--iodepth=2", "--numjobs=4", "--io_size=96m")
+        assert server.peak_memory() < (128 + 48) * MIB
+    rbd("rm", "--no-progress", name)
+
+
 @pytest.mark.parametrize("structured, flags", [(True, 0), (True, libnbd.CMD_FLAG_DF), (False, 0)])
 def test_requests_too_large_for_a_small_cache_come_back_whole(server, structured, flags):
     client, data = libnbd.NBD(), random.Random(3).randbytes(32 * MIB)
