@@ -185,8 +185,8 @@ def test_sighup_after_a_rotation_loses_neither_lines_nor_writes(directory, tmp_p
     assert server.returncode == 0 and next(directory[1].glob("rbd/disk/rbd_data.*")).read_bytes() == block(7)
 
 
-@pytest.mark.parametrize("is_clone, operations", [(False, 4), (True, 1)])
-def test_a_full_object_goes_in_parts_unless_the_first_would_hide_a_parent(name, open_image, is_clone, operations):
+@pytest.mark.parametrize("is_clone", [False, True])
+def test_a_full_object_goes_in_one_operation_even_over_a_parent(name, open_image, is_clone):
     features, data = ["--image-feature", "layering,exclusive-lock"], b"".join(map(block, range(1024)))
     rbd("create", name, "--size", "8M", *features)
     if is_clone:
@@ -196,6 +196,6 @@ def test_a_full_object_goes_in_parts_unless_the_first_would_hide_a_parent(name, 
         client = server.connect()
         client.pwrite(data, 4 * MIB)
         client.flush()
-        assert stats()["store"]["write"]["total"] == operations
+        assert stats()["store"]["write"]["total"] == 1
     with open_image(name) as image:
         assert image.read(0, 8 * MIB) == bytes(4 * MIB) + data
