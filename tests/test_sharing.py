@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import re
+import struct
 import threading
 import time
 
@@ -206,8 +207,11 @@ def test_two_busy_writers_both_get_turns_over_failing_sockets(name, open_image, 
     rbd("create", name, "--size", "8M")
     flaky, counts, finished = ["--ms_inject_socket_failures", "40"], [0, 0], threading.Event()
     with contextlib.ExitStack() as stack:
+        servers = []
+
         def ours():
-            client = stack.enter_context(Server(name, *flaky)).connect()
+            servers.append(stack.enter_context(Server(name, *flaky)))
+            client = servers[-1].connect()
             return lambda data, offset: client.pwrite(data, offset, libnbd.CMD_FLAG_FUA)
 
         def keep_writing(index, write):
@@ -217,6 +221,8 @@ def test_two_busy_writers_both_get_turns_over_failing_sockets(name, open_image, 
 
         writers = [ours(), ours() if peer == "nbd" else stack.enter_context(open_image(name)).write]
         threads = stack.enter_context(concurrent.futures.ThreadPoolExecutor())
+        # A write that is starved would keep its thread for ever.
+        stack.push(lambda failure, *_: bool(failure) and any(server.kill() for server in servers))
         stack.callback(finished.set)
         results = [threads.submit(keep_writing, *writer) for writer in enumerate(writers)]
         # Most attempts to connect fail, so a turn takes seconds even when it is fair.
@@ -228,6 +234,21 @@ def test_two_busy_writers_both_get_turns_over_failing_sockets(name, open_image, 
             result.result()
     with open_image(name) as image:
         assert [image.read(offset, 4 * KIB) for offset in (0, 4 * MIB)] == [block(count) for count in counts]
+
+
+@pytest.mark.ceph16
+def test_an_owner_that_late_notifications_have_confused_still_gives_up_the_lock(name, cluster, open_image):
+    rbd("create", name, "--size", "8M")
+    with Server(name) as server, open_image(name) as peer, rados.Rados(conffile=f"{cluster}/ceph.conf") as connection:
+        client = server.connect()
+        peer.write(block(1), 0)
+        # ACQUIRED_LOCK and RELEASED_LOCK of an earlier owner, as librados sends them again after a reset.
+        for code in (0, 1):
+            message = struct.pack("<BBIIQQ", 2, 1, 20, code, 1, 1).decode()
+            connection.open_ioctx("rbd").notify(f"rbd_header.{peer.id()}", message)
+        cookie = client.aio_pwrite(libnbd.Buffer.from_bytearray(bytearray(block(2))), 0, flags=libnbd.CMD_FLAG_FUA)
+        wait_for(lambda: client.poll(100) >= 0 and client.aio_command_completed(cookie))
+        assert peer.read(0, 4 * KIB) == block(2)
 
 
 def test_the_log_has_a_line_for_each_snapshot_and_each_change_of_the_lock(name):

@@ -12,7 +12,7 @@ use tracing::warn;
 use super::SessionEvent;
 use super::session::HeaderSession;
 use crate::rados::Locker;
-use crate::rbd::format::{Answer, Message, owner_of};
+use crate::rbd::format::{Answer, Message, Peer, owner_of};
 use crate::support::error::{Result, bail};
 use crate::support::limits::WATCH_TIMEOUT;
 
@@ -20,6 +20,8 @@ use crate::support::limits::WATCH_TIMEOUT;
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(1);
 /// librbd ends a watch before it begins the next, so an owner that is alive may be absent for a moment.
 const ABSENCE_MAX: Duration = Duration::from_secs(3);
+/// How long an owner may take to get ready, before its silence is taken for confusion.
+const REMIND_AFTER: Duration = Duration::from_millis(500);
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 
 impl HeaderSession {
@@ -48,7 +50,8 @@ impl HeaderSession {
                     "cannot write: {client} has the image exclusively; `rbd lock ls` shows where to unmap it"
                 ),
                 // It is alive, and between owning the lock and not.
-                Some(Some(Answer::Seen)) | Some(None) => return Ok(Some(Duration::ZERO)),
+                Some(Some(Answer::Seen)) => return self.remind_owner(&locker, owner).await,
+                Some(None) => return Ok(Some(Duration::ZERO)),
                 Some(Some(_)) => return Ok(Some(ASK_AGAIN_AFTER)),
                 None if owner.instance == self.header.instance() => Duration::ZERO,
                 // It has a new watch, and has yet to tie its lock to that.
@@ -63,6 +66,17 @@ impl HeaderSession {
             }
             sleep(LOOK_EVERY).await;
         }
+    }
+
+    /// librbd learns who owns the lock from notifications, even when that is itself. If ours have reached it late, it
+    /// may believe that nobody does, and then ignores every request. So an owner that goes on doing that is told.
+    async fn remind_owner(&self, locker: &Locker, owner: Peer) -> Result<Option<Duration>> {
+        sleep(REMIND_AFTER).await;
+        let replies = self.header.notify(Message::RequestLock(self.me().await?)).await?;
+        if replies.from(owner) == Some(Some(Answer::Seen)) && self.header.locker().await?.as_ref() == Some(locker) {
+            self.header.notify(Message::AcquiredLock(owner)).await?;
+        }
+        Ok(Some(Duration::ZERO))
     }
 
     async fn evict(&self, locker: &Locker) -> Result<()> {
