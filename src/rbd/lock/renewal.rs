@@ -110,6 +110,10 @@ impl HeaderSession {
     async fn watch_again(&self, state: &mut WatchState) -> Result<()> {
         // This finds a format 1 header that has moved.
         self.read_header().await?;
+        // Then the rename has ended our watch, and it had not expired. The client that renamed it is no successor.
+        if state.object != self.header.object() && self.header.cluster().now() < self.lease.end() {
+            self.watchers.forget_own();
+        }
         self.check_watchers().await?;
         self.watchers.expect_own_change(self.header.cluster());
         self.is_rewatching.set(state.registration.is_some());
@@ -123,7 +127,7 @@ impl HeaderSession {
             Err(error) if error.kind() == Kind::Denied && self.read_only => state.may_not_watch = true,
             Err(error) => return Err(error),
         }
-        state.time_asleep = slept;
+        (state.object, state.time_asleep) = (object, slept);
         Ok(())
     }
 

@@ -1,6 +1,7 @@
 //! Our watch and our lock as the cluster records them.
 
 use std::cell::Cell;
+use std::ffi::CString;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
@@ -66,6 +67,8 @@ pub struct HeaderSession {
 #[derive(Default)]
 pub struct WatchState {
     pub registration: Option<Box<dyn Registration>>,
+    /// The object that it is on.
+    pub object: CString,
     /// Earlier ones that have not been ended.
     pub replaced: Vec<Box<dyn Registration>>,
     /// How long the machine had been suspended when the watch began. librados does not notice more of that.

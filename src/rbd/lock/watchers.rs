@@ -50,6 +50,11 @@ impl Watchers {
         self.own.set(Some(watch));
     }
 
+    /// Lets every check pass until the next watch is adopted.
+    pub fn forget_own(&self) {
+        self.own.set(None);
+    }
+
     /// Takes note of the header's time of change, as read while our watch lasted. `None` forgets it.
     pub fn note_modified(&self, modified: Option<i64>, clock: &dyn Clock) {
         let at = clock.unix_seconds();
