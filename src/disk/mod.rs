@@ -4,6 +4,7 @@
 //! image, and the cache acknowledges each. Below the image, [`Objects`] is what a store provides. This folder defines
 //! those types and does no I/O of its own. It may use only `support`.
 
+mod encrypted;
 mod events;
 mod identity;
 mod objects;
@@ -16,6 +17,7 @@ use std::ops::Range;
 use async_trait::async_trait;
 use bytes::Bytes;
 
+pub use encrypted::ImageEncryption;
 pub use events::{Event, EventReceiver, EventSender, QuiesceHook, Sharing};
 pub use identity::{Identity, Lookup};
 pub use objects::{Change, IfAbsent, Objects, any_exists};

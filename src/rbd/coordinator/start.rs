@@ -15,7 +15,9 @@ use super::notify_handler::NotifyHandler;
 use super::quiesce::Quiesce;
 use super::refresh::HeaderView;
 use super::{ImageCoordinator, Inbox};
-use crate::disk::{EventReceiver, EventSender, LockRecord, Lookup, QuiesceHook, RecoveryState, Sharing};
+use crate::disk::{
+    EventReceiver, EventSender, ImageEncryption, LockRecord, Lookup, QuiesceHook, RecoveryState, Sharing,
+};
 use crate::rbd::format::{Features, Header, Message};
 use crate::rbd::io::{Image, open_objects};
 use crate::rbd::lease::Lease;
@@ -33,6 +35,8 @@ pub struct Access {
     pub exclusive: bool,
     /// What to run around snapshots.
     pub hook: Option<Rc<dyn QuiesceHook>>,
+    /// It must be known before the first copy-up, which a recovery or a job may cause.
+    pub encryption: Option<Rc<dyn ImageEncryption>>,
     /// Which image is meant.
     pub lookup: Lookup,
     /// What to take over before anything else is done.
@@ -101,6 +105,7 @@ impl ImageCoordinator {
             let handle =
                 CoordinatorHandle { session: session.clone(), sender: sender.clone(), status: Rc::clone(&status) };
             Image::new(data, layout, metadata.size, access.read_only, Box::new(handle))
+                .with_encryption(access.encryption)
         });
         let session = shared.expect("it was made with the image");
         spawn_local(NotifyHandler::new(session.clone(), sender.clone()).run(notifications));

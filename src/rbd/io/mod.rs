@@ -30,7 +30,7 @@ pub use parent::Parent;
 
 use self::copy_up::CopyUps;
 use self::meters::ObjectMeters;
-use crate::disk::{Clear, Disk, Durability, Extent, Geometry, Objects, Run};
+use crate::disk::{Clear, Disk, Durability, Extent, Geometry, ImageEncryption, Objects, Run};
 use crate::support::error::{Error, Result, bail};
 
 /// The head or a snapshot of an image, in either store.
@@ -43,6 +43,7 @@ pub struct Image {
     /// Present while we own the lock of an image that has one, and for a snapshot.
     pub(super) map: RefCell<Option<Rc<ObjectMap>>>,
     pub(super) parent: RefCell<Option<Rc<Parent>>>,
+    pub(super) encryption: Option<Rc<dyn ImageEncryption>>,
     /// Why the objects cannot be believed for now.
     pub(super) unreadable: RefCell<Option<Error>>,
     /// Fires after the header has been read again.
@@ -61,9 +62,27 @@ impl Image {
         read_only: bool,
         coordinator: Box<dyn Coordinator>,
     ) -> Self {
-        let (map, parent, unreadable, refreshed, meters) = Default::default();
+        let (map, parent, encryption, unreadable, refreshed, meters) = Default::default();
         let (size, copy_ups) = (size.into(), CopyUps::new(layout));
-        Self { objects, coordinator, layout, read_only, size, map, parent, unreadable, refreshed, copy_ups, meters }
+        Self {
+            objects,
+            coordinator,
+            layout,
+            read_only,
+            size,
+            map,
+            parent,
+            encryption,
+            unreadable,
+            refreshed,
+            copy_ups,
+            meters,
+        }
+    }
+
+    /// The same image, under this encryption.
+    pub fn with_encryption(self, encryption: Option<Rc<dyn ImageEncryption>>) -> Self {
+        Self { encryption, ..self }
     }
 
     /// Gives up the lock and the watch. Nothing may be dirty or in flight. It fails if we turn out to be fenced.

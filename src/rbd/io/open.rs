@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use super::meters::ObjectMeters;
 use super::{Image, Layout, ObjectMap, Parent, Unshared};
+use crate::disk::ImageEncryption;
 use crate::rbd::format::{DataObjects, HEAD, Header, MutableMetadata};
 use crate::support::error::Result;
 
@@ -20,15 +21,23 @@ pub async fn open_objects(
 
 /// Opens an image for reading, with no watch. It does not follow changes, so it suits a snapshot or a short look.
 pub async fn open_unwatched(header: &Header, snapshot: u64) -> Result<Rc<Image>> {
-    open_read_only(header, snapshot, Rc::default()).await
+    open_read_only(header, snapshot, Rc::default(), None).await
 }
 
-pub(super) async fn open_read_only(header: &Header, snapshot: u64, meters: Rc<ObjectMeters>) -> Result<Rc<Image>> {
+pub(super) async fn open_read_only(
+    header: &Header,
+    snapshot: u64,
+    meters: Rc<ObjectMeters>,
+    encryption: Option<Rc<dyn ImageEncryption>>,
+) -> Result<Rc<Image>> {
     let metadata = header.mutable_metadata(snapshot).await?;
     metadata.check_supported(true)?;
     let (layout, data) = open_objects(header, snapshot, &metadata).await?;
-    let image =
-        Image { meters, ..Image::new(data, layout, metadata.size, true, Box::new(Unshared { is_writer: false })) };
+    let image = Image {
+        meters,
+        encryption,
+        ..Image::new(data, layout, metadata.size, true, Box::new(Unshared { is_writer: false }))
+    };
     if snapshot != HEAD {
         image.map.replace(ObjectMap::of_snapshot(header, snapshot, &metadata, layout).await?);
     }

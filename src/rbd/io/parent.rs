@@ -15,6 +15,8 @@ use crate::support::error::{Context, Result};
 pub struct Parent {
     spec: ParentSpec,
     pub(super) image: Rc<Image>,
+    /// The same, as its child would store it.
+    view: Rc<dyn Disk>,
     /// The parent shows through below this offset.
     pub(super) overlap: u64,
 }
@@ -26,16 +28,21 @@ impl Parent {
             return Ok(None);
         };
         let current = image.parent.borrow().clone();
-        let image = match current.filter(|current| current.spec == spec) {
+        let parent = match current.filter(|current| current.spec == spec) {
             Some(current) if current.overlap == overlap => return Ok(Some(current)),
             Some(current) => current.image.clone(),
             None => {
                 // It is found by ids, since it may have been renamed or trashed, and its snapshot deleted.
-                let opened = async { open_read_only(&child.parent(&spec)?, spec.snapshot, image.meters.clone()).await };
+                let encryption = image.encryption.as_ref().and_then(|encryption| encryption.of_parent());
+                let opened = async {
+                    open_read_only(&child.parent(&spec)?, spec.snapshot, image.meters.clone(), encryption).await
+                };
                 Box::pin(opened).await.context(|| format!("cannot open its parent {spec}"))?
             }
         };
-        Ok(Some(Rc::new(Self { spec, overlap: overlap.min(image.size.get()), image })))
+        let view =
+            image.encryption.as_ref().map_or(parent.clone() as Rc<dyn Disk>, |it| it.view_parent(parent.clone()));
+        Ok(Some(Rc::new(Self { spec, overlap: overlap.min(view.geometry().size), image: parent, view })))
     }
 
     /// The part of `range` that shows through.
@@ -46,8 +53,8 @@ impl Parent {
     /// Exactly the bytes of `range`, with zeros past the overlap.
     pub async fn read(&self, range: Range<u64>) -> Result<Bytes> {
         let data = match self.visible(&range) {
-            Some(visible) if visible == range => return self.image.read(range).await,
-            Some(visible) => self.image.read(visible).await?,
+            Some(visible) if visible == range => return self.view.read(range).await,
+            Some(visible) => self.view.read(visible).await?,
             None => Bytes::new(),
         };
         let mut data = Vec::from(data);
@@ -58,7 +65,7 @@ impl Parent {
     /// Whether anything but holes may show through in `range`.
     pub async fn has_data(&self, range: &Range<u64>) -> Result<bool> {
         let Some(visible) = self.visible(range) else { return Ok(false) };
-        let runs = self.image.allocation(visible.clone()).await?;
+        let runs = self.view.allocation(visible.clone()).await?;
         Ok(!matches!(runs[..], [run] if run.hole && run.length == visible.end - visible.start))
     }
 }

@@ -1,0 +1,25 @@
+//! What an image must know of the encryption above it.
+
+use std::rc::Rc;
+
+use async_trait::async_trait;
+
+use super::Disk;
+use crate::support::error::Result;
+
+/// The encryption of one image in a chain of clones. The image itself only ever sees cipher text.
+#[async_trait(?Send)]
+pub trait ImageEncryption {
+    /// The parent's bytes as this image would store them, at this image's offsets. A parent may have another key, a
+    /// header of another length, or neither.
+    fn view_parent(&self, parent: Rc<dyn Disk>) -> Rc<dyn Disk>;
+
+    /// The parent's own encryption, unless it is plain.
+    fn of_parent(&self) -> Option<Rc<dyn ImageEncryption>>;
+
+    /// The size that the image must get when another client asks for `size`.
+    fn size_for_resize(&self, size: u64) -> u64;
+
+    /// Makes the header that of an image without a parent. A flatten has just copied up every object.
+    async fn finish_flatten(&self, image: &dyn Disk) -> Result<()>;
+}
