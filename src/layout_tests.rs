@@ -49,7 +49,7 @@ fn a_folder_uses_only_those_below_it_in_the_manual() {
 
 #[test]
 fn so_does_a_folder_of_rbd() {
-    let order = ["coordinator", "jobs", "lock", "io", "format"];
+    let order = ["coordinator", "jobs", "lock", "io", "journal", "format"];
     for (place, folder) in order.iter().enumerate() {
         for (path, used) in imports(&format!("rbd/{folder}"), "crate::rbd::") {
             assert!(!order[..place].contains(&&*used), "{path:?} reaches up to {used}");

@@ -30,7 +30,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
             .for_each(use_metadata),
         2 => match Message::decode(rest) {
             // We never send a job.
-            Ok(Message::Job(_)) | Err(_) => {}
+            Err(_) => {}
             Ok(message) => assert_eq!(Message::decode(message.encode().into()).unwrap(), message),
         },
         3 => {

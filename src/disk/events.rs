@@ -41,6 +41,7 @@ pub enum Event {
 pub type EventReceiver = mpsc::UnboundedReceiver<(Event, oneshot::Sender<Result<()>>)>;
 
 /// The sending end of an image's events.
+#[derive(Clone)]
 pub struct EventSender(mpsc::UnboundedSender<(Event, oneshot::Sender<Result<()>>)>);
 
 impl EventSender {

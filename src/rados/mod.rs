@@ -20,7 +20,9 @@ mod traits;
 pub use absent::Librados;
 #[cfg(feature = "rados")]
 pub use librados::Librados;
-pub use operations::{Call, Compression, Locker, Notification, ReadPolicy, SnapContext, View, WatchEvent, WriteOp};
+pub use operations::{
+    Call, Compression, Locker, Notification, ObjectStat, ReadPolicy, SnapContext, View, WatchEvent, WriteOp,
+};
 pub use options::{Options, bare_key};
 pub use process::{exit, fit_heap, trim_heap, tune_heap};
 pub use throttle::{InFlightLimit, ThrottleClass};

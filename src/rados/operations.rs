@@ -100,6 +100,15 @@ pub enum WriteOp<'a> {
     Call(Call),
 }
 
+/// One revision of an object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ObjectStat {
+    /// Its length.
+    pub bytes: u64,
+    /// Every change raises it. A snapshot keeps the one that the object had then.
+    pub version: u64,
+}
+
 /// A holder of a lock.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Locker {

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::{Call, InFlightLimit, Locker, Notification, ReadPolicy, View, WatchEvent, WriteOp};
+use super::{Call, InFlightLimit, Locker, Notification, ObjectStat, ReadPolicy, View, WatchEvent, WriteOp};
 use crate::support::error::{Error, Result};
 
 /// The time at a client's machine.
@@ -64,6 +64,9 @@ pub trait Cluster: Clock {
     /// Looks up a pool by id.
     async fn pool_name(&'static self, id: i64) -> Result<String>;
 
+    /// The ids of all pools, as of now.
+    async fn pool_ids(&'static self) -> Result<Vec<i64>>;
+
     /// A context on the pool with this id.
     fn open_pool(&'static self, id: i64, namespace: &str, view: View) -> Result<Rc<dyn IoCtx>>;
 
@@ -113,6 +116,9 @@ pub trait IoCtx {
     /// The same, and it is answered only after every write of ours that has reached the object.
     async fn probe_after_writes(&self, object: &CStr) -> Result<()>;
 
+    /// Its length and its version.
+    async fn stat(&self, object: &CStr) -> Result<ObjectStat>;
+
     /// The value of a small extended attribute, if the object has it.
     async fn attribute(&self, object: &CStr, name: &'static CStr) -> Result<Option<Vec<u8>>>;
 
@@ -125,8 +131,14 @@ pub trait IoCtx {
     /// The first holder of the lock `name` on `object`.
     async fn locker(&self, object: &CStr, name: &'static CStr) -> Result<Option<Locker>>;
 
-    /// Makes and removes a snapshot of the kind that RBD uses, which fails in a pool that has the other kind.
-    async fn try_snapshot(&self) -> Result<()>;
+    /// Gets the id for a new snapshot from the monitors. It fails in a pool that has snapshots of its own.
+    async fn allocate_snapshot(&self) -> Result<u64>;
+
+    /// Lets the OSDs drop what only this snapshot has.
+    async fn release_snapshot(&self, id: u64) -> Result<()>;
+
+    /// Makes the object what it was in a snapshot.
+    async fn roll_back(&self, object: &CStr, snapshot: u64) -> Result<()>;
 
     /// A watch that is not registered yet, and where its events will arrive.
     fn watch(&self) -> (Rc<dyn Watch>, UnboundedReceiver<WatchEvent>);

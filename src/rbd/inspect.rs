@@ -1,6 +1,6 @@
 //! Finds out, without opening an image, whether anybody has used it.
 
-use super::format::{Features, HEAD, Header, MapObject, Message, ObjectState};
+use super::format::{Features, HEAD, Header, JournalHeader, MapObject, Message, ObjectState};
 use super::io::open_objects;
 use crate::disk::any_exists;
 use crate::support::error::Result;
@@ -23,7 +23,7 @@ pub enum Usage {
 /// `None` means that the image is as good as new.
 pub async fn usage(header: &Header) -> Result<Option<Usage>> {
     // This comes first: a client may have writes in its cache, and one that has left has stored them.
-    if header.notify(Message::Progress).await?.watchers().next().is_some() {
+    if header.notify(Message::PING).await?.watchers().next().is_some() {
         return Ok(Some(Usage::Open));
     }
     let metadata = header.mutable_metadata(HEAD).await?;
@@ -33,7 +33,8 @@ pub async fn usage(header: &Header) -> Result<Option<Usage>> {
     if metadata.parent.is_some() {
         return Ok(Some(Usage::Clone));
     }
-    if metadata.features.check_writable().is_err() {
+    let has_entries = metadata.features.has(Features::JOURNALING) && !JournalHeader::new(header)?.is_unused().await?;
+    if has_entries || metadata.features.check_writable().is_err() {
         return Ok(Some(Usage::Elsewhere));
     }
     let (layout, objects) = open_objects(header, HEAD, &metadata).await?;

@@ -6,9 +6,10 @@
 //! ```text
 //! open, remove, inspect   what `store` calls
 //! coordinator             the task that follows the header, the lock and the peers
-//! jobs                    create, remove, resize
+//! jobs                    create, remove, and what the lock's owner does for peers: resize, snapshots, flatten and more
 //! lock                    the watch, the lock's state machine, takeover
 //! io                      striping, the object map, parents
+//! journal                 appending to a journal, reading it, committing and trimming
 //! format                  object names, encodings, class calls
 //! lease                   whether a change may be sent now
 //! ```
@@ -20,6 +21,7 @@ pub mod format;
 mod inspect;
 mod io;
 mod jobs;
+mod journal;
 mod lease;
 mod lock;
 mod open;
@@ -31,3 +33,6 @@ pub use io::{Image, Layout, Unshared, open_unwatched};
 pub use jobs::{CreateOptions, create, create_like};
 pub use open::{Opened, find, open};
 pub use remove::{TrashPolicy, remove};
+
+/// How long to wait before a step that has failed is tried again.
+const RETRY_AFTER: std::time::Duration = std::time::Duration::from_secs(1);

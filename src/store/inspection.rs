@@ -45,7 +45,7 @@ impl FoundImage {
     /// The global ids of the clients that watch it. One that has crashed counts for 30 s.
     pub async fn watchers(&self) -> Result<Vec<u64>> {
         match &self.header {
-            Some(header) => Ok(header.notify(Message::Progress).await?.watchers().collect()),
+            Some(header) => Ok(header.notify(Message::PING).await?.watchers().collect()),
             None => Ok(Vec::new()),
         }
     }

@@ -48,13 +48,13 @@ pub struct Error {
     kind: Kind,
     message: Arc<str>,
     #[serde(skip)]
-    is_eio: bool,
+    errno: Option<Errno>,
 }
 
 impl Error {
     /// An error that says `message`.
     pub fn new(kind: Kind, message: impl Display) -> Self {
-        Self { kind, message: message.to_string().into(), is_eio: false }
+        Self { kind, message: message.to_string().into(), errno: None }
     }
 
     /// Appends advice for the user, unless a layer below has added the same.
@@ -69,7 +69,23 @@ impl Error {
 
     /// Whether the system or the cluster has returned EIO, which is permanent, unlike other errors of kind `Io`.
     pub(crate) fn is_eio(&self) -> bool {
-        self.is_eio
+        self.errno == Some(Errno::EIO)
+    }
+
+    /// The number that it came from, or else the nearest to its kind.
+    pub(crate) fn errno(&self) -> Errno {
+        self.errno.unwrap_or(match self.kind {
+            Kind::Invalid => Errno::EINVAL,
+            Kind::NotFound => Errno::ENOENT,
+            Kind::Exists => Errno::EEXIST,
+            Kind::Busy => Errno::EBUSY,
+            Kind::Denied => Errno::EPERM,
+            Kind::ReadOnly => Errno::EROFS,
+            Kind::NoSpace => Errno::ENOSPC,
+            Kind::Unsupported => Errno::EOPNOTSUPP,
+            Kind::TimedOut => Errno::ETIMEDOUT,
+            Kind::Fenced | Kind::Died | Kind::Io => Errno::EIO,
+        })
     }
 
     /// What went wrong.
@@ -101,7 +117,7 @@ impl From<Errno> for Error {
             Errno::ETIMEDOUT => Kind::TimedOut,
             _ => Kind::Io,
         };
-        Self { is_eio: errno == Errno::EIO, ..Self::new(kind, errno.desc()) }
+        Self { errno: Some(errno), ..Self::new(kind, errno.desc()) }
     }
 }
 

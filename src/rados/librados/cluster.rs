@@ -11,7 +11,7 @@ use super::completion::Output;
 use super::ioctx::PoolHandle;
 use super::{Librados, c_string, rados_blocklist_add, rados_get_min_compatible_osd, rados_getaddrs, text};
 use crate::rados::{Cluster, InFlightLimit, IoCtx, ReadPolicy, View};
-use crate::support::error::{Context, Error, Result, bail};
+use crate::support::error::{Context, Error, Kind, Result, bail};
 
 /// The first release whose replicas never give stale data.
 const OCTOPUS: i8 = 15;
@@ -85,6 +85,28 @@ impl Cluster for Librados {
             self.check(code).map(|()| text(&name))
         });
         name.await.context(|| format!("cannot find the pool with the id {id}"))
+    }
+
+    async fn pool_ids(&'static self) -> Result<Vec<i64>> {
+        let names = self.blocking(move || {
+            let mut names = Vec::<u8>::new();
+            // SAFETY: the handle is connected.
+            self.check(unsafe { rados_wait_for_latest_osdmap(self.handle) })?;
+            loop {
+                // SAFETY: as above, and librados writes no more than the length that it is given.
+                let needed = unsafe { rados_pool_list(self.handle, names.as_mut_ptr().cast(), names.len()) };
+                self.check(needed)?;
+                if needed as usize <= names.len() {
+                    return Ok(names);
+                }
+                names.resize(needed as usize, 0);
+            }
+        });
+        let mut ids = Vec::new();
+        for name in names.await?.split(|byte| *byte == 0).take_while(|name| !name.is_empty()) {
+            ids.extend(self.pool_id(&String::from_utf8_lossy(name)).await.unless(Kind::NotFound)?);
+        }
+        Ok(ids)
     }
 
     fn open_pool(&'static self, id: i64, namespace: &str, view: View) -> Result<Rc<dyn IoCtx>> {

@@ -12,13 +12,14 @@ use tokio::sync::oneshot;
 
 use super::client::Librados;
 use super::ioctx::PoolHandle;
+use super::rados_aio_get_version;
 use crate::support::error::Result;
 
 struct Submission<C> {
     cells: C,
     /// A pending read does not keep its context alive by itself.
     _pool: PoolHandle,
-    done: oneshot::Sender<(c_int, C)>,
+    done: oneshot::Sender<(c_int, u64, C)>,
 }
 
 /// Submits an operation now.
@@ -47,7 +48,7 @@ pub(super) unsafe fn submit<C: Send + 'static>(
             rados_aio_release(completion);
         }
         if code < 0 {
-            finish(operation, code);
+            finish(operation, code, 0);
         }
     }
     Submitted { cluster, completed }
@@ -56,28 +57,34 @@ pub(super) unsafe fn submit<C: Send + 'static>(
 /// An operation in flight.
 pub(super) struct Submitted<C> {
     cluster: &'static Librados,
-    completed: oneshot::Receiver<(c_int, C)>,
+    completed: oneshot::Receiver<(c_int, u64, C)>,
 }
 
 impl<C> Submitted<C> {
     /// Its result, and its cells. A fence does not wait for those.
     pub async fn outcome(self) -> Result<(Result<()>, C)> {
-        let (code, cells) = self.cluster.unless_fenced(self.completed).await?.expect("every operation finishes");
-        Ok((self.cluster.check(code), cells))
+        self.versioned_outcome().await.map(|(result, cells)| (result.map(drop), cells))
+    }
+
+    /// The same, and a success gives the object's version.
+    pub async fn versioned_outcome(self) -> Result<(Result<u64>, C)> {
+        let (code, version, cells) =
+            self.cluster.unless_fenced(self.completed).await?.expect("every operation finishes");
+        Ok((self.cluster.check(code).map(|()| version), cells))
     }
 }
 
 extern "C" fn on_complete<C>(completion: rados_completion_t, operation: *mut c_void) {
     // SAFETY: librados calls this once, with a live completion and the box that `submit` gave it.
-    unsafe { finish::<C>(operation.cast(), rados_aio_get_return_value(completion)) }
+    unsafe { finish::<C>(operation.cast(), rados_aio_get_return_value(completion), rados_aio_get_version(completion)) }
 }
 
 /// # Safety
 /// `operation` comes from `submit`, and librados is done with it.
-unsafe fn finish<C>(operation: *mut Submission<C>, code: c_int) {
+unsafe fn finish<C>(operation: *mut Submission<C>, code: c_int, version: u64) {
     // SAFETY: the caller's promise.
     let Submission { cells, done, .. } = *unsafe { Box::from_raw(operation) };
-    let _ = done.send((code, cells));
+    let _ = done.send((code, version, cells));
 }
 
 /// The place for a buffer that librados allocates.

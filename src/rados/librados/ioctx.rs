@@ -17,7 +17,9 @@ use super::client::Librados;
 use super::completion::{Output, submit};
 use super::stalls::InFlight;
 use super::{c_string, lockers, rados_set_pool_full_try, watch, write_op};
-use crate::rados::{Call, Cluster, IoCtx, Locker, ReadPolicy, SnapContext, View, Watch, WatchEvent, WriteOp};
+use crate::rados::{
+    Call, Cluster, IoCtx, Locker, ObjectStat, ReadPolicy, SnapContext, View, Watch, WatchEvent, WriteOp,
+};
 use crate::support::error::{Context, Kind, Result};
 
 /// librados sends the operation although the pool is full, and the OSD refuses it if it needs space.
@@ -127,6 +129,21 @@ impl PoolHandle {
         cells: C,
         build: impl FnOnce(rados_read_op_t, *mut C),
     ) -> Result<C> {
+        // SAFETY: the caller's promise.
+        unsafe { self.versioned_query(object, flags, cells, build) }.await.map(|(cells, _)| cells)
+    }
+
+    /// The same, and it also gives the object's version.
+    ///
+    /// # Safety
+    /// As above.
+    async unsafe fn versioned_query<C: Send + 'static>(
+        &self,
+        object: &CStr,
+        flags: i32,
+        cells: C,
+        build: impl FnOnce(rados_read_op_t, *mut C),
+    ) -> Result<(C, u64)> {
         // SAFETY: the operation is released only after it was submitted, and the name outlives the call.
         let submitted = unsafe {
             submit(self, cells, |cells, completion| {
@@ -138,8 +155,8 @@ impl PoolHandle {
             })
         };
         let _in_flight = self.enter(object);
-        let (result, cells) = submitted.outcome().await?;
-        result.map(|()| cells)
+        let (result, cells) = submitted.versioned_outcome().await?;
+        result.map(|version| (cells, version))
     }
 }
 
@@ -185,14 +202,40 @@ impl IoCtx for PoolHandle {
         Ok(data.into())
     }
 
-    async fn try_snapshot(&self) -> Result<()> {
+    async fn allocate_snapshot(&self) -> Result<u64> {
         let (pool, mut id) = (self.clone(), 0);
         // SAFETY: the context is live, and `id` is a place for the result.
-        let made = self.client().blocking(move || unsafe {
-            pool.client().check(rados_ioctx_selfmanaged_snap_create(pool.handle(), &mut id))?;
-            pool.client().check(rados_ioctx_selfmanaged_snap_remove(pool.handle(), id))
+        let allocate = move || {
+            pool.client().check(unsafe { rados_ioctx_selfmanaged_snap_create(pool.handle(), &mut id) }).map(|()| id)
+        };
+        self.client().blocking(allocate).await
+    }
+
+    async fn release_snapshot(&self, id: u64) -> Result<()> {
+        let pool = self.clone();
+        // SAFETY: the context is live.
+        self.client()
+            .blocking(move || pool.client().check(unsafe { rados_ioctx_selfmanaged_snap_remove(pool.handle(), id) }))
+            .await
+    }
+
+    async fn roll_back(&self, object: &CStr, snapshot: u64) -> Result<()> {
+        let rolled_back = self.blocking(object, move |pool, object| {
+            // SAFETY: the context is live, and the name outlives the call.
+            pool.client()
+                .check(unsafe { rados_ioctx_selfmanaged_snap_rollback(pool.handle(), object.as_ptr(), snapshot) })
         });
-        made.await
+        rolled_back.await
+    }
+
+    async fn stat(&self, object: &CStr) -> Result<ObjectStat> {
+        // SAFETY: the length is a cell, and the time is declined.
+        let stat = unsafe {
+            self.versioned_query(object, 0, 0, |op, bytes| {
+                rados_read_op_stat(op, bytes, ptr::null_mut(), ptr::null_mut())
+            })
+        };
+        stat.await.map(|(bytes, version)| ObjectStat { bytes, version })
     }
 
     async fn attribute(&self, object: &CStr, name: &'static CStr) -> Result<Option<Vec<u8>>> {

@@ -37,6 +37,7 @@ unsafe extern "C" {
     fn rados_write_op_writesame(op: rados_write_op_t, data: *const c_char, length: usize, total: usize, offset: u64);
     fn rados_write_op_set_alloc_hint2(op: rados_write_op_t, object_size: u64, write_size: u64, flags: u32);
     fn rados_get_min_compatible_osd(cluster: rados_t, release: *mut i8) -> c_int;
+    fn rados_aio_get_version(completion: ceph::rados::rados_completion_t) -> u64;
     fn rados_set_pool_full_try(io: rados_ioctx_t);
     fn rados_watch3(
         io: rados_ioctx_t,

@@ -3,10 +3,11 @@
 use tokio::sync::oneshot;
 
 use super::ImageCoordinator;
+use super::peer_jobs::JobEvent;
 use super::quiesce::FreezeState;
 use crate::disk::RecoveryState;
 use crate::rados::Notification;
-use crate::rbd::format::{Job, Message, RequestId};
+use crate::rbd::format::Message;
 use crate::rbd::lock::{LockEvent, SessionEvent};
 use crate::support::error::Result;
 
@@ -21,8 +22,7 @@ pub enum CoordinatorEvent {
     Session(SessionEvent),
     /// From another client, with its notification if that is still to be answered.
     Message(Message, Option<Notification>),
-    /// We have promised to grow the image to this size.
-    Grow(u64, RequestId),
+    Job(JobEvent),
     /// Whether any other client is watching.
     OtherWatchers(bool),
     /// The quiesce hook has ended, and left things like this.
@@ -30,24 +30,20 @@ pub enum CoordinatorEvent {
 }
 
 impl ImageCoordinator {
-    /// If the event is that the image is closing, it gives who is waiting for that.
-    pub(super) fn note(&mut self, event: CoordinatorEvent) -> Option<Waiter> {
+    pub(super) fn note(&mut self, event: CoordinatorEvent) {
         match event {
-            CoordinatorEvent::Close(waiter) => return Some(waiter),
+            CoordinatorEvent::Close(waiter) => {
+                self.closing = Some(waiter);
+                self.jobs.cancel();
+            }
             CoordinatorEvent::WriteWaits(waiter) => self.writers.push(waiter),
             CoordinatorEvent::Handover(recovery, waiter) => self.handover = Some((recovery, waiter)),
             CoordinatorEvent::Session(event) => self.note_session(event),
             CoordinatorEvent::Message(message, notification) => self.note_message(message, notification),
-            CoordinatorEvent::Grow(size, request) => self.resizes.push_back((size, request)),
-            CoordinatorEvent::OtherWatchers(exist) => {
-                self.has_other_watchers = exist;
-                if !exist {
-                    self.tell_lock(LockEvent::JobEnded);
-                }
-            }
+            CoordinatorEvent::Job(event) => self.note_job(event),
+            CoordinatorEvent::OtherWatchers(exist) => self.has_other_watchers = exist,
             CoordinatorEvent::HookEnded(freeze) => self.quiesce.hook_ended(freeze),
         }
-        None
     }
 
     fn note_session(&mut self, event: SessionEvent) {
@@ -67,17 +63,8 @@ impl ImageCoordinator {
         match message {
             Message::RequestLock(_) => self.tell_lock(LockEvent::PeerRequested),
             Message::AcquiredLock(_) => self.tell_lock(LockEvent::PeerAcquired),
-            Message::ReleasedLock(_) => {
-                self.tell_lock(LockEvent::PeerReleased);
-                self.quiesce.expect_none();
-            }
-            Message::HeaderUpdate => self.tell_lock(LockEvent::JobEnded),
-            Message::Job(job) => {
-                self.tell_lock(LockEvent::PeerHasJob);
-                if job == (Job::Snapshot { quiesce: true }) {
-                    self.quiesce.expect();
-                }
-            }
+            Message::ReleasedLock(_) => self.tell_lock(LockEvent::PeerReleased),
+            Message::Request(request, ref job) => self.note_request(request, job.clone()),
             Message::Unquiesce(request) => self.quiesce.end(request),
             _ => {}
         }

@@ -33,6 +33,9 @@ impl ImageCoordinator {
         status.wait = match failure {
             Some(error) => Some(Wait::new("paused", format_args!("writes are paused: {error}"))),
             None if self.quiesce.stops_writes() => Some(Wait::new("snapshot", "another client is taking a snapshot")),
+            None if self.jobs.stop_writes() => {
+                Some(Wait::new("snapshot", "we are taking a snapshot for another client"))
+            }
             None if self.writers.is_empty() => None,
             None => Some(Wait::new("lock", "another client has the image's lock; `rbd lock ls` shows which")),
         };

@@ -6,9 +6,11 @@ use tokio::time::Instant;
 use super::ImageCoordinator;
 use crate::disk::{ClientId, Event, RecoveryState, Sharing};
 use crate::rbd::format::{Features, HEAD, MapObject};
+use crate::rbd::jobs::replay_journal;
+use crate::rbd::journal::Journal;
 use crate::rbd::lease::ends_waiting;
 use crate::rbd::lock::{Demand, LockAction, LockEvent};
-use crate::support::error::{Kind, Result};
+use crate::support::error::{Context, Kind, Result};
 
 impl ImageCoordinator {
     pub(super) fn demand(&self) -> Demand {
@@ -16,7 +18,7 @@ impl ImageCoordinator {
             may_own: !self.image.read_only && self.needs_lock() && self.check_writable().is_ok(),
             is_exclusive: self.session.exclusive.get(),
             writes_wait: !self.writers.is_empty(),
-            must_keep: self.quiesce.keeps_lock(),
+            must_keep: self.jobs.are_running(),
         }
     }
 
@@ -30,22 +32,19 @@ impl ImageCoordinator {
         let mut event = LockEvent::Poll;
         while let Some(action) = self.lock.handle(event, self.demand(), Instant::now()) {
             event = match action {
-                LockAction::TryLock if self.session.try_lock().await? => {
-                    self.quiesce.expect_none();
-                    LockEvent::Acquired
-                }
+                LockAction::TryLock if self.session.try_lock().await? => LockEvent::Acquired,
                 LockAction::TryLock => LockEvent::Busy,
                 LockAction::Request => {
                     self.start_requesting();
                     break;
                 }
                 LockAction::Prepare => self.after_acquire().await.map(|()| LockEvent::Prepared)?,
-                LockAction::Drain => self.before_release().await.map(|()| LockEvent::Drained)?,
+                LockAction::Drain => self.cache.send(Event::Drain).await.map(|()| LockEvent::Drained)?,
                 LockAction::Unlock => self.unlock().await.map(|()| LockEvent::Unlocked)?,
             };
         }
         // The last owner may have left an image that we must not write to.
-        if self.lock.is_owned() && !self.demand().may_own {
+        if self.lock.is_owned() && !self.demand().may_own && !self.demand().must_keep {
             return Box::pin(self.drive_lock()).await;
         }
         Ok(())
@@ -57,13 +56,21 @@ impl ImageCoordinator {
         // The last owner may have changed anything.
         (self.header.must_read, self.header.must_load_map) = (true, true);
         self.refresh().await?;
-        self.load_map().await
+        self.load_map().await?;
+        if self.header.metadata.features.has(Features::JOURNALING) && self.demand().may_own {
+            self.open_journal().await.context(|| "cannot open the image's journal")?;
+        }
+        Ok(())
     }
 
-    /// All that comes between the last write and giving up the lock.
-    async fn before_release(&mut self) -> Result<()> {
-        self.cache.send(Event::Drain).await?;
-        self.quiesce.go_on_expecting();
+    async fn open_journal(&mut self) -> Result<()> {
+        let replayed = replay_journal(&self.session, &self.image).await;
+        // It may have held jobs.
+        self.header.must_read = true;
+        let replayed = replayed?;
+        self.refresh().await?;
+        self.image.journal.replace(Some(Journal::open(replayed).await?));
+        self.session.note_journal(&self.image);
         Ok(())
     }
 
@@ -71,6 +78,11 @@ impl ImageCoordinator {
     pub(super) async fn unlock(&mut self) -> Result<()> {
         if !self.session.may_hold_lock().await {
             return Ok(());
+        }
+        if let Some(journal) = self.image.journal() {
+            journal.close().await.unless(Kind::Fenced).context(|| "cannot close the image's journal")?;
+            self.image.journal.take();
+            self.session.note_journal(&self.image);
         }
         self.session.is_owner.set(false);
         self.image.map.take();

@@ -8,30 +8,30 @@ mod events;
 mod handle;
 mod locking;
 mod notify_handler;
+mod peer_jobs;
 mod quiesce;
 mod refresh;
 mod start;
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
 use std::rc::Rc;
 
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
-use tokio::task::{JoinHandle, spawn_local};
+use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout_at};
-use tracing::warn;
 
 pub use start::Access;
 
 use self::events::{CoordinatorEvent, Waiter};
 use self::handle::LockStatus;
+use self::peer_jobs::PeerJobs;
 use self::quiesce::Quiesce;
 use self::refresh::HeaderView;
-use super::format::{Features, HEAD, Message, RequestId};
+use super::RETRY_AFTER;
+use super::format::{Features, HEAD};
 use super::io::Image;
-use super::jobs;
 use super::lease::ends_waiting;
-use super::lock::{HeaderSession, LockEvent, LockMachine, RETRY_AFTER, SessionEvent};
+use super::lock::{HeaderSession, LockEvent, LockMachine, SessionEvent};
 use crate::disk::{Event, EventSender, RecoveryState, Sharing};
 use crate::support::error::{Error, Kind, Result};
 
@@ -48,7 +48,7 @@ pub struct ImageCoordinator {
     quiesce: Quiesce,
     /// What the cache was last told.
     sharing: Sharing,
-    /// We want to know whether we are alone: the image has no lock, or the client that borrowed it may have died.
+    /// We want to know whether we are alone: the image has no lock.
     is_polling_watchers: Rc<Cell<bool>>,
     has_other_watchers: bool,
 
@@ -58,8 +58,9 @@ pub struct ImageCoordinator {
     lock_request: Option<JoinHandle<()>>,
     /// The last worker has handed over, and left us its lock.
     handover: Option<(Box<RecoveryState>, Waiter)>,
-    /// The sizes that we have promised other clients to grow the image to.
-    resizes: VecDeque<(u64, RequestId)>,
+    jobs: PeerJobs,
+    /// Who has asked us to close the image. That waits for the running jobs.
+    closing: Option<Waiter>,
 }
 
 /// Where the coordinator's events arrive.
@@ -96,12 +97,13 @@ impl ImageCoordinator {
                 None => Some(inbox.next().await),
             };
             while let Some(event) = next {
-                if let Some(waiter) = self.note(event) {
-                    let fence = self.session.lease.fence_error();
-                    let closed = self.close().await;
-                    return drop(waiter.send(fence.map_or(closed, Err)));
-                }
+                self.note(event);
                 next = inbox.next_ready();
+            }
+            if let Some(waiter) = self.closing.take_if(|_| !self.jobs.are_running()) {
+                let fence = self.session.lease.fence_error();
+                let closed = self.close().await;
+                return drop(waiter.send(fence.map_or(closed, Err)));
             }
         }
     }
@@ -115,12 +117,15 @@ impl ImageCoordinator {
         }
         self.quiesce_for_snapshots().await?;
         self.refresh().await?;
-        self.run_jobs().await?;
+        self.serve_jobs().await?;
         self.drive_lock().await?;
         self.load_map().await?;
-        self.is_polling_watchers.set(!self.image.read_only && (!self.needs_lock() || self.lock.waits_for_job()));
+        self.is_polling_watchers.set(!self.image.read_only && !self.needs_lock());
+        self.start_jobs();
+        // The lock outlasts its feature until the job that has disabled that is reported.
+        let is_alone = self.lock.is_owned() && self.needs_lock();
         let sharing = match () {
-            () if self.lock.is_owned() || self.session.snapshot != HEAD => Sharing::Exclusive,
+            () if is_alone || self.session.snapshot != HEAD => Sharing::Exclusive,
             () if self.needs_lock() => Sharing::Unlocked,
             () if self.has_other_watchers => Sharing::Watched,
             () => Sharing::Unwatched,
@@ -130,30 +135,9 @@ impl ImageCoordinator {
         if let Err(refusal) = self.check_writable() {
             self.cache.send(Event::Pause).await?;
             self.answer_writers(&Err(refusal));
-        } else if !self.quiesce.stops_writes() && (self.lock.is_owned() || !self.needs_lock()) {
+        } else if !self.quiesce.stops_writes() && !self.jobs.stop_writes() && (is_alone || !self.needs_lock()) {
             self.cache.send(Event::Resume).await?;
             self.answer_writers(&Ok(()));
-        }
-        Ok(())
-    }
-
-    /// Does the jobs that we have promised. Each is reported once the device has followed it.
-    async fn run_jobs(&mut self) -> Result<()> {
-        while let Some(&(size, request)) = self.resizes.front() {
-            self.load_map().await?;
-            self.header.must_read = true;
-            let answer = jobs::grow(&self.session, &self.image, &self.header.metadata, size).await?;
-            self.refresh().await?;
-            self.resizes.pop_front();
-            let (header, followed) = (self.session.header.clone(), self.header.resize_followed.clone());
-            spawn_local(async move {
-                followed.await;
-                for message in [Message::HeaderUpdate, Message::Complete(request, answer)] {
-                    if let Err(error) = header.notify(message).await {
-                        warn!("{error}");
-                    }
-                }
-            });
         }
         Ok(())
     }
@@ -172,6 +156,7 @@ impl ImageCoordinator {
             Event::Pause
         };
         let _ = self.cache.send(event).await;
+        self.fail_jobs(&error);
         if ends_waiting(&error) {
             self.answer_writers(&Err(error));
         }

@@ -1,7 +1,7 @@
 //! Pauses writes for a snapshot, with a hook that can first freeze what is above us.
 //!
-//! A hook has to write, so it must run while we may: before we answer QUIESCE and, on an image with a lock, before we
-//! hand that over to the client who will take the snapshot.
+//! A hook has to write, so it must run while we may: before we answer another client's QUIESCE, and before a job of ours
+//! drains the cache.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -13,16 +13,14 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::ImageCoordinator;
-use super::events::CoordinatorEvent;
+use super::events::{CoordinatorEvent, Waiter};
 use crate::disk::{Event, QuiesceHook};
 use crate::rados::Notification;
 use crate::rbd::format::{Answer, RequestId};
-use crate::support::error::Result;
+use crate::support::error::{Error, Kind, Result};
 
 /// A client that has died in the middle of a snapshot holds up writes for this long, as with librbd.
 const PAUSE_TIME_MAX: Duration = Duration::from_secs(10);
-/// How long the lock is kept from a client who wants a snapshot, while the hook is running.
-const HOOK_TIME_MAX: Duration = Duration::from_secs(60);
 
 /// What the hook has done to the file system or the application above us.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,8 +34,9 @@ pub enum FreezeState {
 pub struct Quiesce {
     hook: Option<Rc<dyn QuiesceHook>>,
     freeze: FreezeState,
-    /// A client has asked us for a snapshot and will take the lock to make it. We give up on it at this time.
-    expected: Option<Instant>,
+    /// How many jobs of ours want things frozen, and those among them that wait for that.
+    own: usize,
+    own_waiting: Vec<Waiter>,
     /// Not answered yet.
     waiting: Vec<(RequestId, Notification)>,
     /// Answered, and when to give up on each.
@@ -46,16 +45,25 @@ pub struct Quiesce {
 
 impl Quiesce {
     pub fn new(hook: Option<Rc<dyn QuiesceHook>>) -> Self {
-        Self { hook, freeze: FreezeState::Thawed, expected: None, waiting: Vec::new(), paused: BTreeMap::new() }
+        Self {
+            hook,
+            freeze: FreezeState::Thawed,
+            own: 0,
+            own_waiting: Vec::new(),
+            waiting: Vec::new(),
+            paused: BTreeMap::new(),
+        }
     }
 
-    /// A client has asked for a snapshot.
-    pub fn expect(&mut self) {
-        self.expected = Some(Instant::now() + if self.is_prepared() { PAUSE_TIME_MAX } else { HOOK_TIME_MAX });
+    /// A job of ours is about to take a snapshot.
+    pub fn begin_own(&mut self, waiter: Waiter) {
+        self.own += 1;
+        self.own_waiting.push(waiter);
     }
 
-    pub fn expect_none(&mut self) {
-        self.expected = None;
+    /// It has done so, or has given up.
+    pub fn end_own(&mut self) {
+        self.own -= 1;
     }
 
     /// QUIESCE has come.
@@ -65,30 +73,16 @@ impl Quiesce {
 
     /// UNQUIESCE has come.
     pub fn end(&mut self, request: RequestId) {
-        self.expected = None;
         self.waiting.retain(|(waiting, _)| *waiting != request);
         self.paused.remove(&request);
     }
 
     pub fn hook_ended(&mut self, freeze: FreezeState) {
         self.freeze = freeze;
-        self.go_on_expecting();
-    }
-
-    /// Time that we have kept the client waiting does not count against it.
-    pub fn go_on_expecting(&mut self) {
-        if self.expected.is_some() {
-            self.expect();
-        }
     }
 
     fn is_prepared(&self) -> bool {
         self.hook.is_none() || matches!(self.freeze, FreezeState::Frozen | FreezeState::Failed)
-    }
-
-    /// Whether the hook has yet to run, and so to write.
-    pub fn keeps_lock(&self) -> bool {
-        self.expected.is_some() && !self.is_prepared()
     }
 
     pub fn stops_writes(&self) -> bool {
@@ -96,7 +90,7 @@ impl Quiesce {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.paused.values().copied().chain(self.expected).min()
+        self.paused.values().copied().min()
     }
 }
 
@@ -109,7 +103,7 @@ impl ImageCoordinator {
         }
         if !self.quiesce.is_prepared() {
             if self.needs_lock() && !self.session.is_owner.get() && !self.writers.is_empty() {
-                warn!("refusing a snapshot: the hook must write, and the snapshot's client took the lock unannounced");
+                warn!("refusing a snapshot: the hook must write, and the snapshot's client has the lock");
                 self.refuse_snapshots();
             }
             return Ok(());
@@ -136,11 +130,15 @@ impl ImageCoordinator {
         let (quiesce, now) = (&mut self.quiesce, Instant::now());
         let before = quiesce.paused.len();
         quiesce.paused.retain(|_, deadline| *deadline > now);
-        quiesce.expected.take_if(|deadline| *deadline <= now);
         self.header.must_read |= quiesce.paused.len() < before;
+        if quiesce.is_prepared() {
+            let has_failed = quiesce.freeze == FreezeState::Failed;
+            let answer = if has_failed { Err(Error::new(Kind::Io, "the quiesce hook has failed")) } else { Ok(()) };
+            quiesce.own_waiting.drain(..).for_each(|waiter| drop(waiter.send(answer.clone())));
+        }
 
         let Some(hook) = quiesce.hook.clone() else { return };
-        let wanted = quiesce.expected.is_some() || !quiesce.waiting.is_empty() || !quiesce.paused.is_empty();
+        let wanted = quiesce.own > 0 || !quiesce.waiting.is_empty() || !quiesce.paused.is_empty();
         match (quiesce.freeze, wanted) {
             (FreezeState::Thawed, true) | (FreezeState::Frozen, false) => quiesce.freeze = FreezeState::Changing,
             (FreezeState::Failed, false) => return quiesce.freeze = FreezeState::Thawed,

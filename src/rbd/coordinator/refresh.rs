@@ -3,19 +3,18 @@
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::{LocalBoxFuture, Shared};
 use tokio::sync::oneshot;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
-use tracing::{info, warn};
+use tracing::info;
 
 use super::ImageCoordinator;
 use crate::disk::{Event, Sharing};
 use crate::rados::Notification;
-use crate::rbd::format::{Features, HEAD, MapObject, Message, MutableMetadata};
-use crate::rbd::io::ObjectMap;
+use crate::rbd::format::MutableMetadata;
+use crate::rbd::jobs::Followed;
 use crate::rbd::lock::LockEvent;
-use crate::support::error::{Context, Result};
+use crate::support::error::Result;
 
 /// How long a client that has resized the image waits for our device to follow. It gives up by itself after 5 s.
 const FOLLOW_TIME_MAX: Duration = Duration::from_secs(3);
@@ -30,7 +29,7 @@ pub struct HeaderView {
     /// The metadata has changed, or the lock has, since the object map was loaded.
     pub must_load_map: bool,
     /// Ends when the layers above have followed the latest resize.
-    pub resize_followed: Shared<LocalBoxFuture<'static, ()>>,
+    pub resize_followed: Followed,
     /// Notifications to answer after the next refresh.
     pub unanswered: Vec<Notification>,
 }
@@ -65,7 +64,10 @@ impl ImageCoordinator {
         if self.header.must_read {
             let metadata = self.session.read_header().await?;
             if metadata != self.header.metadata {
-                (self.header.must_drain, self.header.must_load_map) = (true, true);
+                // A job of ours has followed its own change.
+                if self.session.followed.borrow().as_ref() != Some(&metadata) {
+                    (self.header.must_drain, self.header.must_load_map) = (true, true);
+                }
                 log_snapshots(&self.header.metadata, &metadata);
                 self.tell_lock(LockEvent::MayBeFree);
             }
@@ -100,36 +102,12 @@ impl ImageCoordinator {
         }
     }
 
-    /// Loads the map of a snapshot, or of the head once we own its lock. Writes are paused and drained meanwhile.
+    /// Loads the object map if it is out of date.
     pub(super) async fn load_map(&mut self) -> Result<()> {
-        if !self.header.must_load_map {
-            return Ok(());
+        if self.header.must_load_map {
+            self.session.load_map(&self.image.block_changes().await).await?;
+            self.header.must_load_map = false;
         }
-        self.image.map.take();
-        let (header, layout) = (&self.session.header, self.image.layout);
-        if self.session.snapshot != HEAD {
-            let map = ObjectMap::of_snapshot(header, self.session.snapshot, &self.header.metadata, layout).await?;
-            self.image.map.replace(map);
-        } else if self.session.is_owner.get() && self.header.metadata.features.has(Features::OBJECT_MAP) {
-            MapObject::new(header, HEAD)?.lock().await.context(|| "cannot lock the object map")?;
-            match ObjectMap::load(header, HEAD, &self.header.metadata, layout).await? {
-                Some(map) => drop(self.image.map.replace(Some(map))),
-                None => self.invalidate_map().await?,
-            }
-        }
-        self.header.must_load_map = false;
         Ok(())
-    }
-
-    /// Tells everybody not to believe a map that we cannot keep up to date.
-    async fn invalidate_map(&mut self) -> Result<()> {
-        warn!("the object map is missing or damaged, and is not used; `rbd object-map rebuild` mends it");
-        // A copy-up would have to be recorded in the maps of a clone's snapshots too.
-        let snapshots = self.header.metadata.snapshots.ids.iter().filter(|_| self.header.metadata.parent.is_some());
-        for snapshot in snapshots.chain([&HEAD]) {
-            self.session.header.invalidate_map(*snapshot, self.header.metadata.features).await?;
-        }
-        self.header.metadata.map_invalid = true;
-        self.session.header.notify(Message::HeaderUpdate).await.map(drop)
     }
 }

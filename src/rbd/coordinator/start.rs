@@ -1,7 +1,6 @@
 //! Opens an image: registers its watch, recovers a dead worker's writes, and starts the tasks.
 
 use std::cell::Cell;
-use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -12,6 +11,7 @@ use tokio::time::Instant;
 use super::events::CoordinatorEvent;
 use super::handle::CoordinatorHandle;
 use super::notify_handler::NotifyHandler;
+use super::peer_jobs::PeerJobs;
 use super::quiesce::Quiesce;
 use super::refresh::HeaderView;
 use super::{ImageCoordinator, Inbox};
@@ -21,7 +21,7 @@ use crate::disk::{
 use crate::rbd::format::{Features, Header, Message};
 use crate::rbd::io::{Image, open_objects};
 use crate::rbd::lease::Lease;
-use crate::rbd::lock::{HeaderSession, LockMachine};
+use crate::rbd::lock::{HeaderSession, LockMachine, note_demotion};
 use crate::support::error::{Error, Kind, Result, bail};
 
 const POLL_WATCHERS_EVERY: Duration = Duration::from_secs(2);
@@ -31,7 +31,7 @@ const POLL_WATCHERS_EVERY: Duration = Duration::from_secs(2);
 pub struct Access {
     /// Refuse writes. A snapshot always does.
     pub read_only: bool,
-    /// Keep the lock from other writers, and lend it only for maintenance.
+    /// Give the lock to nobody.
     pub exclusive: bool,
     /// What to run around snapshots.
     pub hook: Option<Rc<dyn QuiesceHook>>,
@@ -71,7 +71,10 @@ impl ImageCoordinator {
     async fn new(header: Header, snapshot: u64, access: Access) -> Result<(Self, Inbox)> {
         let lease = Rc::new(Lease::new(header.cluster()));
         let header = header.with_lease(lease.clone());
-        let metadata = header.mutable_metadata(snapshot).await?;
+        let mut metadata = header.mutable_metadata(snapshot).await?;
+        if !access.read_only {
+            note_demotion(&header, &mut metadata).await?;
+        }
         metadata.check_supported(access.read_only)?;
         if access.exclusive && !metadata.features.has(Features::EXCLUSIVE_LOCK) {
             bail!(Unsupported, "--exclusive needs the exclusive-lock feature; `rbd feature enable` turns it on");
@@ -86,14 +89,15 @@ impl ImageCoordinator {
                 snapshot,
                 read_only: access.read_only,
                 image: image.clone(),
-                features: metadata.features.into(),
+                metadata: metadata.clone().into(),
+                reading: Default::default(),
+                followed: Default::default(),
                 data: data.clone(),
                 watch,
                 lease,
                 events: session_sender,
                 exclusive: access.exclusive.into(),
                 is_owner: false.into(),
-                acquisitions: 0.into(),
                 lock_record: access.lock_record,
                 is_lockless: false.into(),
                 watchers: Default::default(),
@@ -108,7 +112,7 @@ impl ImageCoordinator {
                 .with_encryption(access.encryption)
         });
         let session = shared.expect("it was made with the image");
-        spawn_local(NotifyHandler::new(session.clone(), sender.clone()).run(notifications));
+        spawn_local(NotifyHandler { session: session.clone(), coordinator: sender.clone() }.run(notifications));
         let this = Self {
             image,
             session,
@@ -125,7 +129,8 @@ impl ImageCoordinator {
             writers: Vec::new(),
             lock_request: None,
             handover: None,
-            resizes: VecDeque::new(),
+            jobs: PeerJobs::default(),
+            closing: None,
         };
         Ok((this, Inbox { events, session: session_events }))
     }
@@ -156,7 +161,7 @@ impl ImageCoordinator {
 async fn poll_watchers(session: Rc<HeaderSession>, sender: UnboundedSender<CoordinatorEvent>, is_on: Rc<Cell<bool>>) {
     while !session.is_closed() {
         if is_on.get() {
-            let replies = session.header.notify(Message::Progress).await;
+            let replies = session.header.notify(Message::PING).await;
             replies.iter().for_each(|replies| session.watchers.note(replies));
             let is_alone = replies.is_ok_and(|replies| replies.other_than(session.header.instance()).is_none());
             let _ = sender.send(CoordinatorEvent::OtherWatchers(!is_alone));

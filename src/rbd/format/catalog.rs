@@ -1,10 +1,11 @@
 //! The images of one pool and namespace, by name.
 
-use std::ffi::{CStr, CString};
+use std::ffi::CStr;
 use std::rc::Rc;
 
-use super::codec::{Decode, Encoder, object_name};
-use super::{Features, HEAD, Header, MapObject, Settings, format1};
+use super::codec::{Decode, Encoder};
+use super::image_name::id_object;
+use super::{Features, HEAD, Header, JournalHeader, JournalShape, MapObject, Settings, format1};
 use crate::rados::{Call, Cluster, IoCtx, ReadPolicy, View, WriteOp};
 use crate::support::error::{Context, Kind, Result, bail};
 
@@ -28,6 +29,8 @@ pub struct NewImage {
     pub objects: u64,
     /// Its features.
     pub features: Features,
+    /// Its journal, if the features have one.
+    pub journal: Option<JournalShape>,
 }
 
 /// A pool's namespace, as a collection of images.
@@ -121,7 +124,10 @@ impl Catalog {
         match mark.unless(Kind::NotFound).unless(Kind::Denied)? {
             Some(Some(mark)) if mark == VALIDATED => return Ok(()),
             None => return Ok(()),
-            Some(_) => pool.try_snapshot().await.context(|| "it does not allow RBD's snapshots")?,
+            Some(_) => {
+                let id = pool.allocate_snapshot().await.context(|| "it does not allow RBD's snapshots")?;
+                pool.release_snapshot(id).await?;
+            }
         }
         for mark in [b"validate", VALIDATED] {
             if pool.write(POOL_INFO, &[WriteOp::Write(0, mark)]).await.unless(Kind::Unsupported)?.is_none() {
@@ -167,7 +173,7 @@ impl Catalog {
     }
 
     /// Creates an image, or leaves nothing behind.
-    pub async fn create(&self, name: &str, image: &NewImage) -> Result<()> {
+    pub async fn create(&self, name: &str, image: &NewImage) -> Result<Header> {
         let header = self.header(uuid::Uuid::new_v4().simple().to_string()[18..].into())?;
         let id = &header.id;
         // In a full pool this waits, before anything has been made.
@@ -189,6 +195,9 @@ impl Catalog {
             if image.features.has(Features::OBJECT_MAP) {
                 MapObject::new(&header, HEAD)?.resize(image.objects).await?;
             }
+            if let Some(shape) = image.journal {
+                JournalHeader::new(&header)?.create(shape).await?;
+            }
             // Last, so that nobody opens the image by name before it is whole.
             self.create_object(&id_object(name)?, Encoder::new().bytes(id).rbd(c"set_id")).await
         };
@@ -196,22 +205,19 @@ impl Catalog {
         if result.is_err() {
             let _ = self.remove_records(name, &header).await;
         }
-        result
+        result.map(|()| header)
     }
 
     /// Removes all records of an image whose data is gone.
     pub async fn remove_records(&self, name: &str, header: &Header) -> Result<()> {
         self.pool.write_even_if_full(&header.object(), &[WriteOp::Remove]).await.unless(Kind::NotFound)?;
         MapObject::new(header, HEAD)?.remove().await?;
+        JournalHeader::new(header)?.remove().await?;
         if self.find(name).await.unless(Kind::NotFound)?.is_some_and(|named| named.id == header.id) {
             self.pool.write_even_if_full(&id_object(name)?, &[WriteOp::Remove]).await?;
         }
         self.pool.write_even_if_full(DIRECTORY, &self.directory_steps(c"dir_remove_image", name, &header.id)).await
     }
-}
-
-fn id_object(name: &str) -> Result<CString> {
-    object_name(format!("rbd_id.{name}"))
 }
 
 /// Bounds the first request to the OSDs, which would otherwise wait for ever if they are down.

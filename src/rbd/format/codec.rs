@@ -43,6 +43,19 @@ impl Encoder {
         self.u32(value.as_ref().len() as u32).raw(value.as_ref())
     }
 
+    /// A value that may be absent.
+    pub fn optional(self, value: Option<impl AsRef<[u8]>>) -> Self {
+        match value {
+            Some(value) => self.u8(1).bytes(value),
+            None => self.u8(0),
+        }
+    }
+
+    /// Items behind their count.
+    pub fn list<T>(self, items: &[T], item: impl FnMut(Self, &T) -> Self) -> Self {
+        items.iter().fold(self.u32(items.len() as u32), item)
+    }
+
     /// Wraps the fields so far in a versioned struct that any release can read.
     pub fn versioned(self, version: u8) -> Self {
         Self::new().u8(version).u8(1).bytes(self.0)
@@ -51,6 +64,11 @@ impl Encoder {
     /// The fields so far, as the arguments of a method of the class `rbd`.
     pub fn rbd(self, method: &'static CStr) -> Call {
         Call { class: c"rbd", method, input: self.0 }
+    }
+
+    /// The same for the class `journal`.
+    pub fn journal(self, method: &'static CStr) -> Call {
+        Call { class: c"journal", method, input: self.0 }
     }
 }
 
@@ -89,6 +107,6 @@ impl Decode for Bytes {
 }
 
 /// An object's name, as librados takes it.
-pub fn object_name(name: String) -> Result<CString> {
+pub fn object_name(name: impl Into<Vec<u8>>) -> Result<CString> {
     CString::new(name).map_err(|_| Error::new(Kind::Invalid, "an object's name contains a NUL byte"))
 }

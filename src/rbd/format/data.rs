@@ -14,7 +14,9 @@ use super::codec::{Encoder, object_name};
 use super::{HEAD, Header, ImmutableMetadata};
 use crate::disk::{Change, IfAbsent, Objects};
 use crate::disk::{Extent, total_bytes};
-use crate::rados::{Call, Cluster, Compression, IoCtx, ReadPolicy, SnapContext, ThrottleClass, View, WriteOp};
+use crate::rados::{
+    Call, Cluster, Compression, IoCtx, ObjectStat, ReadPolicy, SnapContext, ThrottleClass, View, WriteOp,
+};
 use crate::support::concurrent::finish_all;
 use crate::support::error::{Context, Kind, Result};
 
@@ -79,6 +81,40 @@ impl DataObjects {
         }
     }
 
+    /// The object as it is now, or as it was in a snapshot. `None` if it is absent there.
+    pub async fn stat(&self, object: u64, snapshot: u64) -> Result<Option<ObjectStat>> {
+        let pool = match snapshot {
+            HEAD => self.plain.clone(),
+            id => self.header.open_pool(self.immutable.data_pool, View::Snapshot(id))?,
+        };
+        let name = self.name(object)?;
+        let _entered = self.cluster().in_flight_limit().enter(ThrottleClass::Read, 0).await;
+        pool.stat(&name).await.unless(Kind::NotFound).context(|| format!("cannot find {name:?}"))
+    }
+
+    /// Has the OSD free the object's runs of `run_bytes` zeros. An erasure-coded pool fails with `Unsupported`.
+    pub async fn sparsify(&self, object: u64, run_bytes: u64, remove_empty: bool) -> Result<()> {
+        let (name, call) = (self.name(object)?, Encoder::new().u64(run_bytes).u8(remove_empty.into()).rbd(c"sparsify"));
+        let _entered = self.cluster().in_flight_limit().enter(ThrottleClass::Free, 0).await;
+        let sparsify = async { self.pool().write_even_if_full(&name, &[WriteOp::Call(call)]).await };
+        self.send(object, sparsify).await.unless(Kind::NotFound).map(drop)
+    }
+
+    /// Makes the object what it was in a snapshot.
+    pub async fn roll_back(&self, object: u64, snapshot: u64) -> Result<()> {
+        let name = self.name(object)?;
+        self.send(object, async { self.pool().roll_back(&name, snapshot).await }).await.unless(Kind::NotFound).map(drop)
+    }
+
+    /// Runs a change of `object` under the lease, and keeps track of one that times out.
+    async fn send(&self, object: u64, change: impl Future<Output = Result<()>>) -> Result<()> {
+        let result = self.header.leased(change).await;
+        if result.as_ref().is_err_and(|error| error.kind() == Kind::TimedOut) {
+            self.timed_out.borrow_mut().insert(object, Instant::now());
+        }
+        result
+    }
+
     /// Applies a change in one operation.
     async fn operate(&self, object: u64, change: Change, if_absent: IfAbsent) -> Result<bool> {
         let name = self.name(object)?;
@@ -102,10 +138,7 @@ impl DataObjects {
             drop(change);
             committed.await
         };
-        let result = self.header.leased(send).await;
-        if result.as_ref().is_err_and(|error| error.kind() == Kind::TimedOut) {
-            self.timed_out.borrow_mut().insert(object, Instant::now());
-        }
+        let result = self.send(object, send).await;
         let applied = if if_absent == IfAbsent::Create { result.map(Some) } else { result.unless(Kind::NotFound) };
         Ok(applied.context(|| format!("cannot write {name:?}"))?.is_some())
     }

@@ -25,6 +25,8 @@ const NAMES: [&str; 12] = [
 ];
 
 impl Features {
+    /// It can be a clone, or have some.
+    pub const LAYERING: Self = Self(1);
     /// The stripe unit and count are in the header.
     pub const STRIPING: Self = Self(1 << 1);
     /// Writers take turns.
@@ -33,21 +35,28 @@ impl Features {
     pub const OBJECT_MAP: Self = Self(1 << 3);
     /// The map also tells which objects have changed since the last snapshot.
     pub const FAST_DIFF: Self = Self(1 << 4);
-    const JOURNALING: Self = Self(1 << 6);
+    /// A flatten detaches the snapshots too.
+    pub const DEEP_FLATTEN: Self = Self(1 << 5);
+    /// Every change is appended to a journal first.
+    pub const JOURNALING: Self = Self(1 << 6);
     /// The data is in another pool.
     pub const DATA_POOL: Self = Self(1 << 7);
     const MIGRATING: Self = Self(1 << 9);
-    const NON_PRIMARY: Self = Self(1 << 10);
+    /// It is a copy that `rbd-mirror` keeps up to date.
+    pub const NON_PRIMARY: Self = Self(1 << 10);
     const DIRTY_CACHE: Self = Self(1 << 11);
     /// All that a new image of ours can have.
-    const CREATABLE: Self = Self(0xbf);
+    const CREATABLE: Self = Self(0xff);
+    /// Those that follow from others, or from what is done to the image.
+    pub(super) const IMPLICIT: Self = Self(0xf92);
 
     /// These and `other`.
     pub fn with(self, other: Self) -> Self {
         Self(self.0 | other.0)
     }
 
-    fn without(self, other: Self) -> Self {
+    /// These but for `other`.
+    pub fn without(self, other: Self) -> Self {
         Self(self.0 & !other.0)
     }
 
@@ -73,6 +82,9 @@ impl Features {
         if features.has(Self::OBJECT_MAP) && !features.has(Self::EXCLUSIVE_LOCK) {
             bail!(Invalid, "object-map needs exclusive-lock");
         }
+        if features.has(Self::JOURNALING) && !features.has(Self::EXCLUSIVE_LOCK) {
+            bail!(Invalid, "journaling needs exclusive-lock");
+        }
         let implied = [(features.has(Self::OBJECT_MAP), map), (striped, Self::STRIPING)];
         Ok(implied.into_iter().filter(|(applies, _)| *applies).fold(features, |all, (_, more)| all.with(more)))
     }
@@ -80,6 +92,11 @@ impl Features {
     /// Whether it has all of `other`.
     pub fn has(self, other: Self) -> bool {
         self.0 & other.0 == other.0
+    }
+
+    /// Those that are in `other` too.
+    pub fn among(self, other: Self) -> Self {
+        Self(self.0 & other.0)
     }
 
     /// The names of its features.
@@ -112,14 +129,7 @@ impl Features {
         if self.has(Self::NON_PRIMARY) {
             bail!(
                 ReadOnly,
-                "the image has the non-primary feature; promote it with `rbd mirror image promote`, or use --read-only"
-            );
-        }
-        if self.has(Self::JOURNALING) {
-            bail!(
-                ReadOnly,
-                "the image has the journaling feature, and nbd writes no journal; \
-                 turn it off with `rbd feature disable IMAGE journaling`, or use --read-only"
+                "the image is a non-primary mirror; promote it with `rbd mirror image promote`, or use --read-only"
             );
         }
         self.unknown().check_none("write")

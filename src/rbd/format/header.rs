@@ -1,7 +1,7 @@
 //! The header object, which holds all of an image's metadata.
 
 use std::cell::{Cell, OnceCell, RefCell};
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 use std::rc::Rc;
 
 use bytes::{Buf, Bytes};
@@ -10,7 +10,7 @@ use super::codec::{Decode, Encoder, object_name};
 use super::format1::{self, Format1};
 use super::metadata::{FLAG_FAST_DIFF_INVALID, FLAG_MAP_INVALID};
 use super::op_options::OpOptions;
-use super::{Features, ImmutableMetadata, MutableMetadata, ParentSpec};
+use super::{Features, ImmutableMetadata, MutableMetadata, ParentSpec, SnapshotName};
 use crate::disk::{ClientId, Identity};
 use crate::rados::{Call, Cluster, IoCtx, View, WriteOp};
 use crate::rbd::lease::Lease;
@@ -20,7 +20,8 @@ use crate::support::spec::Spec;
 /// The snapshot id that means the image itself.
 pub const HEAD: u64 = u64::MAX - 1;
 
-const USER_SNAPSHOT: u32 = 0;
+/// The bits of `op_features_get` that we know.
+const KNOWN_OP_FEATURES: u64 = 0xf;
 
 /// An image's header. The same object is watched and locked.
 #[derive(Clone)]
@@ -81,6 +82,11 @@ impl Header {
         let pool = self.pool.cluster().open_pool(spec.pool, &spec.namespace, View::Plain)?;
         let parent = Self::new(pool, spec.pool, spec.namespace.clone(), spec.id.clone())?;
         Ok(Self { op_options: self.op_options.clone(), is_parent: true, ..parent })
+    }
+
+    /// The same, with our lease: for a change that we make there.
+    pub fn writable_parent(&self, spec: &ParentSpec) -> Result<Self> {
+        Ok(Self { lease: self.lease.clone(), ..self.parent(spec)? })
     }
 
     /// Whether the image has the format of Ceph's first releases.
@@ -184,30 +190,13 @@ impl Header {
             Some(id) => self.mutable_metadata(HEAD).await?.snapshots.ids.contains(&id).then_some(id),
             None if name.is_empty() => Some(HEAD),
             None if self.is_format_1() => self.format_1().await?.snapshot_id(name),
-            None => self.user_snapshot(name).await?,
+            None => self.find_snapshot(&SnapshotName::of_user(name.clone().into())).await?.map(|found| found.id),
         };
         match (found, spec.snap_id) {
             (Some(id), _) => Ok(id),
             (None, Some(id)) => bail!(NotFound, "the image has no snapshot with the id {id}; see `rbd snap ls --all`"),
             (None, None) => bail!(NotFound, "the image has no snapshot named {name:?}; `rbd snap ls` lists them"),
         }
-    }
-
-    async fn user_snapshot(&self, wanted: &str) -> Result<Option<u64>> {
-        for id in self.mutable_metadata(HEAD).await?.snapshots.ids {
-            let found = self.snapshot(id).await.unless(Kind::NotFound)?;
-            if found.is_some_and(|(kind, name)| kind == USER_SNAPSHOT && name == wanted) {
-                return Ok(Some(id));
-            }
-        }
-        Ok(None)
-    }
-
-    /// A snapshot's kind and name.
-    pub(super) async fn snapshot(&self, id: u64) -> Result<(u32, Bytes)> {
-        let mut snapshot = self.get(Encoder::new().u64(id).rbd(c"snapshot_get")).await?.take_versioned()?;
-        snapshot.try_get_u64_le()?;
-        Ok((snapshot.take_versioned()?.try_get_u32_le()?, snapshot.take_bytes()?))
     }
 
     /// When a client last changed, watched or unwatched it, in seconds since 1970 by that client's clock.
@@ -221,9 +210,42 @@ impl Header {
         self.modify(Encoder::new().u64(flags).u64(flags).u64(snapshot).rbd(c"set_flags")).await
     }
 
-    /// Changes the head's size, and nothing else.
+    /// Takes that mark away.
+    pub async fn validate_map(&self, snapshot: u64) -> Result<()> {
+        let flags = FLAG_MAP_INVALID | FLAG_FAST_DIFF_INVALID;
+        self.change(Encoder::new().u64(0).u64(flags).u64(snapshot).rbd(c"set_flags")).await
+    }
+
+    /// Changes the head's size. A parent shows through no further than that from now on.
     pub async fn set_size(&self, size: u64) -> Result<()> {
-        self.leased(self.modify(Encoder::new().u64(size).rbd(c"set_size"))).await.context(|| "cannot grow the image")
+        self.change(Encoder::new().u64(size).rbd(c"set_size")).await
+    }
+
+    /// Turns features on or off, and nothing else.
+    pub async fn set_features(&self, features: Features, enable: bool) -> Result<()> {
+        self.change(Encoder::new().u64(if enable { features.0 } else { 0 }).u64(features.0).rbd(c"set_features")).await
+    }
+
+    pub(super) async fn op_features(&self) -> Result<u64> {
+        Ok(self.get(Encoder::new().rbd(c"op_features_get")).await?.try_get_u64_le()?)
+    }
+
+    /// Refuses an image that has records of a later release, which a job of ours would not keep up to date.
+    pub async fn check_op_features(&self) -> Result<()> {
+        if self.op_features().await? & !KNOWN_OP_FEATURES != 0 {
+            bail!(Unsupported, "the image has operation features that this nbd does not know");
+        }
+        Ok(())
+    }
+
+    /// Calls a method that modifies the header, under the lease.
+    pub(super) async fn change(&self, call: Call) -> Result<()> {
+        self.leased(self.modify(call)).await
+    }
+
+    /// The same on another object of its pool.
+    pub(super) async fn change_object(&self, object: &CStr, ops: &[WriteOp<'_>]) -> Result<()> {
+        self.leased(self.pool.write_even_if_full(object, ops)).await
     }
 
     pub(super) async fn modify(&self, call: Call) -> Result<()> {
@@ -235,7 +257,6 @@ impl Header {
         if self.get(Encoder::new().rbd(c"image_group_get")).await?.take_versioned()?.try_get_i64_le()? >= 0 {
             return Ok(Some("belongs to a group"));
         }
-        let mirrored = self.pool.call(c"rbd_mirroring", [Encoder::new().bytes(&self.id).rbd(c"mirror_image_get")]);
-        Ok(mirrored.await.unless(Kind::NotFound)?.map(|_| "is mirrored"))
+        Ok(self.mirror_record().await?.map(|_| "is mirrored"))
     }
 }

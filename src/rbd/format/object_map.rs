@@ -102,14 +102,15 @@ impl MapObject {
         self.header.pool.write_even_if_full(&self.object, ops).await
     }
 
-    /// Creates or lengthens the map. The objects that it gains are absent.
+    /// Creates the map, or changes its length. The objects that it gains are absent, and those that it loses must be.
     pub async fn resize(&self, count: u64) -> Result<()> {
         let resize = Encoder::new().u64(count).u8(ObjectState::Absent as u8).rbd(c"object_map_resize");
         self.header.leased(self.write(&[WriteOp::Call(resize)])).await
     }
 
-    pub(super) async fn remove(&self) -> Result<()> {
-        self.write(&[WriteOp::Remove]).await.unless(Kind::NotFound).map(drop)
+    /// Removes it, with its lock.
+    pub async fn remove(&self) -> Result<()> {
+        self.header.leased(self.write(&[WriteOp::Remove])).await.unless(Kind::NotFound).map(drop)
     }
 
     /// Reads all of it.
@@ -150,6 +151,16 @@ impl MapObject {
     /// Replaces all of it, its length included. Nothing else may be changing it.
     pub async fn save(&self, states: &States) -> Result<()> {
         self.change(states.encode().rbd(c"object_map_save")).await
+    }
+
+    /// Makes every `Written` object `Unchanged`, after a snapshot.
+    pub async fn follow_snapshot(&self) -> Result<()> {
+        self.change(Encoder::new().rbd(c"object_map_snap_add")).await
+    }
+
+    /// Makes `Written` what had changed in the snapshot before this one, which has the map `removed` and is going.
+    pub async fn absorb(&self, removed: &States) -> Result<()> {
+        self.change(removed.encode().rbd(c"object_map_snap_remove")).await
     }
 
     async fn change(&self, call: Call) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The `rbd_*` options that steer single operations: hints, replica reads and blocklisting.
+//! The `rbd_*` options that steer single operations: hints, replica reads, blocklisting and journal entries.
 
 use std::ffi::CStr;
 
@@ -20,6 +20,10 @@ pub struct OpOptions {
     pub skips_blocklist: bool,
     /// How long a blocklist entry of ours lasts. 0 is the cluster's default.
     pub blocklist_seconds: u32,
+    /// The most that one entry of the journal holds. 0 is no limit.
+    pub journal_entry_bytes: u64,
+    /// A mirror that is more sets of journal objects behind than this is disconnected. 0 is no limit.
+    pub journal_lag_sets: u64,
 }
 
 impl OpOptions {
@@ -49,6 +53,8 @@ impl OpOptions {
             parent_reads: flagged(c"rbd_balance_parent_reads", c"rbd_localize_parent_reads", snapshot_reads)?,
             skips_blocklist: !settings.flag(c"rbd_blocklist_on_break_lock")?,
             blocklist_seconds: seconds.try_into().unwrap_or(u32::MAX),
+            journal_entry_bytes: settings.parsed(c"rbd_journal_max_payload_bytes", |text| parse_size(text, 1))?,
+            journal_lag_sets: settings.get(c"rbd_journal_max_concurrent_object_sets")?.trim().parse().unwrap_or(0),
         })
     }
 }

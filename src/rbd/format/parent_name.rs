@@ -56,7 +56,7 @@ impl Header {
             pool_namespace: spec.namespace.clone(),
             image,
             id: spec.id.clone(),
-            snapshot: String::from_utf8_lossy(&parent.snapshot(spec.snapshot).await?.1).into(),
+            snapshot: String::from_utf8_lossy(&parent.snapshot(spec.snapshot).await?.name.name).into(),
             trash,
             overlap,
         })

@@ -24,7 +24,7 @@ pub trait Coordinator {
         Ok(())
     }
 
-    /// Takes the lock, and from now on lends it only for jobs. The last worker may have left it to us.
+    /// Takes the lock, and from now on gives it to nobody. The last worker may have left it to us.
     async fn take_over_exclusively(&self, _recovery: RecoveryState) -> Result<()> {
         Ok(())
     }

@@ -19,6 +19,15 @@ const COPY_BYTES_MAX: u64 = 32 * MIB;
 /// Runs of zeros this long and so aligned are left out of a copy.
 const SPARSE_BYTES: u64 = 16 * KIB;
 
+/// Why an object is copied up.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum CopyReason {
+    /// It must exist, since a change follows.
+    Change,
+    /// It must read the same without the parent. One that would hold only zeros stays absent.
+    Job,
+}
+
 /// The copy-ups in flight.
 pub struct CopyUps {
     running: RefCell<BTreeMap<u64, Rc<OnceCell<Result<()>>>>>,
@@ -44,7 +53,7 @@ impl Image {
     }
 
     /// The parent, if any of it shows through `object`.
-    pub(super) fn parent_behind(&self, object: u64) -> Option<Rc<Parent>> {
+    pub fn parent_behind(&self, object: u64) -> Option<Rc<Parent>> {
         self.parent.borrow().clone().filter(|parent| self.layout.bytes_below(object, parent.overlap) > 0)
     }
 
@@ -68,7 +77,7 @@ impl Image {
         loop {
             self.wait_for_lease().await?;
             if absent || self.map().is_some_and(|map| map.may_lack(object)) {
-                self.copy_up(object).await?;
+                self.copy_up(object, CopyReason::Change).await?;
             }
             if self.apply(object, change.clone(), IfAbsent::Refuse).await? {
                 return Ok(());
@@ -77,10 +86,25 @@ impl Image {
         }
     }
 
-    /// Makes the object exist. Changes that need this at the same time share one copy.
-    async fn copy_up(&self, object: u64) -> Result<()> {
+    /// Makes an object that a job holds independent of the parent, in the head and in every snapshot.
+    pub async fn fill_from_parent(&self, object: u64) -> Result<()> {
+        let Some(parent) = self.parent_behind(object) else { return Ok(()) };
+        // A client that has died may have marked an object that it never created.
+        if self.exists(object) != Some(false) && self.objects.exists(object).await? {
+            return Ok(());
+        }
+        for unit in self.layout.units(object, self.layout.bytes_below(object, parent.overlap)) {
+            if parent.has_data(&unit).await? {
+                return self.copy_up(object, CopyReason::Job).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// Changes that need this at the same time share one copy.
+    async fn copy_up(&self, object: u64, reason: CopyReason) -> Result<()> {
         let shared = self.copy_ups.running.borrow_mut().entry(object).or_default().clone();
-        let result = shared.get_or_init(|| self.copy(object)).await.clone();
+        let result = shared.get_or_init(|| self.copy(object, reason)).await.clone();
         let mut running = self.copy_ups.running.borrow_mut();
         if running.get(&object).is_some_and(|current| Rc::ptr_eq(current, &shared)) {
             running.remove(&object);
@@ -88,7 +112,7 @@ impl Image {
         result
     }
 
-    async fn copy(&self, object: u64) -> Result<()> {
+    async fn copy(&self, object: u64, reason: CopyReason) -> Result<()> {
         let _room = self.copy_ups.room.acquire().await;
         if let Some(make_room) = self.copy_ups.make_room.get() {
             make_room(self.copy_ups.running.borrow().len() as u64);
@@ -99,6 +123,9 @@ impl Image {
             Some(parent) => self.read_behind(object, &parent).await?,
             None => Vec::new(),
         };
+        if reason == CopyReason::Job && extents.is_empty() {
+            return Ok(());
+        }
         self.wait_for_lease().await?;
         if let Some(map) = self.map().filter(|_| !extents.is_empty()) {
             map.mark_in_snapshots(object).await?;
@@ -112,7 +139,8 @@ impl Image {
         };
         mark(ObjectState::Pending).await?;
         self.commit(object, Change::CopyUp(extents), IfAbsent::Create).await?;
-        mark(ObjectState::Written).await
+        let is_unchanged = reason == CopyReason::Job && map.as_ref().is_some_and(|map| map.diff_base().is_some());
+        mark(if is_unchanged { ObjectState::Unchanged } else { ObjectState::Written }).await
     }
 
     /// The parent's data behind `object`, at the object's offsets, but for its zeros.

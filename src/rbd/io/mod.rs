@@ -2,10 +2,12 @@
 //!
 //! [`Image`] cuts each request at object boundaries and runs the parts on an [`Objects`]. It updates the object map
 //! before it changes an object, and reads a clone's absent objects from the parent. The directory store's images use it
-//! too. This folder may use `format`. It reaches the lock only through the [`Coordinator`] trait.
+//! too. This folder may use `journal` and `format`. It reaches the lock only through the [`Coordinator`] trait.
 
 mod coordinator;
 mod copy_up;
+mod exclusion;
+mod journaled;
 mod layout;
 mod meters;
 mod object_map;
@@ -20,18 +22,23 @@ use std::rc::Rc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, RwLock};
 
 pub use coordinator::{Coordinator, Unshared};
+pub use exclusion::Blocked;
+pub use journaled::DataChange;
 pub use layout::Layout;
 pub use object_map::ObjectMap;
 pub use open::{open_objects, open_unwatched};
 pub use parent::Parent;
 
 use self::copy_up::CopyUps;
+use self::exclusion::ObjectLocks;
+use self::journaled::FailedChanges;
 use self::meters::ObjectMeters;
+use super::journal::Journal;
 use crate::disk::{Clear, Disk, Durability, Extent, Geometry, ImageEncryption, Objects, Run};
-use crate::support::error::{Error, Result, bail};
+use crate::support::error::{Context, Error, Kind, Result, bail};
 
 /// The head or a snapshot of an image, in either store.
 pub struct Image {
@@ -39,7 +46,17 @@ pub struct Image {
     coordinator: Box<dyn Coordinator>,
     pub(super) layout: Layout,
     pub(super) read_only: bool,
+    /// As the header has it.
     pub(super) size: Cell<u64>,
+    /// The size that a shrink is making room for.
+    pub(super) shrinking_to: Cell<Option<u64>>,
+    pub(super) journal: RefCell<Option<Rc<Journal>>>,
+    /// The image has a journal that we are yet to replay, so its objects may be behind.
+    pub(super) awaits_replay: Cell<bool>,
+    failed: FailedChanges,
+    /// Every change shares it, and a job that blocks them takes it.
+    gate: RwLock<()>,
+    object_locks: ObjectLocks,
     /// Present while we own the lock of an image that has one, and for a snapshot.
     pub(super) map: RefCell<Option<Rc<ObjectMap>>>,
     pub(super) parent: RefCell<Option<Rc<Parent>>>,
@@ -62,21 +79,25 @@ impl Image {
         read_only: bool,
         coordinator: Box<dyn Coordinator>,
     ) -> Self {
-        let (map, parent, encryption, unreadable, refreshed, meters) = Default::default();
-        let (size, copy_ups) = (size.into(), CopyUps::new(layout));
         Self {
             objects,
             coordinator,
             layout,
             read_only,
-            size,
-            map,
-            parent,
-            encryption,
-            unreadable,
-            refreshed,
-            copy_ups,
-            meters,
+            size: size.into(),
+            shrinking_to: Cell::default(),
+            journal: RefCell::default(),
+            awaits_replay: Cell::default(),
+            failed: FailedChanges::default(),
+            gate: RwLock::default(),
+            object_locks: ObjectLocks::default(),
+            map: RefCell::default(),
+            parent: RefCell::default(),
+            encryption: None,
+            unreadable: RefCell::default(),
+            refreshed: Notify::new(),
+            copy_ups: CopyUps::new(layout),
+            meters: Rc::default(),
         }
     }
 
@@ -121,8 +142,21 @@ impl Image {
     }
 
     /// What the object map says, if there is one to believe.
-    fn exists(&self, object: u64) -> Option<bool> {
+    pub(super) fn exists(&self, object: u64) -> Option<bool> {
         self.map.borrow().as_ref().filter(|_| self.has_lease())?.exists(object)
+    }
+
+    /// Exactly the bytes of `range` in the objects, whatever a journal may have yet to put there.
+    pub(super) async fn read_stored(&self, range: &Range<u64>) -> Result<Bytes> {
+        self.with_parent(async |parent| self.read_through(range, parent).await).await
+    }
+
+    /// An owner that refuses us the lock has replayed the journal itself.
+    async fn wait_for_replay(&self) -> Result<()> {
+        if self.awaits_replay.get() {
+            self.coordinator.wait_until_writable().await.unless(Kind::ReadOnly)?;
+        }
+        Ok(())
     }
 
     pub(super) fn check_readable(&self) -> Result<()> {
@@ -133,7 +167,8 @@ impl Image {
 #[async_trait(?Send)]
 impl Disk for Image {
     fn geometry(&self) -> Geometry {
-        Geometry { size: self.size.get(), read_only: self.read_only, batch_bytes: self.layout.object_bytes() }
+        let size = self.shrinking_to.get().unwrap_or(self.size.get());
+        Geometry { size, read_only: self.read_only, batch_bytes: self.layout.object_bytes() }
     }
 
     fn has_lease(&self) -> bool {
@@ -148,26 +183,32 @@ impl Disk for Image {
     }
 
     async fn read(&self, range: Range<u64>) -> Result<Bytes> {
-        self.with_parent(async |parent| self.read_through(&range, parent).await).await
+        self.wait_for_replay().await?;
+        self.read_stored(&range).await
     }
 
     async fn write(&self, extents: Vec<Extent>, durability: Durability) -> Result<()> {
-        self.write_extents(extents).await?;
+        self.make(DataChange::Write(extents)).await?;
         self.sync_if(durability).await
     }
 
     /// A discard is exact, like a zero: all of the range reads as zeros afterwards.
     async fn clear(&self, range: Range<u64>, how: Clear, durability: Durability) -> Result<()> {
-        self.clear_objects(self.layout.objects(&range), how).await?;
+        self.make(DataChange::Clear(range, how)).await?;
         self.sync_if(durability).await
     }
 
     async fn flush(&self) -> Result<()> {
+        if self.has_failed_changes() {
+            let _unblocked = self.gate.read().await;
+            self.redo_failed().await?;
+        }
         self.objects.sync().await
     }
 
     /// librados cannot tell the holes inside an object, so one that exists counts as data.
     async fn allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {
+        self.wait_for_replay().await?;
         self.with_parent(async |parent| self.allocation_through(&range, parent).await).await
     }
 

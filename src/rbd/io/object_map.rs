@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use futures_util::{StreamExt, stream};
-use tokio::sync::{Mutex, oneshot};
+use tokio::sync::oneshot;
 
 use super::Layout;
 use crate::rbd::format::{Features, Header, MapObject, MutableMetadata, ObjectState, States};
@@ -38,8 +38,6 @@ pub struct ObjectMap {
     states: RefCell<States>,
     queue: RefCell<BTreeMap<u64, (ObjectState, Waiters)>>,
     sending: Cell<bool>,
-    /// Whether the stored map is as long as the copy, so that the copy may replace it. Locked during a round.
-    is_replaceable: Mutex<bool>,
 }
 
 impl ObjectMap {
@@ -55,15 +53,7 @@ impl ObjectMap {
         let states = loaded.context(|| "cannot load the object map")?.flatten();
         Ok(states.filter(|states| states.count() >= layout.object_count(metadata.size)).map(|states| {
             let (header, metadata, (queue, sending)) = (header.clone(), metadata.clone(), Default::default());
-            Rc::new(Self {
-                header,
-                metadata,
-                stored,
-                states: states.into(),
-                queue,
-                sending,
-                is_replaceable: true.into(),
-            })
+            Rc::new(Self { header, metadata, stored, states: states.into(), queue, sending })
         }))
     }
 
@@ -83,6 +73,22 @@ impl ObjectMap {
     /// How many objects it describes.
     pub fn count(&self) -> u64 {
         self.states.borrow().count()
+    }
+
+    /// What it says of an object, whether or not that is to be believed.
+    pub fn state(&self, object: u64) -> Option<ObjectState> {
+        self.states.borrow().get(object)
+    }
+
+    /// The snapshot that `Unchanged` refers to, if the map has that state.
+    pub fn diff_base(&self) -> Option<u64> {
+        self.metadata.snapshots.ids.first().copied().filter(|_| self.metadata.features.has(Features::FAST_DIFF))
+    }
+
+    /// Stores a copy as the map of a snapshot. No update may be under way.
+    pub async fn copy_to(&self, snapshot: u64) -> Result<()> {
+        let states = self.states.borrow().clone();
+        MapObject::new(&self.header, snapshot)?.save(&states).await
     }
 
     /// Records in the map of every snapshot that the object is about to appear there, by a copy-up.
@@ -136,18 +142,11 @@ impl ObjectMap {
         stored.await.expect("every update is answered")
     }
 
-    /// Lengthens the stored map. The copy stays as it is, and must be loaded again.
-    pub async fn lengthen(&self, count: u64) -> Result<()> {
-        *self.is_replaceable.lock().await = false;
-        self.stored.resize(count).await
-    }
-
     /// Sends the queue in rounds, so that what arrives during one is gathered for the next.
     async fn send(self: Rc<Self>) {
         while !self.queue.borrow().is_empty() {
-            let is_replaceable = self.is_replaceable.lock().await;
             let updates = self.gather();
-            if *is_replaceable && updates.len() > 1 + self.states.borrow().bytes() / BYTES_PER_UPDATE {
+            if updates.len() > 1 + self.states.borrow().bytes() / BYTES_PER_UPDATE {
                 self.replace(updates).await;
                 continue;
             }

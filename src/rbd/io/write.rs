@@ -16,9 +16,7 @@ impl Image {
     pub(super) async fn write_extents(&self, extents: Vec<Extent>) -> Result<()> {
         let mut by_object = BTreeMap::<u64, Vec<Extent>>::new();
         for extent in extents {
-            // A write that a shrink has overtaken must not bring back objects past the end.
-            let range = extent.offset..extent.range().end.min(self.size.get());
-            for piece in self.layout.pieces(&range).filter(|_| !range.is_empty()) {
+            for piece in self.layout.pieces(&extent.range()) {
                 let data = extent.data.slice(relative(&piece.range, extent.offset));
                 by_object.entry(piece.object).or_default().push(Extent { offset: piece.object_offset, data });
             }
@@ -28,6 +26,11 @@ impl Image {
     }
 
     async fn change(&self, object: u64, change: Change) -> Result<()> {
+        let _shared = self.object_locks.share(object).await;
+        self.change_held(object, change).await
+    }
+
+    async fn change_held(&self, object: u64, change: Change) -> Result<()> {
         self.wait_for_lease().await?;
         match change {
             _ if self.parent_behind(object).is_some() => self.change_over_parent(object, change).await,
@@ -60,6 +63,22 @@ impl Image {
             _ => Change::Remove,
         };
         self.change(object, change).await
+    }
+
+    /// Cuts an object down to `length` bytes for a shrink, and with 0 removes it.
+    pub async fn trim_object(&self, object: u64, length: u64) -> Result<()> {
+        let _held = self.hold_object(object).await;
+        if length > 0 {
+            return self.change_held(object, Change::Truncate(length)).await;
+        }
+        // The parent will no longer show through here, except in the snapshots, which a flatten will not look at.
+        if self.objects.has_snapshots() {
+            self.fill_from_parent(object).await?;
+        }
+        if self.exists(object) != Some(false) {
+            self.apply(object, Change::Remove, IfAbsent::Skip).await?;
+        }
+        Ok(())
     }
 
     /// Clears a part of each of these objects.

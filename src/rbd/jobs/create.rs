@@ -1,7 +1,10 @@
 //! Creates images, with the layout and features that `rbd create` would give them.
 
 use crate::rados::Cluster;
-use crate::rbd::format::{Catalog, Features, HEAD, ImmutableMetadata, MutableMetadata, NewImage, Settings};
+use crate::rbd::format::{
+    Catalog, Features, HEAD, ImmutableMetadata, JournalHeader, JournalShape, MirrorRecord, MirrorState,
+    MutableMetadata, NewImage, Settings,
+};
 use crate::rbd::io::Layout;
 use crate::support::error::{Context, Result, bail};
 use crate::support::limits::MAPPED_OBJECTS_MAX;
@@ -33,7 +36,11 @@ pub async fn create_like(cluster: &'static dyn Cluster, model: &Spec, name: &str
     let ImmutableMetadata { striping, data_pool, .. } = header.immutable_metadata(features).await?;
     let (objects, features) = (Layout::new(order, striping)?.object_count(size), features.creatable());
     let data_pool = features.has(Features::DATA_POOL).then_some(data_pool);
-    catalog.create(name, &NewImage { size, order, striping, objects, features, data_pool }).await
+    let journal = match features.has(Features::JOURNALING) {
+        true => Some(JournalHeader::new(&header)?.objects().await?.shape),
+        false => None,
+    };
+    catalog.create(name, &NewImage { size, order, striping, objects, features, data_pool, journal }).await.map(drop)
 }
 
 /// Creates an empty image.
@@ -47,7 +54,24 @@ pub async fn create(cluster: &'static dyn Cluster, spec: &Spec, wanted: CreateOp
         catalog.validate_data_pool(id).await.context(|| format!("cannot use {data_pool} as a data pool"))?;
         (image.data_pool, image.features) = (Some(id), image.features.with(Features::DATA_POOL));
     }
-    catalog.create(&spec.image, &image).await
+    if image.features.has(Features::JOURNALING) {
+        image.journal = Some(plan_journal(cluster, &settings).await?);
+    }
+    let header = catalog.create(&spec.image, &image).await?;
+    if image.journal.is_some() && header.is_pool_mirrored().await? {
+        let mirrored = header.set_mirror_state(&MirrorRecord::generate(), MirrorState::Enabled).await;
+        mirrored.context(|| "it was created, but is not mirrored like the rest of its pool")?;
+    }
+    Ok(())
+}
+
+async fn plan_journal(cluster: &'static dyn Cluster, settings: &Settings) -> Result<JournalShape> {
+    let number = |option| settings.parsed(option, |text| Ok(parse_size(text, 1)?.min(u8::MAX.into()) as u8));
+    let pool = match settings.get(c"rbd_journal_pool")? {
+        name if name.is_empty() => -1,
+        name => cluster.pool_id(&name).await?,
+    };
+    JournalShape { order: number(c"rbd_journal_order")?, width: number(c"rbd_journal_splay_width")?, pool }.check()
 }
 
 fn plan(wanted: &CreateOptions, settings: &Settings) -> Result<NewImage> {
@@ -70,5 +94,5 @@ fn plan(wanted: &CreateOptions, settings: &Settings) -> Result<NewImage> {
         let most = human_size(MAPPED_OBJECTS_MAX * layout.object_bytes());
         bail!(Invalid, "with an object map and this object size, an image can hold at most {most}");
     }
-    Ok(NewImage { size: wanted.size, order, striping, objects, features, data_pool: None })
+    Ok(NewImage { size: wanted.size, order, striping, objects, features, data_pool: None, journal: None })
 }

@@ -23,13 +23,13 @@ pub async fn check_removable(header: &Header) -> Result<()> {
     let tie = match metadata.parent {
         Some(_) => Some("is a clone"),
         None if header.is_format_1() => Some("has format 1"),
-        None if metadata.features.check_writable().is_err() => Some("is journaled, or has a feature we cannot write"),
+        None if metadata.features.check_writable().is_err() => Some("has a feature with which we cannot write"),
         None => header.dependant().await?,
     };
     if let Some(tie) = tie {
         bail!(Unsupported, "it {tie}, so it has records that only `rbd rm` can remove");
     }
-    if let Some(client) = header.notify(Message::Progress).await?.other_than(header.instance()) {
+    if let Some(client) = header.notify(Message::PING).await?.other_than(header.instance()) {
         bail!(Busy, "client.{client} has it open (one that crashed counts for 30 s); see `rbd status`");
     }
     Ok(())

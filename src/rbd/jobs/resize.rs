@@ -1,29 +1,82 @@
-//! Grows the image for another client.
-//!
-//! This is the one job that we do for a peer. If we lent the lock instead, the kernel could not resize the device until
-//! its waiting writes had the lock back. By then `rbd resize` has returned, and the caller is growing the file system.
+//! `rbd resize`, both ways.
 
 use nix::errno::Errno;
 
-use crate::rbd::format::{Answer, Features, MutableMetadata};
-use crate::rbd::io::Image;
-use crate::rbd::lock::HeaderSession;
-use crate::support::error::Result;
+use super::JobContext;
+use super::context::OBJECTS_AT_ONCE;
+use crate::rbd::format::{Features, HEAD, Job, MapObject};
+use crate::support::error::{Result, bail};
 use crate::support::limits::{IMAGE_BYTES_MAX, MAPPED_OBJECTS_MAX};
 
-/// Gives the answer for that client. The object map must be loaded, and the header must be read again afterwards.
-pub async fn grow(session: &HeaderSession, image: &Image, metadata: &MutableMetadata, size: u64) -> Result<Answer> {
-    if !session.is_owner.get() || size < metadata.size {
-        return Ok(Answer::No(Errno::ERESTART));
+impl JobContext {
+    pub(super) async fn resize(&self, asked: u64, may_shrink: bool) -> Result<()> {
+        // The journal has the size of the image itself.
+        let encryption = self.image.encryption.as_ref().filter(|_| self.host.is_some());
+        let size = encryption.map_or(asked, |encryption| encryption.size_for_resize(asked));
+        let metadata = self.metadata();
+        let is_mapped = metadata.features.has(Features::OBJECT_MAP);
+        if size > IMAGE_BYTES_MAX || (is_mapped && self.image.layout.object_count(size) > MAPPED_OBJECTS_MAX) {
+            bail!(Invalid, "the image cannot be that large");
+        }
+        if size < metadata.size && !may_shrink {
+            bail!(Invalid, "it would shrink the image, which needs --allow-shrink");
+        }
+        self.set_size(size).await
     }
-    let objects = image.layout.object_count(size);
-    if size > IMAGE_BYTES_MAX || (metadata.features.has(Features::OBJECT_MAP) && objects > MAPPED_OBJECTS_MAX) {
-        return Ok(Answer::No(Errno::EINVAL));
+
+    pub(super) async fn set_size(&self, size: u64) -> Result<()> {
+        let (old, job) = (self.metadata().size, Job::Resize { size, may_shrink: true });
+        if size >= old {
+            return if size == old { Ok(()) } else { self.grow(&job, size).await };
+        }
+        let shrunk = self.shrink(&job, old, size).await;
+        self.image.shrinking_to.set(None);
+        if let (Err(_), Some(host)) = (&shrunk, &self.host) {
+            host.invalidate().await;
+        }
+        shrunk
     }
-    session.lease.wait().await?;
-    // The map first: one that is too long is valid, and one that is too short is not.
-    if let Some(map) = image.map().filter(|map| map.count() < objects) {
-        map.lengthen(objects).await?;
+
+    async fn grow(&self, job: &Job, size: u64) -> Result<()> {
+        let (blocked, objects) = (self.block().await?, self.image.layout.object_count(size));
+        let grow = async || {
+            // The map first: one that is too long is valid, and one that is too short is not.
+            if self.image.map().is_some_and(|map| map.count() < objects) {
+                MapObject::new(self.header(), HEAD)?.resize(objects).await?;
+            }
+            self.header().set_size(size).await
+        };
+        self.unblock_after(blocked, self.recorded(job, grow)).await
     }
-    session.header.set_size(size).await.map(|()| Answer::Yes)
+
+    /// The objects go first, so that a later growth finds zeros there.
+    async fn shrink(&self, job: &Job, old: u64, size: u64) -> Result<()> {
+        let (blocked, layout) = (self.block().await?, self.image.layout);
+        let recorded = self.record_ahead(job).await?;
+        self.image.shrinking_to.set(Some(size));
+        drop(blocked);
+
+        let trim = async |(object, part): (u64, std::ops::Range<u64>)| match recorded {
+            Some(_) => self.until_done(async || self.image.trim_object(object, part.start).await).await,
+            None => self.image.trim_object(object, part.start).await.and(self.check_cancelled()),
+        };
+        let total = layout.object_count(old) - layout.object_count(size);
+        self.for_each(layout.objects(&(size..old)), total, 6 * OBJECTS_AT_ONCE, trim).await?;
+
+        let cut = async || {
+            self.header().set_size(size).await?;
+            match self.image.map() {
+                Some(_) => match MapObject::new(self.header(), HEAD)?.resize(layout.object_count(size)).await {
+                    // It has marks past the old end, and stays too long.
+                    Err(error) if error.errno() == Errno::ESTALE => Ok(()),
+                    resized => resized,
+                },
+                None => Ok(()),
+            }
+        };
+        let blocked = self.until_done(async || self.block().await).await?;
+        self.unblock_after(blocked, self.until_done(cut)).await?;
+        recorded.into_iter().for_each(|recorded| recorded.finish());
+        Ok(())
+    }
 }

@@ -3,6 +3,7 @@
 //! `state` decides when to take the lock and when to give it up. It does no I/O, and the coordinator carries out what it
 //! says. A [`HeaderSession`] is our watch and our lock as the cluster records them, and the other files work on that:
 //!
+//! - `follow` reads the header, and makes the image's I/O follow it.
 //! - `renewal` confirms both every few seconds, which extends the lease.
 //! - `suspension` takes our client off the network if the lease runs out with changes in flight.
 //! - `watchers` proves that an image without a lock is still ours.
@@ -11,6 +12,7 @@
 //!
 //! This folder may use `io` and `format`. It tells the coordinator of what it finds with a [`SessionEvent`].
 
+mod follow;
 mod renewal;
 mod request;
 mod session;
@@ -19,10 +21,7 @@ mod suspension;
 mod takeover;
 mod watchers;
 
-use std::time::Duration;
-
+use super::RETRY_AFTER;
+pub use follow::note_demotion;
 pub use session::{HeaderSession, SessionEvent};
 pub use state::{Demand, LockAction, LockEvent, LockMachine};
-
-/// How long to wait before a step that has failed is tried again.
-pub const RETRY_AFTER: Duration = Duration::from_secs(1);

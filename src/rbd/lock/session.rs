@@ -1,6 +1,6 @@
 //! Our watch and our lock as the cluster records them.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ffi::CString;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
@@ -13,10 +13,10 @@ use tracing::info;
 use super::watchers::Watchers;
 use crate::disk::LockRecord;
 use crate::rados::{Locker, Registration, Watch};
-use crate::rbd::format::{DataObjects, Features, HEAD, Header, Message, MutableMetadata, Peer};
-use crate::rbd::io::{Image, Parent};
+use crate::rbd::format::{DataObjects, Features, Header, Message, MutableMetadata, Peer};
+use crate::rbd::io::Image;
 use crate::rbd::lease::Lease;
-use crate::support::error::{Context, Error, Kind, Result, bail};
+use crate::support::error::{Error, Result, bail};
 use crate::support::log::RateLimitedLog;
 
 pub(super) const LOCK_TAKEN: &str = "the image's lock was taken from us; unmap it and map it again";
@@ -39,8 +39,12 @@ pub struct HeaderSession {
     pub snapshot: u64,
     pub read_only: bool,
     pub image: Weak<Image>,
-    /// The features as last read. It is held while the header is read and applied, so that no older reading wins.
-    pub features: Mutex<Features>,
+    /// As last read.
+    pub metadata: RefCell<MutableMetadata>,
+    /// Held while the header is read and applied, so that no older reading wins.
+    pub reading: Mutex<()>,
+    /// The metadata that the object map was last loaded for. No change that knew an older one is in flight.
+    pub followed: RefCell<Option<MutableMetadata>>,
     pub data: Rc<DataObjects>,
     pub watch: Rc<dyn Watch>,
     pub lease: Rc<Lease>,
@@ -49,8 +53,6 @@ pub struct HeaderSession {
     pub exclusive: Cell<bool>,
     /// Whether we have told the other clients that we own the lock. It changes together with the cluster's record.
     pub is_owner: Cell<bool>,
-    /// How often we have taken the lock.
-    pub acquisitions: Cell<u64>,
     pub lock_record: Option<LockRecord>,
     /// Whether we write to an image that has no lock, or did when our watch was last confirmed.
     pub is_lockless: Cell<bool>,
@@ -95,33 +97,6 @@ impl HeaderSession {
         self.peer(&*self.watch_state.lock().await)
     }
 
-    /// Reads the header, and makes I/O from now on follow its snapshots, size and parent.
-    pub async fn read_header(&self) -> Result<MutableMetadata> {
-        let mut features = self.features.lock().await;
-        let Some(image) = self.image.upgrade() else { bail!(Fenced, "the image is closed") };
-        let Some(metadata) = self.header.mutable_metadata(self.snapshot).await.unless(Kind::NotFound)? else {
-            bail!(Fenced, "the {} was removed", if self.snapshot == HEAD { "image" } else { "snapshot" });
-        };
-        if self.snapshot == HEAD {
-            self.data.preserve(&metadata.snapshots)?;
-        }
-        let gained_map = metadata.features.has(Features::OBJECT_MAP) && !features.has(Features::OBJECT_MAP);
-        if gained_map && !image.read_only && !self.lease.is_valid() {
-            // It was built while we were away, and the writes that have waited for us will not be in it.
-            self.header.invalidate_map(HEAD, metadata.features).await?;
-        }
-
-        let readable = match Parent::follow(&image, &self.header, &metadata).await {
-            Err(error) if matches!(error.kind(), Kind::Fenced | Kind::TimedOut | Kind::Io) => return Err(error),
-            parent => parent.map(|parent| drop(image.parent.replace(parent))),
-        };
-        image.unreadable.replace(metadata.check_supported(true).and(readable).err());
-        image.size.set(metadata.size);
-        *features = metadata.features;
-        self.is_lockless.update(|was| was || self.lacks_lock(&metadata));
-        Ok(metadata)
-    }
-
     /// Whether only our watch keeps other writers away.
     pub fn lacks_lock(&self, metadata: &MutableMetadata) -> bool {
         !self.read_only && !metadata.features.has(Features::EXCLUSIVE_LOCK)
@@ -145,7 +120,6 @@ impl HeaderSession {
             self.record_lock(true);
             self.is_owner.set(true);
             info!("acquired the image's lock");
-            self.acquisitions.update(|count| count + 1);
             drop(self.header.notify(Message::AcquiredLock(me)));
         } else {
             state.cookie = None;

@@ -73,6 +73,8 @@ impl Cluster for SimulatedClient {
             // The first is the cluster's default.
             b"rbd_blocklist_expire_seconds" => World::current().choose(&["0", "70", "70"]),
             name if name.ends_with(b"_reads") => "false",
+            b"rbd_journal_max_payload_bytes" => "16K",
+            b"rbd_journal_max_concurrent_object_sets" => "0",
             b"rbd_cache_size" => "32M",
             b"rbd_cache_max_dirty" => "24M",
             b"rbd_cache_max_dirty_age" => World::current().choose(&["0.01", "0.1", "1"]),
@@ -99,6 +101,10 @@ impl Cluster for SimulatedClient {
 
     fn stall(&self) -> Option<String> {
         None
+    }
+
+    async fn pool_ids(&'static self) -> Result<Vec<i64>> {
+        Ok(vec![1])
     }
 
     async fn pool_id(&'static self, _: &str) -> Result<i64> {
@@ -233,8 +239,20 @@ impl IoCtx for SimulatedPool {
         self.client.submit(move |world| Ok(world.osd.borrow().locker(&object, &text(name)))).await
     }
 
-    async fn try_snapshot(&self) -> Result<()> {
+    async fn allocate_snapshot(&self) -> Result<u64> {
+        self.client.submit(|world| Ok(world.next_id())).await
+    }
+
+    async fn release_snapshot(&self, _: u64) -> Result<()> {
         self.client.submit(|_| Ok(())).await
+    }
+
+    async fn roll_back(&self, _: &CStr, _: u64) -> Result<()> {
+        unreachable!("no simulated client rolls back")
+    }
+
+    async fn stat(&self, _: &CStr) -> Result<crate::rados::ObjectStat> {
+        unreachable!("no simulated client needs a version")
     }
 
     fn watch(&self) -> (Rc<dyn Watch>, UnboundedReceiver<WatchEvent>) {

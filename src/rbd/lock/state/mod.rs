@@ -23,9 +23,6 @@ const WRITER_TIME_MIN: Duration = Duration::from_secs(2);
 const WRITER_TIME_MAX: Duration = Duration::from_secs(16);
 /// How long a free lock is left to those who need it, before we take it only to be allowed to cache.
 const IDLE_TRY_AFTER: Duration = Duration::from_secs(1);
-/// A job such as a flatten starts over whenever its client has to return the lock. So the time that our writes wait
-/// before they ask for it doubles with each round, until the job fits. Our turn in between is a quarter of that time.
-const JOB_TIME_MIN: Duration = Duration::from_secs(2);
 
 /// The lock's life, as we see it. Beside each arrow is the event that causes it, and below each state its action.
 ///
@@ -65,17 +62,8 @@ struct Waiting {
     retry_at: Instant,
     /// When to take the lock if it is free, although no write is waiting.
     idle_try_at: Option<Instant>,
-    released_for: ReleasedFor,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum ReleasedFor {
-    Nobody,
-    /// A writer that has not yet said that it has the lock.
-    Writer,
-    /// A job that has not been seen to end. We wait for it until this time.
-    Job(Instant),
-    EndedJob,
+    /// We have released it for a writer that has not yet said that it has it.
+    is_left_to_peer: bool,
 }
 
 /// What we keep while the lock is ours.
@@ -84,8 +72,6 @@ struct Turn {
     keep_until: Instant,
     /// A peer has been promised the lock.
     is_requested: bool,
-    /// A peer wants it for a job.
-    is_for_job: bool,
 }
 
 /// What the rest of the image needs of the lock at this moment.
@@ -97,7 +83,7 @@ pub struct Demand {
     pub is_exclusive: bool,
     /// A write is waiting for it.
     pub writes_wait: bool,
-    /// It must stay with us for now, because the quiesce hook has yet to write.
+    /// It must stay with us for now, because a job is running.
     pub must_keep: bool,
 }
 
@@ -122,10 +108,6 @@ pub enum LockEvent {
     RequestFailed,
     /// We have promised a peer the lock.
     PeerRequested,
-    /// We have declined a peer's job, so it will ask for the lock and do the job itself.
-    PeerHasJob,
-    /// A peer has changed the header, as a job does at its end, or no peer is left.
-    JobEnded,
     /// A peer says that it has the lock.
     PeerAcquired,
     /// A peer says that it has given it up.
@@ -143,7 +125,7 @@ pub enum LockAction {
     TryLock,
     /// Ask the owner for it, unless that is under way.
     Request,
-    /// Do all that must come before the first write: read the header, and load the object map.
+    /// Do all that must come before the first write: read the header, load the object map, replay the journal.
     Prepare,
     /// Do all that must come before another client writes: stop admitting writes, and store those that we have.
     Drain,
@@ -159,35 +141,36 @@ pub struct LockMachine {
     has_hook: bool,
     /// How long the lock is left to the next writer.
     writer_time: Duration,
-    /// How long the next job may keep the lock from our writes.
-    job_time: Duration,
-    /// We have interrupted a job. One that is announced before this time is taken to be its next round.
-    next_round_by: Option<Instant>,
 }
 
 impl Waiting {
     /// The lock is tried at once.
     fn new(now: Instant) -> Self {
-        Self { retry_at: now, idle_try_at: Some(now), released_for: ReleasedFor::Nobody }
+        Self { retry_at: now, idle_try_at: Some(now), is_left_to_peer: false }
     }
 }
 
 impl Turn {
     fn new(keep_until: Instant) -> Self {
-        Self { keep_until, is_requested: false, is_for_job: false }
+        Self { keep_until, is_requested: false }
+    }
+
+    fn note(self, event: LockEvent) -> Self {
+        Self { is_requested: self.is_requested || event == LockEvent::PeerRequested, ..self }
+    }
+}
+
+impl Demand {
+    /// Whether the lock is worth asking its owner for.
+    fn wants_lock(self) -> bool {
+        self.is_exclusive || self.writes_wait
     }
 }
 
 impl LockMachine {
     /// It starts without the lock.
     pub fn new(now: Instant, has_hook: bool) -> Self {
-        Self {
-            state: LockState::Unowned(Waiting::new(now)),
-            has_hook,
-            writer_time: WRITER_TIME_MIN,
-            job_time: JOB_TIME_MIN,
-            next_round_by: None,
-        }
+        Self { state: LockState::Unowned(Waiting::new(now)), has_hook, writer_time: WRITER_TIME_MIN }
     }
 
     /// Whether the lock is ours, and ready for writes.
@@ -200,16 +183,16 @@ impl LockMachine {
         matches!(self.state, LockState::Preparing(..) | LockState::Releasing(_))
     }
 
-    /// Whether a peer has the lock for a job that has not been seen to end.
-    pub fn waits_for_job(&self) -> bool {
-        matches!(self.state, LockState::Unowned(Waiting { released_for: ReleasedFor::Job(_), .. }))
+    /// Whether we would give the lock up if `must_keep` allowed it.
+    pub fn waits_to_release(&self, demand: Demand) -> bool {
+        matches!(self.state, LockState::Owned(turn) if turn.is_requested || !demand.may_own)
     }
 
     /// When a `Poll` next has something to do, unless another event comes first. An action that has failed is not
     /// counted, since the coordinator paces those.
     pub fn deadline(&self, demand: Demand) -> Option<Instant> {
         match self.state {
-            LockState::Unowned(waiting) if demand.may_own && self.wants(waiting, demand) => Some(waiting.retry_at),
+            LockState::Unowned(waiting) if demand.may_own && demand.wants_lock() => Some(waiting.retry_at),
             LockState::Unowned(waiting) if demand.may_own => waiting.idle_try_at,
             LockState::Owned(turn) if turn.is_requested && !demand.must_keep => Some(turn.keep_until),
             _ => None,
@@ -228,7 +211,7 @@ impl LockMachine {
             }
             (Unowned(waiting), LockEvent::Poll) if is_due => (Acquiring(waiting), Some(LockAction::TryLock)),
             (Acquiring(_), LockEvent::Poll) => (self.state, Some(LockAction::TryLock)),
-            (Acquiring(waiting), LockEvent::Busy) if self.wants(waiting, demand) => (
+            (Acquiring(waiting), LockEvent::Busy) if demand.wants_lock() => (
                 Unowned(Waiting { retry_at: now + TRY_EVERY, idle_try_at: None, ..waiting }),
                 Some(LockAction::Request),
             ),
@@ -237,93 +220,56 @@ impl LockMachine {
                 (Preparing(waiting, Turn::new(now)), Some(LockAction::Prepare))
             }
             // `Prepare` has failed, and may go on failing. No write was admitted, so there is nothing to drain.
-            (Preparing(_, turn), LockEvent::Poll) if turn.is_requested && !demand.must_keep => {
-                (Releasing(turn), Some(LockAction::Unlock))
-            }
+            (Preparing(_, turn), LockEvent::Poll) if turn.is_requested => (Releasing(turn), Some(LockAction::Unlock)),
             (Preparing(..), LockEvent::Poll) => (self.state, Some(LockAction::Prepare)),
             (Preparing(waiting, turn), LockEvent::Prepared) => {
                 (Owned(Turn { keep_until: self.begin_turn(waiting, demand, now), ..turn }), None)
             }
 
-            (Owned(turn), LockEvent::Poll) if is_due || !demand.may_own => (Draining(turn), Some(LockAction::Drain)),
+            (Owned(turn), LockEvent::Poll) if is_due || (!demand.may_own && !demand.must_keep) => {
+                (Draining(turn), Some(LockAction::Drain))
+            }
             (Draining(_), LockEvent::Poll) => (self.state, Some(LockAction::Drain)),
             (Draining(turn), LockEvent::Drained) => (Releasing(turn), Some(LockAction::Unlock)),
             (Releasing(_), LockEvent::Poll) => (self.state, Some(LockAction::Unlock)),
-            (Releasing(turn), LockEvent::Unlocked) if turn.is_requested => {
-                (Unowned(self.end_turn(turn.is_for_job, now)), None)
-            }
+            (Releasing(turn), LockEvent::Unlocked) if turn.is_requested => (Unowned(self.end_turn(now)), None),
             (Releasing(_), LockEvent::Unlocked) => (Unowned(Waiting::new(now)), None),
 
-            (Owned(turn), _) => (Owned(self.note_as_owner(turn, event, now)), None),
-            (Draining(turn), _) => (Draining(self.note_as_owner(turn, event, now)), None),
+            (Owned(turn), _) => (Owned(turn.note(event)), None),
+            (Draining(turn), _) => (Draining(turn.note(event)), None),
             (Unowned(waiting), _) => (Unowned(self.note_while_waiting(waiting, event, demand, now)), None),
             (Acquiring(waiting), _) => (Acquiring(self.note_while_waiting(waiting, event, demand, now)), None),
-            (Preparing(waiting, turn), _) => (Preparing(waiting, self.note_as_owner(turn, event, now)), None),
+            (Preparing(waiting, turn), _) => (Preparing(waiting, turn.note(event)), None),
             (Releasing(_), _) => (self.state, None),
         };
         self.state = state;
         action
     }
 
-    /// Whether the lock is worth asking its owner for. A hook needs it before the next snapshot is announced.
-    fn wants(&self, waiting: Waiting, demand: Demand) -> bool {
-        let is_lent = matches!(waiting.released_for, ReleasedFor::Job(_) | ReleasedFor::EndedJob);
-        demand.is_exclusive || demand.writes_wait || (is_lent && self.has_hook)
-    }
-
     /// Says until when we keep the lock, even if a peer asks for it.
     fn begin_turn(&mut self, waiting: Waiting, demand: Demand, now: Instant) -> Instant {
-        self.writer_time = match waiting.released_for {
-            ReleasedFor::Writer => WRITER_TIME_MAX.min(self.writer_time * 2),
-            _ => WRITER_TIME_MIN,
-        };
-        let has_interrupted = matches!(waiting.released_for, ReleasedFor::Job(_));
-        let time = if has_interrupted { self.job_time / 4 } else { TURN };
-        let keep_until = if demand.writes_wait { now + time } else { now };
-        self.next_round_by = has_interrupted.then_some(keep_until + JOB_TIME_MIN);
-        keep_until
+        self.writer_time =
+            if waiting.is_left_to_peer { WRITER_TIME_MAX.min(self.writer_time * 2) } else { WRITER_TIME_MIN };
+        if demand.writes_wait { now + TURN } else { now }
     }
 
     /// Gives the peer that has asked the time that it needs.
-    fn end_turn(&self, is_for_job: bool, now: Instant) -> Waiting {
-        let retry_at = now + if is_for_job { self.job_time } else { self.writer_time };
-        let released_for = if is_for_job { ReleasedFor::Job(retry_at) } else { ReleasedFor::Writer };
-        Waiting { retry_at, idle_try_at: Some(retry_at + IDLE_TRY_AFTER), released_for }
-    }
-
-    fn note_as_owner(&mut self, turn: Turn, event: LockEvent, now: Instant) -> Turn {
-        match event {
-            LockEvent::PeerRequested => Turn { is_requested: true, ..turn },
-            LockEvent::PeerHasJob if !turn.is_for_job => {
-                let is_next_round = self.next_round_by.take().is_some_and(|time| now < time);
-                self.job_time = if is_next_round { self.job_time * 2 } else { JOB_TIME_MIN };
-                Turn { is_for_job: true, ..turn }
-            }
-            _ => turn,
-        }
+    fn end_turn(&self, now: Instant) -> Waiting {
+        let retry_at = now + self.writer_time;
+        Waiting { retry_at, idle_try_at: Some(retry_at + IDLE_TRY_AFTER), is_left_to_peer: true }
     }
 
     fn note_while_waiting(&self, mut waiting: Waiting, event: LockEvent, demand: Demand, now: Instant) -> Waiting {
         let idle_try_at = if self.has_hook { now } else { now + IDLE_TRY_AFTER };
-        match (event, waiting.released_for) {
-            (LockEvent::PeerAcquired, ReleasedFor::Writer) => {
-                waiting = Waiting { retry_at: now + TURN, idle_try_at: None, released_for: ReleasedFor::Nobody };
+        match event {
+            LockEvent::PeerAcquired if waiting.is_left_to_peer => {
+                waiting = Waiting { retry_at: now + TURN, idle_try_at: None, is_left_to_peer: false };
             }
-            (LockEvent::PeerAcquired, _) => waiting.idle_try_at = None,
-            (LockEvent::PeerReleased, released_for) => {
-                // A job that gives the lock back before we have asked for it has ended.
-                if matches!(released_for, ReleasedFor::Job(until) if now < until) {
-                    waiting.released_for = ReleasedFor::EndedJob;
-                }
-                (waiting.retry_at, waiting.idle_try_at) = (now, Some(idle_try_at));
-            }
-            // A client that stays open keeps the lock after its job.
-            (LockEvent::JobEnded, ReleasedFor::Job(_)) => {
-                (waiting.retry_at, waiting.released_for) = (now + TURN, ReleasedFor::EndedJob);
-            }
-            (LockEvent::MayBeFree, _) => waiting.idle_try_at = waiting.idle_try_at.or(Some(idle_try_at)),
-            (LockEvent::RequestFailed, _) if self.wants(waiting, demand) => waiting.retry_at = now + RETRY_AFTER,
-            (LockEvent::RequestEnded | LockEvent::RequestFailed, _) => waiting.retry_at = now,
+            LockEvent::PeerAcquired => waiting.idle_try_at = None,
+            LockEvent::PeerReleased => (waiting.retry_at, waiting.idle_try_at) = (now, Some(idle_try_at)),
+            LockEvent::MayBeFree => waiting.idle_try_at = waiting.idle_try_at.or(Some(idle_try_at)),
+            LockEvent::RequestFailed if demand.wants_lock() => waiting.retry_at = now + RETRY_AFTER,
+            LockEvent::RequestEnded | LockEvent::RequestFailed => waiting.retry_at = now,
             _ => {}
         }
         waiting

@@ -47,17 +47,6 @@ impl LockRig {
         self.wait();
         assert_eq!(self.feed(&[Poll, Drained, Unlocked]), [Drain, Unlock]);
     }
-
-    /// Lends the lock for a job, which returns it after `time` or else is interrupted. Gives the seconds that it had.
-    fn lend(&mut self, time: Option<Duration>) -> u64 {
-        self.feed(&[PeerHasJob]);
-        self.release();
-        let allowed = self.machine.deadline(self.demand).unwrap() - self.now;
-        self.now += time.unwrap_or(allowed);
-        self.feed(&[PeerReleased]);
-        self.acquire();
-        allowed.as_secs()
-    }
 }
 
 #[test]
@@ -110,41 +99,22 @@ fn a_writer_that_misses_its_turn_gets_more_time_from_the_moment_of_the_release()
 }
 
 #[test]
-fn a_hook_keeps_the_lock_until_it_has_run() {
-    let mut rig = LockRig::owner(IDLE);
-    rig.demand.must_keep = true;
-    assert_eq!(rig.feed(&[PeerHasJob, PeerRequested, Poll]), []);
-    rig.demand.must_keep = false;
-    assert_eq!(rig.feed(&[Poll]), [Drain]);
+fn a_running_job_keeps_the_lock_and_hears_that_it_is_wanted() {
+    for (events, may_own) in [(&[PeerRequested, Poll][..], true), (&[Poll], false)] {
+        let mut rig = LockRig::owner(IDLE);
+        assert!(!rig.machine.waits_to_release(rig.demand));
+        rig.demand = Demand { must_keep: true, may_own, ..IDLE };
+        assert_eq!(rig.feed(events), []);
+        assert!(rig.machine.waits_to_release(rig.demand));
+        rig.demand.must_keep = false;
+        assert_eq!(rig.feed(&[Poll]), [Drain]);
+    }
 }
 
 #[test]
-fn a_lock_that_cannot_be_prepared_goes_to_a_peer_but_not_before_the_hook_has_run() {
-    let mut rig = LockRig::new(Demand { must_keep: true, ..IDLE });
-    assert_eq!(rig.feed(&[Poll, Acquired, PeerHasJob, PeerRequested, Poll]), [TryLock, Prepare, Prepare]);
-    rig.demand.must_keep = false;
-    assert_eq!(rig.feed(&[Poll, Unlocked]), [Unlock]);
-    assert!(rig.machine.waits_for_job());
-}
-
-#[test]
-fn only_a_job_that_we_interrupt_gets_more_time() {
-    let mut rig = LockRig::owner(WRITING);
-    assert_eq!([(); 7].map(|()| rig.lend(None)), [2, 4, 8, 16, 32, 64, 128]);
-    assert_eq!([(); 3].map(|()| rig.lend(Some(TURN))), [256, 2, 2]);
-    rig.lend(None);
-    rig.now += 2 * JOB_TIME_MIN;
-    assert_eq!(rig.lend(None), 2);
-}
-
-#[test]
-fn a_client_that_keeps_the_lock_after_its_job_is_asked_at_once() {
-    let mut rig = LockRig::owner(WRITING);
-    rig.feed(&[PeerHasJob]);
-    rig.release();
-    assert!(rig.machine.waits_for_job());
-    rig.feed(&[JobEnded]);
-    assert_eq!(rig.wait(), TURN);
+fn a_lock_that_cannot_be_prepared_goes_to_a_peer() {
+    let mut rig = LockRig::new(IDLE);
+    assert_eq!(rig.feed(&[Poll, Acquired, Poll, PeerRequested, Poll]), [TryLock, Prepare, Prepare, Unlock]);
 }
 
 #[test]
@@ -167,8 +137,7 @@ fn a_lock_that_may_be_ours_is_released_when_the_feature_goes() {
 /// Any action may fail, after it has taken effect or before, and any event may come between two.
 #[test]
 fn writes_are_admitted_only_with_a_prepared_lock_and_drained_before_it_goes() {
-    let noise =
-        [Poll, Poll, Poll, PeerRequested, PeerHasJob, JobEnded, PeerAcquired, PeerReleased, MayBeFree, RequestEnded];
+    let noise = [Poll, Poll, Poll, PeerRequested, PeerAcquired, PeerReleased, MayBeFree, RequestEnded];
     let mut releases = 0;
     for seed in 0..500 {
         let (mut random, mut rig) = (fastrand::Rng::with_seed(seed), LockRig::new(IDLE));
