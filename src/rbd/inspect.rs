@@ -34,7 +34,7 @@ pub async fn usage(header: &Header) -> Result<Option<Usage>> {
         return Ok(Some(Usage::Clone));
     }
     let has_entries = metadata.features.has(Features::JOURNALING) && !JournalHeader::new(header)?.is_unused().await?;
-    if has_entries || metadata.features.check_writable().is_err() {
+    if has_entries || metadata.migration.is_some() || metadata.features.check_writable().is_err() {
         return Ok(Some(Usage::Elsewhere));
     }
     let (layout, objects) = open_objects(header, HEAD, &metadata).await?;

@@ -8,6 +8,7 @@ use std::rc::Rc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use nix::errno::Errno;
 use tokio::time::Instant;
 
 use super::codec::{Encoder, object_name};
@@ -87,9 +88,42 @@ impl DataObjects {
             HEAD => self.plain.clone(),
             id => self.header.open_pool(self.immutable.data_pool, View::Snapshot(id))?,
         };
+        self.stat_in(&*pool, object).await
+    }
+
+    /// The same in the revision that these are the objects of.
+    pub async fn own_stat(&self, object: u64) -> Result<Option<ObjectStat>> {
+        self.stat_in(&*self.pool(), object).await
+    }
+
+    async fn stat_in(&self, pool: &dyn IoCtx, object: u64) -> Result<Option<ObjectStat>> {
         let name = self.name(object)?;
         let _entered = self.cluster().in_flight_limit().enter(ThrottleClass::Read, 0).await;
         pool.stat(&name).await.unless(Kind::NotFound).context(|| format!("cannot find {name:?}"))
+    }
+
+    /// Whether the object has been changed by a client that knew of `snapshot`, or with 0 by any. It may be absent now.
+    pub async fn has_seen(&self, object: u64, snapshot: u64) -> Result<bool> {
+        let (name, ops) = (self.name(object)?, [unless_seen(snapshot)]);
+        let _entered = self.cluster().in_flight_limit().enter(ThrottleClass::Free, 0).await;
+        match self.header.leased(self.plain.write_even_if_full(&name, &ops)).await {
+            Err(error) if error.errno() == Errno::ERANGE => Ok(true),
+            result => result.map(|()| false).context(|| format!("cannot find {name:?}")),
+        }
+    }
+
+    /// Makes `changes` together, as a client would whose snapshots were `before`, unless the object has seen those.
+    pub async fn take_step(&self, object: u64, before: &SnapContext, changes: Vec<Change>) -> Result<()> {
+        let (name, compression) = (self.name(object)?, self.header.op_options.get().compression);
+        let pool = self.header.open_pool(self.immutable.data_pool, View::Preserving(before))?;
+        let bytes = changes.iter().map(|change| if let Change::Write(all) = change { total_bytes(all) } else { 0 });
+        let _entered = self.cluster().in_flight_limit().enter(ThrottleClass::Write, bytes.sum()).await;
+        let mut all = vec![unless_seen(before.sequence), WriteOp::Hint(compression)];
+        all.extend(changes.iter().flat_map(plain_ops));
+        match self.send(object, async { pool.write(&name, &all).await }).await {
+            Err(error) if error.errno() == Errno::ERANGE => Ok(()),
+            result => result.context(|| format!("cannot write {name:?}")),
+        }
     }
 
     /// Has the OSD free the object's runs of `run_bytes` zeros. An erasure-coded pool fails with `Unsupported`.
@@ -171,6 +205,22 @@ fn copy_up(extents: &[Extent]) -> Call {
     data.rbd(c"sparse_copyup")
 }
 
+/// Fails the operation with `ERANGE` if the object or a clone of it exists, and its snapshots have reached `snapshot`.
+fn unless_seen(snapshot: u64) -> WriteOp<'static> {
+    WriteOp::Call(Encoder::new().u64(snapshot).u8(0).rbd(c"assert_snapc_seq"))
+}
+
+fn plain_ops(change: &Change) -> Vec<WriteOp<'_>> {
+    match change {
+        Change::Write(extents) => extents.iter().map(|extent| WriteOp::Write(extent.offset, &extent.data)).collect(),
+        Change::Provision(range) => vec![WriteOp::WriteZeros(range.clone())],
+        Change::CopyUp(extents) => vec![WriteOp::Call(copy_up(extents))],
+        Change::Zero(range) => vec![WriteOp::Zero(range.clone())],
+        Change::Truncate(length) => vec![WriteOp::Truncate(*length)],
+        Change::Remove => vec![WriteOp::Remove],
+    }
+}
+
 fn ops(change: &Change, if_absent: IfAbsent, compression: Compression) -> Vec<WriteOp<'_>> {
     // A zero past the stored end would change nothing, although the object map now says that the object has changed.
     // `rbd object-map check` would flag the map as invalid for that. A hint counts as a change.
@@ -181,14 +231,7 @@ fn ops(change: &Change, if_absent: IfAbsent, compression: Compression) -> Vec<Wr
         (IfAbsent::Refuse, _) => vec![WriteOp::AssertExists],
         _ => Vec::new(),
     };
-    match change {
-        Change::Write(extents) => ops.extend(extents.iter().map(|extent| WriteOp::Write(extent.offset, &extent.data))),
-        Change::Provision(range) => ops.push(WriteOp::WriteZeros(range.clone())),
-        Change::CopyUp(extents) => ops.push(WriteOp::Call(copy_up(extents))),
-        Change::Zero(range) => ops.push(WriteOp::Zero(range.clone())),
-        Change::Truncate(length) => ops.push(WriteOp::Truncate(*length)),
-        Change::Remove => ops.push(WriteOp::Remove),
-    }
+    ops.extend(plain_ops(change));
     if compression != Compression::Unknown {
         match change {
             // It applies to what is written after it.

@@ -41,7 +41,8 @@ impl Features {
     pub const JOURNALING: Self = Self(1 << 6);
     /// The data is in another pool.
     pub const DATA_POOL: Self = Self(1 << 7);
-    const MIGRATING: Self = Self(1 << 9);
+    /// It is the source or the destination of a live migration.
+    pub const MIGRATING: Self = Self(1 << 9);
     /// It is a copy that `rbd-mirror` keeps up to date.
     pub const NON_PRIMARY: Self = Self(1 << 10);
     const DIRTY_CACHE: Self = Self(1 << 11);
@@ -111,9 +112,6 @@ impl Features {
 
     /// Refuses an image that we would misread. `essential` are those of its features that the OSD says a reader needs.
     pub fn check_readable(self, essential: Self) -> Result<()> {
-        if self.has(Self::MIGRATING) {
-            bail!(Unsupported, "the image has the migrating feature; finish with `rbd migration execute` and `commit`");
-        }
         if self.has(Self::DIRTY_CACHE) {
             bail!(
                 Unsupported,

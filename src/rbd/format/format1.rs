@@ -7,6 +7,7 @@ use bytes::{Buf, Bytes};
 
 use super::catalog::DIRECTORY;
 use super::codec::{Decode, object_name};
+use super::migration::MigrationState;
 use super::{Features, HEAD, MutableMetadata};
 use crate::rados::{IoCtx, ReadPolicy, SnapContext};
 use crate::support::error::{Result, bail};
@@ -15,6 +16,7 @@ use crate::support::error::{Result, bail};
 const BYTES_MAX: u64 = 1 << 20;
 const DIRECTORY_BYTES_MAX: u64 = 4 << 20;
 const BANNER: &[u8] = b"<<< Rados Block Device Image >>>\n";
+const SOURCE_BANNER: &[u8] = b"<<< Migrating RBD Image      >>>\n";
 const FIXED_BYTES: usize = 112;
 
 struct Snapshot {
@@ -30,6 +32,7 @@ pub struct Format1 {
     order: u8,
     size: u64,
     sequence: u64,
+    is_source: bool,
     /// Newest first.
     snapshots: Vec<Snapshot>,
 }
@@ -59,11 +62,9 @@ impl Format1 {
 
     /// Reads the header object's data.
     pub fn decode(mut data: Bytes) -> Result<Self> {
-        if data.len() < FIXED_BYTES || !data.starts_with(BANNER) {
-            bail!(
-                Unsupported,
-                "the format 1 image is migrating or damaged; finish with `rbd migration execute` and `commit`"
-            );
+        let is_source = data.starts_with(SOURCE_BANNER);
+        if data.len() < FIXED_BYTES || !(is_source || data.starts_with(BANNER)) {
+            bail!(Unsupported, "the header of the format 1 image is damaged");
         }
         let mut fixed = data.split_to(FIXED_BYTES);
         let prefix = String::from_utf8_lossy(&take_until_nul(&mut fixed.slice(40..64))).into();
@@ -73,7 +74,7 @@ impl Format1 {
         let records = (0..count).map(|_| Ok((data.try_get_u64_le()?, data.try_get_u64_le()?)));
         let records = records.collect::<Result<Vec<(u64, u64)>>>()?;
         let snapshots = records.into_iter().map(|(id, size)| Snapshot { id, size, name: take_until_nul(&mut data) });
-        Ok(Self { prefix, order, size, sequence, snapshots: snapshots.collect() })
+        Ok(Self { prefix, order, size, sequence, is_source, snapshots: snapshots.collect() })
     }
 
     /// The head or a snapshot.
@@ -94,6 +95,7 @@ impl Format1 {
             map_invalid: false,
             snapshots,
             parent: None,
+            migration: self.is_source.then_some(MigrationState::Source),
         })
     }
 

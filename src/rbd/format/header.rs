@@ -9,6 +9,7 @@ use bytes::{Buf, Bytes};
 use super::codec::{Decode, Encoder, object_name};
 use super::format1::{self, Format1};
 use super::metadata::{FLAG_FAST_DIFF_INVALID, FLAG_MAP_INVALID};
+use super::migration::MigrationState;
 use super::op_options::OpOptions;
 use super::{Features, ImmutableMetadata, MutableMetadata, ParentSpec, SnapshotName};
 use crate::disk::{ClientId, Identity};
@@ -38,7 +39,8 @@ pub struct Header {
     pub id: String,
     /// A clone shares its own with its parents.
     pub(super) op_options: Rc<Cell<OpOptions>>,
-    pub(super) is_parent: bool,
+    /// Whether it was opened for a clone, or for the destination of a migration.
+    pub is_parent: bool,
     /// An open image has one.
     lease: Option<Rc<Lease>>,
 }
@@ -80,11 +82,15 @@ impl Header {
     /// The header of a clone's parent.
     pub fn parent(&self, spec: &ParentSpec) -> Result<Self> {
         let pool = self.pool.cluster().open_pool(spec.pool, &spec.namespace, View::Plain)?;
-        let parent = Self::new(pool, spec.pool, spec.namespace.clone(), spec.id.clone())?;
-        Ok(Self { op_options: self.op_options.clone(), is_parent: true, ..parent })
+        Self::new(pool, spec.pool, spec.namespace.clone(), spec.id.clone()).map(|parent| self.adopt(parent))
     }
 
-    /// The same, with our lease: for a change that we make there.
+    /// `other`, to be read as this image's parent.
+    pub(super) fn adopt(&self, other: Self) -> Self {
+        Self { op_options: self.op_options.clone(), is_parent: true, ..other }
+    }
+
+    /// The header of a clone's parent, with our lease: for a change that we make there.
     pub fn writable_parent(&self, spec: &ParentSpec) -> Result<Self> {
         Ok(Self { lease: self.lease.clone(), ..self.parent(spec)? })
     }
@@ -180,23 +186,37 @@ impl Header {
             Encoder::new().u64(snapshot).rbd(c"parent_overlap_get"),
             Encoder::new().rbd(c"parent_get"),
         ];
-        MutableMetadata::decode(self.pool.call(&self.object(), calls).await?)
+        let read = async || MutableMetadata::decode(self.pool.call(&self.object(), calls.clone()).await?);
+        let metadata = read().await?;
+        if metadata.migration.is_none() {
+            return Ok(metadata);
+        }
+        // The method fails without the feature, which a commit may have taken away meanwhile.
+        let record =
+            self.get(Encoder::new().rbd(c"migration_get")).await.unless(Kind::NotFound).unless(Kind::Invalid)?;
+        match record.flatten().map(MigrationState::decode).transpose()? {
+            // A record that is newer than the rest does no harm: it only ever says that less is left to copy.
+            Some(state) => Ok(MutableMetadata { migration: Some(state), ..metadata }),
+            None => read().await,
+        }
     }
 
     /// The id of the snapshot that `spec` names, or else [`HEAD`].
     pub async fn snapshot_id(&self, spec: &Spec) -> Result<u64> {
-        let name = &spec.snap;
-        let found = match spec.snap_id {
-            Some(id) => self.mutable_metadata(HEAD).await?.snapshots.ids.contains(&id).then_some(id),
-            None if name.is_empty() => Some(HEAD),
-            None if self.is_format_1() => self.format_1().await?.snapshot_id(name),
-            None => self.find_snapshot(&SnapshotName::of_user(name.clone().into())).await?.map(|found| found.id),
-        };
-        match (found, spec.snap_id) {
-            (Some(id), _) => Ok(id),
-            (None, Some(id)) => bail!(NotFound, "the image has no snapshot with the id {id}; see `rbd snap ls --all`"),
-            (None, None) => bail!(NotFound, "the image has no snapshot named {name:?}; `rbd snap ls` lists them"),
+        match spec.snap_id {
+            Some(id) if self.mutable_metadata(HEAD).await?.snapshots.ids.contains(&id) => Ok(id),
+            Some(id) => bail!(NotFound, "the image has no snapshot with the id {id}; see `rbd snap ls --all`"),
+            None if spec.snap.is_empty() => Ok(HEAD),
+            None => self.named_snapshot_id(&spec.snap).await,
         }
+    }
+
+    pub(super) async fn named_snapshot_id(&self, name: &str) -> Result<u64> {
+        let found = match self.is_format_1() {
+            true => self.format_1().await?.snapshot_id(name),
+            false => self.find_snapshot(&SnapshotName::of_user(name.to_owned().into())).await?.map(|found| found.id),
+        };
+        found.map_or_else(|| bail!(NotFound, "the image has no snapshot named {name:?}; `rbd snap ls` lists them"), Ok)
     }
 
     /// When a client last changed, watched or unwatched it, in seconds since 1970 by that client's clock.

@@ -6,6 +6,7 @@ use bytes::{Buf, Bytes};
 
 use super::Features;
 use super::codec::Decode;
+use super::migration::{MigrationPlan, MigrationState};
 use crate::rados::SnapContext;
 use crate::support::error::{Result, bail};
 use crate::support::limits::IMAGE_BYTES_MAX;
@@ -58,6 +59,8 @@ pub struct MutableMetadata {
     pub snapshots: SnapContext,
     /// Its parent, and how many bytes from the start that shows through.
     pub parent: Option<(ParentSpec, u64)>,
+    /// Present with the migrating feature.
+    pub migration: Option<MigrationState>,
 }
 
 impl MutableMetadata {
@@ -73,24 +76,43 @@ impl MutableMetadata {
             let (pool, namespace, id) = (spec.try_get_i64_le()?, spec.take_string()?, spec.take_string()?);
             Some((ParentSpec { pool, namespace, id, snapshot: spec.try_get_u64_le()? }, overlap.try_get_u64_le()?))
         };
+        let (features, essential) = (Features(features.try_get_u64_le()?), Features(features.try_get_u64_le()?));
         Ok(Self {
             order: size.try_get_u8()?,
             size: size.try_get_u64_le()?,
-            features: Features(features.try_get_u64_le()?),
-            essential: Features(features.try_get_u64_le()?),
+            features,
+            essential,
             map_invalid: flags.try_get_u64_le()? & FLAG_MAP_INVALID != 0,
             snapshots: SnapContext {
                 sequence: snapshots.try_get_u64_le()?,
                 ids: snapshots.take_list(|ids| Ok(ids.try_get_u64_le()?))?,
             },
             parent,
+            migration: features.has(Features::MIGRATING).then_some(MigrationState::Unknown),
         })
+    }
+
+    /// What is being copied, while some of the image's data may be only in a migration's source.
+    pub fn migration_plan(&self) -> Option<&MigrationPlan> {
+        self.migration.as_ref()?.plan()
+    }
+
+    /// Whether objects may yet appear in its snapshots, copied from a parent or a migration's source.
+    pub fn inherits(&self) -> bool {
+        self.parent.is_some() || self.migration_plan().is_some()
+    }
+
+    /// Refuses what we would misread as a parent. That may be a migration's source, as after an abort has begun.
+    pub fn check_ancestor(&self) -> Result<()> {
+        let migration = self.migration.clone().filter(|state| *state != MigrationState::Source);
+        Self { migration, ..self.clone() }.check_supported(true)
     }
 
     /// Refuses, by name, what we would misread or harm.
     pub fn check_supported(&self, read_only: bool) -> Result<()> {
         self.features.check_readable(self.essential)?;
         check_size(self.size)?;
+        self.migration.iter().try_for_each(|state| state.check_supported(read_only))?;
         if read_only { Ok(()) } else { self.features.check_writable() }
     }
 }

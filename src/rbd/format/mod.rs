@@ -19,6 +19,7 @@ mod journal_event;
 mod lock;
 mod lock_takeover;
 mod metadata;
+mod migration;
 mod mirror;
 mod notify;
 mod object_map;
@@ -42,6 +43,9 @@ pub use journal::{EntryPosition, JournalClient, JournalHeader, JournalObjects, J
 pub use journal_event::{EntryId, JournalEvent, NextEntry, WRITE_OVERHEAD_BYTES, take_entry};
 pub use lock::owner_of;
 pub use metadata::{ImmutableMetadata, MutableMetadata, ParentSpec, check_size};
+pub use migration::MigrationPlan;
+#[cfg(feature = "internals")]
+pub use migration::MigrationState;
 pub use mirror::{MirrorRecord, MirrorState};
 pub use notify::{Answer, Message, Peer, Replies, RequestId};
 pub use object_map::{MapObject, ObjectState, States};

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use tokio::sync::{OnceCell, Semaphore};
+use tokio::sync::{OnceCell, Semaphore, SemaphorePermit};
 
-use super::{Image, Layout, Parent};
+use super::{CopyScope, Image, Layout, Parent};
 use crate::disk::{Change, Disk, Extent, IfAbsent, concat, relative, split, total_bytes};
 use crate::rbd::format::ObjectState;
 use crate::support::concurrent::finish_all;
@@ -40,6 +40,26 @@ impl CopyUps {
     pub fn new(layout: Layout) -> Self {
         let at_once = (COPY_BYTES_MAX / layout.object_bytes()).clamp(1, 128);
         Self { running: RefCell::default(), room: Semaphore::new(at_once as usize), make_room: OnceCell::new() }
+    }
+
+    /// Changes that need an object copied at the same time share one copy.
+    pub(super) async fn share(&self, object: u64, copy: impl Future<Output = Result<()>>) -> Result<()> {
+        let shared = self.running.borrow_mut().entry(object).or_default().clone();
+        let result = shared.get_or_init(|| copy).await.clone();
+        let mut running = self.running.borrow_mut();
+        if running.get(&object).is_some_and(|current| Rc::ptr_eq(current, &shared)) {
+            running.remove(&object);
+        }
+        result
+    }
+
+    /// Waits for the memory that one copy takes.
+    pub(super) async fn take_room(&self) -> SemaphorePermit<'_> {
+        let room = self.room.acquire().await.expect("the semaphore is never closed");
+        if let Some(make_room) = self.make_room.get() {
+            make_room(self.running.borrow().len() as u64);
+        }
+        room
     }
 }
 
@@ -88,7 +108,8 @@ impl Image {
 
     /// Makes an object that a job holds independent of the parent, in the head and in every snapshot.
     pub async fn fill_from_parent(&self, object: u64) -> Result<()> {
-        let Some(parent) = self.parent_behind(object) else { return Ok(()) };
+        self.copy_from_source(object, CopyScope::SourceAndParent).await?;
+        let Some(parent) = self.parent_behind(object).filter(|_| self.migration().is_none()) else { return Ok(()) };
         // A client that has died may have marked an object that it never created.
         if self.exists(object) != Some(false) && self.objects.exists(object).await? {
             return Ok(());
@@ -101,22 +122,12 @@ impl Image {
         Ok(())
     }
 
-    /// Changes that need this at the same time share one copy.
     async fn copy_up(&self, object: u64, reason: CopyReason) -> Result<()> {
-        let shared = self.copy_ups.running.borrow_mut().entry(object).or_default().clone();
-        let result = shared.get_or_init(|| self.copy(object, reason)).await.clone();
-        let mut running = self.copy_ups.running.borrow_mut();
-        if running.get(&object).is_some_and(|current| Rc::ptr_eq(current, &shared)) {
-            running.remove(&object);
-        }
-        result
+        self.copy_ups.share(object, self.copy(object, reason)).await
     }
 
     async fn copy(&self, object: u64, reason: CopyReason) -> Result<()> {
-        let _room = self.copy_ups.room.acquire().await;
-        if let Some(make_room) = self.copy_ups.make_room.get() {
-            make_room(self.copy_ups.running.borrow().len() as u64);
-        }
+        let _room = self.copy_ups.take_room().await;
         self.check_readable()?;
         // If a flatten has overtaken us, the object exists or held only zeros, and either way the copy is harmless.
         let extents = match self.parent_behind(object) {

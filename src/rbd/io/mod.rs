@@ -1,4 +1,4 @@
-//! An image as a [`Disk`]: striping, the object map, parents and copy-up.
+//! An image as a [`Disk`]: striping, the object map, parents, copy-up and live migration.
 //!
 //! [`Image`] cuts each request at object boundaries and runs the parts on an [`Objects`]. It updates the object map
 //! before it changes an object, and reads a clone's absent objects from the parent. The directory store's images use it
@@ -10,6 +10,7 @@ mod exclusion;
 mod journaled;
 mod layout;
 mod meters;
+mod migration;
 mod object_map;
 mod open;
 mod parent;
@@ -28,14 +29,16 @@ pub use coordinator::{Coordinator, Unshared};
 pub use exclusion::Blocked;
 pub use journaled::DataChange;
 pub use layout::Layout;
+pub use migration::CopyScope;
 pub use object_map::ObjectMap;
 pub use open::{open_objects, open_unwatched};
-pub use parent::Parent;
 
 use self::copy_up::CopyUps;
 use self::exclusion::ObjectLocks;
 use self::journaled::FailedChanges;
 use self::meters::ObjectMeters;
+use self::migration::Migration;
+use self::parent::Parent;
 use super::journal::Journal;
 use crate::disk::{Clear, Disk, Durability, Extent, Geometry, ImageEncryption, Objects, Run};
 use crate::support::error::{Context, Error, Kind, Result, bail};
@@ -59,7 +62,8 @@ pub struct Image {
     object_locks: ObjectLocks,
     /// Present while we own the lock of an image that has one, and for a snapshot.
     pub(super) map: RefCell<Option<Rc<ObjectMap>>>,
-    pub(super) parent: RefCell<Option<Rc<Parent>>>,
+    parent: RefCell<Option<Rc<Parent>>>,
+    migration: RefCell<Option<Rc<Migration>>>,
     pub(super) encryption: Option<Rc<dyn ImageEncryption>>,
     /// Why the objects cannot be believed for now.
     pub(super) unreadable: RefCell<Option<Error>>,
@@ -93,6 +97,7 @@ impl Image {
             object_locks: ObjectLocks::default(),
             map: RefCell::default(),
             parent: RefCell::default(),
+            migration: RefCell::default(),
             encryption: None,
             unreadable: RefCell::default(),
             refreshed: Notify::new(),
@@ -126,10 +131,16 @@ impl Image {
         self.layout
     }
 
-    /// The parents whose data may show through, nearest first.
+    /// The parents whose data may show through, nearest first. A migration's source stands for the image itself.
     pub fn ancestors(&self) -> Vec<Rc<dyn Disk>> {
-        let parent = |image: &Self| image.parent.borrow().as_ref().map(|parent| parent.image.clone());
-        std::iter::successors(parent(self), |image| parent(image)).map(|image| image as Rc<dyn Disk>).collect()
+        std::iter::successors(self.ancestor(), |image| image.ancestor()).map(|image| image as Rc<dyn Disk>).collect()
+    }
+
+    fn ancestor(&self) -> Option<Rc<Self>> {
+        match self.migration() {
+            Some(migration) => migration.behind.image.ancestor(),
+            None => self.parent.borrow().as_ref().map(|parent| parent.image.clone()),
+        }
     }
 
     /// Ends when another client may have changed the header since the last call.

@@ -57,14 +57,14 @@ impl ObjectMap {
         }))
     }
 
-    /// A snapshot's map, if it has one that cannot change. A clone's does, unannounced, as objects are copied up.
+    /// A snapshot's map, if it has one that cannot change. It does, unannounced, as objects are copied in.
     pub async fn of_snapshot(
         header: &Header,
         snapshot: u64,
         metadata: &MutableMetadata,
         layout: Layout,
     ) -> Result<Option<Rc<Self>>> {
-        if !metadata.features.has(Features::OBJECT_MAP) || metadata.parent.is_some() {
+        if !metadata.features.has(Features::OBJECT_MAP) || metadata.inherits() {
             return Ok(None);
         }
         Self::load(header, snapshot, metadata, layout).await
@@ -97,17 +97,20 @@ impl ObjectMap {
         for (age, &snapshot) in snapshots.ids.iter().rev().enumerate() {
             let unchanged = age > 0 && features.has(Features::FAST_DIFF);
             let state = if unchanged { ObjectState::Unchanged } else { ObjectState::Written };
-            match MapObject::new(&self.header, snapshot)?
-                .update(object..object + 1, state, Some(ObjectState::Absent))
-                .await
-            {
-                Err(error) if matches!(error.kind(), Kind::NotFound | Kind::Invalid) => {
-                    self.header.invalidate_map(snapshot, *features).await.unless(Kind::NotFound)?;
-                }
-                result => result?,
-            }
+            self.mark_in_snapshot(snapshot, object, state).await?;
         }
         Ok(())
+    }
+
+    /// Gives an object this state in the map of one snapshot, if that lacks it.
+    pub async fn mark_in_snapshot(&self, snapshot: u64, object: u64, state: ObjectState) -> Result<()> {
+        let map = MapObject::new(&self.header, snapshot)?;
+        match map.update(object..object + 1, state, Some(ObjectState::Absent)).await {
+            Err(error) if matches!(error.kind(), Kind::NotFound | Kind::Invalid) => {
+                self.header.invalidate_map(snapshot, self.metadata.features).await.unless(Kind::NotFound).map(drop)
+            }
+            result => result,
+        }
     }
 
     /// Whether the object exists, or `None` if the map cannot tell. `true` means that it may.

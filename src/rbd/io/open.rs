@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::meters::ObjectMeters;
-use super::{Image, Layout, ObjectMap, Parent, Unshared};
+use super::{Image, Layout, Migration, ObjectMap, Parent, Unshared};
 use crate::disk::ImageEncryption;
 use crate::rbd::format::{DataObjects, HEAD, Header, MutableMetadata};
 use crate::support::error::Result;
@@ -31,16 +31,32 @@ pub(super) async fn open_read_only(
     encryption: Option<Rc<dyn ImageEncryption>>,
 ) -> Result<Rc<Image>> {
     let metadata = header.mutable_metadata(snapshot).await?;
-    metadata.check_supported(true)?;
+    if header.is_parent { metadata.check_ancestor() } else { metadata.check_supported(true) }?;
     let (layout, data) = open_objects(header, snapshot, &metadata).await?;
     let image = Image {
         meters,
         encryption,
-        ..Image::new(data, layout, metadata.size, true, Box::new(Unshared { is_writer: false }))
+        ..Image::new(data.clone(), layout, metadata.size, true, Box::new(Unshared { is_writer: false }))
     };
     if snapshot != HEAD {
         image.map.replace(ObjectMap::of_snapshot(header, snapshot, &metadata, layout).await?);
     }
-    image.parent.replace(Parent::follow(&image, header, &metadata).await?);
+    image.follow_ancestors(header, &data, snapshot, &metadata).await?;
     Ok(image.into())
+}
+
+impl Image {
+    /// Opens the parent and the migration's source that `metadata` names, and lets go of any others.
+    pub async fn follow_ancestors(
+        &self,
+        header: &Header,
+        data: &Rc<DataObjects>,
+        snapshot: u64,
+        metadata: &MutableMetadata,
+    ) -> Result<()> {
+        let parent = Parent::follow(self, header, metadata).await?;
+        self.migration.replace(Migration::follow(self, header, data, snapshot, metadata).await?);
+        self.parent.replace(parent);
+        Ok(())
+    }
 }

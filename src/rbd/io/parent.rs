@@ -13,7 +13,8 @@ use crate::support::error::{Context, Result};
 
 /// A clone's view of its parent. A new one replaces it whenever any of this changes.
 pub struct Parent {
-    spec: ParentSpec,
+    /// A migration's source has none.
+    spec: Option<ParentSpec>,
     pub(super) image: Rc<Image>,
     /// The same, as its child would store it.
     view: Rc<dyn Disk>,
@@ -28,7 +29,7 @@ impl Parent {
             return Ok(None);
         };
         let current = image.parent.borrow().clone();
-        let parent = match current.filter(|current| current.spec == spec) {
+        let parent = match current.filter(|current| current.spec.as_ref() == Some(&spec)) {
             Some(current) if current.overlap == overlap => return Ok(Some(current)),
             Some(current) => current.image.clone(),
             None => {
@@ -42,7 +43,12 @@ impl Parent {
         };
         let view =
             image.encryption.as_ref().map_or(parent.clone() as Rc<dyn Disk>, |it| it.view_parent(parent.clone()));
-        Ok(Some(Rc::new(Self { spec, overlap: overlap.min(view.geometry().size), image: parent, view })))
+        Ok(Some(Rc::new(Self { spec: Some(spec), overlap: overlap.min(view.geometry().size), image: parent, view })))
+    }
+
+    /// A migration's source, which stores its bytes as the destination does.
+    pub fn of_source(image: Rc<Image>, overlap: u64) -> Self {
+        Self { spec: None, overlap: overlap.min(image.size.get()), view: image.clone(), image }
     }
 
     /// The part of `range` that shows through.

@@ -1,4 +1,4 @@
-//! Reads and allocation queries. Where an object is absent, they go on to the parent.
+//! Reads and allocation queries. Where an object is absent, they go on to the parent or a migration's source.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -33,6 +33,16 @@ impl Image {
         if self.exists(object) == Some(false) {
             return Ok(None);
         }
+        let Some(migration) = self.migration() else { return self.read_existing(object, part).await };
+        let may_read = Box::pin(migration.may_read(object)).await?;
+        let data = if may_read { self.read_existing(object, part).await? } else { None };
+        if data.is_none() {
+            migration.note_fallback();
+        }
+        Ok(data)
+    }
+
+    async fn read_existing(&self, object: u64, part: Range<u64>) -> Result<Option<Bytes>> {
         let running = self.meters.read.start();
         let result = self.objects.read(object, part).await;
         running.end(if let Ok(Some(data)) = &result { data.len() as u64 } else { 0 }, result)
@@ -69,7 +79,10 @@ impl Image {
         let described = self.layout.pieces(range).take(units).map(async |piece| {
             let exists = match self.exists(piece.object) {
                 Some(exists) => exists,
-                None => self.objects.exists(piece.object).await?,
+                None => {
+                    self.migration().inspect(|migration| migration.note_fallback());
+                    self.objects.exists(piece.object).await?
+                }
             };
             let hole = match parent {
                 Some(parent) if !exists => !parent.has_data(&piece.range).await?,
@@ -82,10 +95,21 @@ impl Image {
         Ok(runs)
     }
 
-    /// Runs a query again if the parent was detached meanwhile: it may have been deleted, and then reads as zeros.
+    /// Runs a query again if the parent or the source was let go meanwhile: once deleted, it reads as zeros.
     pub(super) async fn with_parent<T>(&self, query: impl AsyncFn(Option<&Parent>) -> Result<T>) -> Result<T> {
         loop {
             self.check_readable()?;
+            if let Some(migration) = self.migration() {
+                // An object that our own map lacks is yet to be copied, or has nothing in the source.
+                let (fallbacks, result) = (migration.fallbacks.get(), Box::pin(query(Some(&migration.behind))).await);
+                let is_current = self.migration().is_some_and(|current| Rc::ptr_eq(&current, &migration));
+                if (is_current && migration.fallbacks.get() == fallbacks)
+                    || Box::pin(migration.is_still_needed()).await?
+                {
+                    return result;
+                }
+                continue;
+            }
             let parent = self.parent.borrow().clone();
             let result = query(parent.as_deref()).await;
             if parent.as_ref().map(Rc::as_ptr) == self.parent.borrow().as_ref().map(Rc::as_ptr) {

@@ -32,6 +32,11 @@ impl Image {
 
     async fn change_held(&self, object: u64, change: Change) -> Result<()> {
         self.wait_for_lease().await?;
+        let change = match self.migration() {
+            Some(_) => Box::pin(self.change_migrating(object, change)).await?,
+            None => Some(change),
+        };
+        let Some(change) = change else { return Ok(()) };
         match change {
             _ if self.parent_behind(object).is_some() => self.change_over_parent(object, change).await,
             Change::Write(_) | Change::Provision(_) => self.apply(object, change, IfAbsent::Create).await.map(drop),
@@ -72,7 +77,8 @@ impl Image {
             return self.change_held(object, Change::Truncate(length)).await;
         }
         // The parent will no longer show through here, except in the snapshots, which a flatten will not look at.
-        if self.objects.has_snapshots() {
+        // A migration's copy that was cut short may have left an object that the map lacks.
+        if self.objects.has_snapshots() || self.migration().is_some_and(|it| it.has_snapshots()) {
             self.fill_from_parent(object).await?;
         }
         if self.exists(object) != Some(false) {

@@ -8,6 +8,7 @@ mod context;
 mod create;
 mod features;
 mod flatten;
+mod migrate;
 mod parent_snapshot;
 mod rebuild_map;
 mod record;
@@ -18,8 +19,6 @@ mod snapshot_create;
 mod snapshot_edit;
 mod snapshot_remove;
 mod sparsify;
-
-use nix::errno::Errno;
 
 pub use context::{Followed, Hold, JobContext, JobHost, JobQueues};
 pub use create::{CreateOptions, create, create_like};
@@ -43,7 +42,7 @@ impl JobContext {
             Job::Flatten => self.flatten().await,
             Job::Sparsify(run_bytes) => self.sparsify(*run_bytes).await,
             Job::RebuildMap => self.rebuild_map().await,
-            Job::Migrate => Err(Errno::EOPNOTSUPP.into()),
+            Job::Migrate => self.migrate().await,
             _ => self.with_header(self.change_header(job)).await,
         }
     }

@@ -17,6 +17,9 @@ pub async fn remove_data(header: &Header, image: &Image, progress: impl Fn(u64, 
 /// Refuses an image that is in use, or that only `rbd rm` can remove.
 pub async fn check_removable(header: &Header) -> Result<()> {
     let metadata = header.mutable_metadata(HEAD).await?;
+    if metadata.migration.is_some() {
+        bail!(Busy, "it is being migrated; finish with `rbd migration commit` or `rbd migration abort`");
+    }
     if !metadata.snapshots.ids.is_empty() {
         bail!(Busy, "it has snapshots; remove them with `rbd snap purge`");
     }

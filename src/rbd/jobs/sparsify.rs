@@ -4,6 +4,7 @@ use super::JobContext;
 use super::context::OBJECTS_AT_ONCE;
 use crate::disk::{Change, IfAbsent, Objects};
 use crate::rbd::format::{HEAD, ObjectState};
+use crate::rbd::io::CopyScope;
 use crate::support::error::{Context, Kind, Result, bail};
 use crate::support::limits::KIB;
 
@@ -18,11 +19,14 @@ impl JobContext {
     }
 
     async fn sparsify_object(&self, object: u64, run_bytes: u64) -> Result<()> {
-        if self.image.exists(object) == Some(false) {
+        let is_migrating = self.image.migration().is_some();
+        if self.image.exists(object) == Some(false) || (is_migrating && !self.session.data.exists(object).await?) {
             return Ok(());
         }
-        // An empty object hides the parent's data.
-        let may_remove = self.image.parent_behind(object).is_none();
+        // Any change would make a copy that was cut short look finished.
+        self.image.copy_from_source(object, CopyScope::Source).await?;
+        // An empty object hides the data of the parent, or of the source.
+        let may_remove = self.image.parent_behind(object).is_none() && !is_migrating;
         let map = self.image.map();
         if let Some(map) = &map {
             map.set(object, ObjectState::Pending).await?;

@@ -6,7 +6,7 @@ use tracing::warn;
 
 use super::HeaderSession;
 use crate::rbd::format::{Features, HEAD, Header, JournalHeader, MapObject, Message, MutableMetadata};
-use crate::rbd::io::{Blocked, Image, ObjectMap, Parent};
+use crate::rbd::io::{Blocked, Image, ObjectMap};
 use crate::support::error::{Context, Kind, Result, bail};
 
 /// Adds the feature `non-primary` to an image that is mirrored by its journal, which has that only in its tags.
@@ -44,9 +44,9 @@ impl HeaderSession {
             self.header.invalidate_map(HEAD, metadata.features).await?;
         }
 
-        let readable = match Parent::follow(&image, &self.header, &metadata).await {
+        let readable = match image.follow_ancestors(&self.header, &self.data, self.snapshot, &metadata).await {
             Err(error) if matches!(error.kind(), Kind::Fenced | Kind::TimedOut | Kind::Io) => return Err(error),
-            parent => parent.map(|parent| drop(image.parent.replace(parent))),
+            followed => followed,
         };
         image.unreadable.replace(metadata.check_supported(true).and(readable).err());
         image.size.set(metadata.size);
@@ -86,8 +86,8 @@ impl HeaderSession {
     /// Tells everybody not to believe a map that we cannot keep up to date.
     async fn invalidate_map(&self, metadata: &MutableMetadata) -> Result<()> {
         warn!("the object map is missing or damaged, and is not used; `rbd object-map rebuild` mends it");
-        // A copy-up would have to be recorded in the maps of a clone's snapshots too.
-        let snapshots = metadata.snapshots.ids.iter().filter(|_| metadata.parent.is_some());
+        // A copy-up would have to be recorded in the maps of the snapshots too.
+        let snapshots = metadata.snapshots.ids.iter().filter(|_| metadata.inherits());
         for snapshot in snapshots.chain([&HEAD]) {
             self.header.invalidate_map(*snapshot, metadata.features).await?;
         }

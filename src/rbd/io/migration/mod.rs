@@ -1,0 +1,145 @@
+//! The destination of a live migration, until that has been executed.
+//!
+//! Before an object is first changed it gets its whole history from the source, in one step for each revision that
+//! differs from the one before. A step is written as if the snapshot before it were the newest, and the OSD refuses it
+//! once the object has seen that snapshot. librbd takes the same steps, so either can finish what the other has begun.
+//!
+//! Between two steps the object's head has old data. So it is read only when it is known to be past its last step, and
+//! otherwise the source is. The source goes at the commit, which a clone of this image is not told of. So what the source
+//! has said counts only if the header shows afterwards that it was still needed.
+
+mod copy;
+mod difference;
+mod source;
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+pub use copy::CopyScope;
+
+use self::source::MigrationSource;
+use super::{Image, Parent};
+use crate::rbd::format::{DataObjects, HEAD, Header, MigrationPlan, MutableMetadata};
+use crate::support::error::{Context, Result};
+
+/// Bounds the memory for settled objects, at some 2 MiB. One that is forgotten is examined again.
+const SETTLED_WORDS_MAX: usize = 1 << 16;
+
+/// An image's view of its migration. A new one replaces it whenever the header is read.
+pub struct Migration {
+    header: Header,
+    data: Rc<DataObjects>,
+    /// The snapshot that the image is open at.
+    snapshot: u64,
+    plan: MigrationPlan,
+    source: Rc<MigrationSource>,
+    /// What shows through where an object is not to be read.
+    pub(super) behind: Parent,
+    /// The size of each snapshot that the image has now, by id.
+    sizes: BTreeMap<u64, u64>,
+    /// One bit for each object that is known to need nothing more from the source.
+    settled: RefCell<BTreeMap<u64, u64>>,
+    /// Counts the queries that have gone on to the source.
+    pub(super) fallbacks: Cell<u64>,
+    is_over: Cell<bool>,
+}
+
+impl Migration {
+    /// The migration that `metadata` describes, if it still needs its source. One that `image` has open is reused.
+    pub async fn follow(
+        image: &Image,
+        header: &Header,
+        data: &Rc<DataObjects>,
+        snapshot: u64,
+        metadata: &MutableMetadata,
+    ) -> Result<Option<Rc<Self>>> {
+        let Some(plan) = metadata.migration_plan().cloned() else { return Ok(None) };
+        let source = match image.migration().filter(|current| current.plan == plan) {
+            Some(current) => current.source.clone(),
+            None => {
+                let opened = Box::pin(MigrationSource::open(image, header, &plan, snapshot)).await;
+                opened.context(|| "cannot open the source of its migration")?.into()
+            }
+        };
+        let mut sizes = BTreeMap::from_iter(header.snapshots().await?.into_iter().map(|it| (it.id, it.size)));
+        sizes.retain(|id, _| metadata.snapshots.ids.contains(id));
+        // What a shrink has cut off does not come back.
+        let since = sizes.iter().filter(|(id, _)| (plan.last_snapshot() + 1..=snapshot).contains(id));
+        let overlap = match plan.snapshots.contains_key(&snapshot) {
+            true => metadata.size,
+            false => since.fold(plan.overlap.min(metadata.size), |overlap, (_, size)| overlap.min(*size)),
+        };
+        let behind = Parent::of_source(source.image.clone(), overlap);
+        let (header, data, (settled, fallbacks, is_over)) = (header.clone(), data.clone(), Default::default());
+        Ok(Some(Rc::new(Self { header, data, snapshot, plan, source, behind, sizes, settled, fallbacks, is_over })))
+    }
+
+    /// The most that the source has had, in any revision.
+    pub async fn source_size(&self) -> Result<u64> {
+        let revisions = self.source.revisions(&self.plan).await?;
+        Ok(revisions.iter().map(|revision| revision.image.size.get()).max().unwrap_or(0))
+    }
+
+    /// Whether the source has been there until now. If not, the image no longer has this migration.
+    pub(super) async fn is_still_needed(&self) -> Result<bool> {
+        if !self.is_over.get() && self.header.mutable_metadata(HEAD).await?.migration_plan().is_none() {
+            self.is_over.set(true);
+        }
+        Ok(!self.is_over.get())
+    }
+
+    /// Whether any snapshots came with the image, which makes a copy take several steps.
+    pub(super) fn has_snapshots(&self) -> bool {
+        !self.plan.snapshots.is_empty()
+    }
+
+    pub(super) fn note_fallback(&self) {
+        self.fallbacks.update(|count| count + 1);
+    }
+
+    fn is_settled(&self, object: u64) -> bool {
+        self.settled.borrow().get(&(object / 64)).is_some_and(|word| word >> (object % 64) & 1 == 1)
+    }
+
+    fn settle(&self, object: u64) {
+        let mut settled = self.settled.borrow_mut();
+        if settled.len() >= SETTLED_WORDS_MAX {
+            settled.clear();
+        }
+        *settled.entry(object / 64).or_default() |= 1 << (object % 64);
+    }
+
+    /// Whether the object, if it exists, has the right data. If not, the source does. A reader may lack the right to call
+    /// the method that guards the steps, so this compares versions.
+    pub(super) async fn may_read(&self, object: u64) -> Result<bool> {
+        if self.plan.snapshots.contains_key(&self.snapshot) {
+            return Ok(false);
+        }
+        if !self.has_snapshots() || self.is_settled(object) {
+            return Ok(true);
+        }
+        // Only the last step and later changes set it apart from the last snapshot. Another client may be making either,
+        // so one of the two versions must have stayed the same while the other was looked at.
+        let (mut ours, mut earlier) = (self.data.own_stat(object).await?, None);
+        while ours.is_some() {
+            let last = self.data.stat(object, self.plan.last_snapshot()).await?;
+            if last == ours {
+                break;
+            }
+            let before = std::mem::replace(&mut ours, self.data.own_stat(object).await?);
+            if ours == before || earlier.replace(last) == Some(last) {
+                self.settle(object);
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}
+
+impl Image {
+    /// Its migration, while some of its data may be only in the source.
+    pub fn migration(&self) -> Option<Rc<Migration>> {
+        self.migration.borrow().clone().filter(|migration| !migration.is_over.get())
+    }
+}
