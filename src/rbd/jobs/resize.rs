@@ -38,6 +38,7 @@ impl JobContext {
     }
 
     async fn grow(&self, job: &Job, size: u64) -> Result<()> {
+        self.hide_source(size).await?;
         let (blocked, objects) = (self.block().await?, self.image.layout.object_count(size));
         let grow = async || {
             // The map first: one that is too long is valid, and one that is too short is not.
