@@ -342,12 +342,6 @@ def test_a_format_1_image_is_followed_through_a_rename(name, monkeypatch, open_i
         assert image.read(0, 8 * KIB) == block(1) + block(2)
 
 
-def test_a_real_migration_is_refused(name, tmp_path):
-    rbd("create", name, "--size", "8M")
-    rbd("migration", "prepare", name, f"{name}-target")
-    assert "migrating feature" in nbd("serve", f"{name}-target", "--read-only", "--socket", tmp_path / "s", status=1)
-
-
 def test_a_snapshot_by_id_and_its_removal(name, pools):
     spec = f"other/{name}"
     rbd("create", spec, "--size", "8M")

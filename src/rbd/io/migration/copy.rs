@@ -142,7 +142,7 @@ impl Image {
         let end = footprint.stored.max(footprint.over_parent);
         let reads = self.layout.units(object, end).map(async |unit| revision.image.read_stored(&unit).await);
         let data = concat(finish_all(reads).await?);
-        Ok(match used_bytes(&data) {
+        Ok(match used_bytes(&data).max(footprint.written) {
             // An empty object hides the parent.
             0 => (footprint.over_parent > 0).then(|| data.slice(..0)),
             // It gets shorter only where the source has.

@@ -34,10 +34,11 @@ pub fn difference(old: &Content, new: &Content) -> Vec<Change> {
         let Range { start, end } = relative(&block, 0);
         let was = &before[start.min(before.len())..end.min(before.len())];
         let (now, beyond) = new[start..end].split_at(was.len());
-        if now == was && is_zero(beyond) {
+        let sets_length = end == new.len() && !beyond.is_empty();
+        if now == was && is_zero(beyond) && !sets_length {
             continue;
         }
-        let is_hole = is_zero(&new[start..end]);
+        let is_hole = !sets_length && is_zero(&new[start..end]);
         match runs.last_mut() {
             Some((last, was_hole)) if last.end == block.start && *was_hole == is_hole => last.end = block.end,
             _ => runs.push((block, is_hole)),

@@ -44,6 +44,8 @@ pub struct Footprint {
     pub over_parent: u64,
     /// Where the last byte that the source's own objects have ends in it.
     pub stored: u64,
+    /// Where the last of those objects that end in it does. Zeros before that were most likely written.
+    pub written: u64,
     /// Those objects, by number.
     versions: BTreeMap<u64, ObjectStat>,
 }
@@ -104,15 +106,21 @@ impl SourceRevision {
         let stats =
             numbers.into_iter().map(async |number| Ok(self.data.own_stat(number).await?.map(|it| (number, it))));
         let versions = BTreeMap::from_iter(finish_all(stats).await?.into_iter().flatten());
-        let ends = pieces().filter_map(|piece| {
-            let stored = versions.get(&piece.object)?.bytes.saturating_sub(piece.object_offset);
-            (stored > 0).then(|| piece.range.end.min(piece.range.start + stored))
-        });
-        let stored = layout.bytes_below(object, ends.max().unwrap_or(0));
+        let (mut stored, mut written) = (0, 0);
+        for piece in pieces() {
+            let Some(stat) = versions.get(&piece.object).filter(|stat| stat.bytes > piece.object_offset) else {
+                continue;
+            };
+            let end = piece.range.start + (stat.bytes - piece.object_offset);
+            stored = layout.bytes_below(object, end.min(piece.range.end));
+            if end <= piece.range.end {
+                written = stored;
+            }
+        }
         let overlap = self.image.parent.borrow().as_deref().map_or(0, |Parent { overlap, .. }| size.min(*overlap));
         // A source that is an import's snapshot may be migrating itself, and then its objects do not tell.
         let over_parent = if self.image.migration().is_some() { length } else { layout.bytes_below(object, overlap) };
-        Ok(Footprint { length, over_parent, stored, versions })
+        Ok(Footprint { length, over_parent, stored, written, versions })
     }
 }
 
