@@ -14,7 +14,7 @@ import rados
 import rbd as librbd
 
 from model import Load, Model
-from support import KIB, MIB, Server, block, lock_holder, nbd, rbd, rbd_json, run, wait_for
+from support import KIB, MIB, Server, block, lock_holder, nbd, rbd, rbd_json
 
 SIZE, OBJECT, PAGE = 2 * MIB, 256 * KIB, 4 * KIB
 SMALL = ["--object-size", "64K", "--stripe-unit", "64K", "--stripe-count", "1"]
@@ -216,6 +216,17 @@ def test_jobs_during_a_migration(name, pool):
     history.assert_stored()
 
 
+def test_an_object_that_only_a_removed_snapshot_had_stays_away(name, pool):
+    """An OSD remembers which snapshots a removed object has seen, and would refuse the last step of a second copy."""
+    history = History(pool, name).make_past()
+    history.prepare()
+    with Server(name, "--cache", "none") as server, history.open() as peer:
+        history.remove_snapshot(peer, "first")
+        history.discard(server.connect(), 4 * OBJECT, PAGE)
+        history.finish()
+    history.assert_stored()
+
+
 def test_execute_runs_beside_writes(name, pool):
     model = Model(8 * MIB)
     rbd("create", name, "--size", "8M", "--object-size", "128K")
@@ -270,9 +281,9 @@ def test_a_copy_that_was_cut_short_is_not_read_and_is_finished(name, pool, succe
             history.write(image, *(start + number * PAGE for start in starts), length=PAGE)
     history.prepare()
     with Server(name, "--cache", "none") as server:
-        address = wait_for(lambda: lock_holder(name))["address"]
+        holder = lock_holder(name)
         kill_in_mid_copy(server, history, rbd_json("info", name)["block_name_prefix"], revisions=5)
-    run("ceph", "osd", "blocklist", "add", address)
+    rbd("lock", "rm", name, holder["id"], holder["locker"])
     with Server(name, "--cache", "none", "--read-only") as reader:
         history.assert_served(reader.connect())
     if successor == "librbd":

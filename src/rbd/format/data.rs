@@ -118,10 +118,13 @@ impl DataObjects {
         let pool = self.header.open_pool(self.immutable.data_pool, View::Preserving(before))?;
         let bytes = changes.iter().map(|change| if let Change::Write(all) = change { total_bytes(all) } else { 0 });
         let _entered = self.cluster().in_flight_limit().enter(ThrottleClass::Write, bytes.sum()).await;
-        let mut all = vec![unless_seen(before.sequence), WriteOp::Hint(compression)];
+        // The hint creates the object, which a truncation alone does not.
+        let removes = matches!(changes[..], [Change::Remove]);
+        let mut all = vec![unless_seen(before.sequence)];
+        all.extend((!removes).then_some(WriteOp::Hint(compression)));
         all.extend(changes.iter().flat_map(plain_ops));
         match self.send(object, async { pool.write(&name, &all).await }).await {
-            Err(error) if error.errno() == Errno::ERANGE => Ok(()),
+            Err(error) if error.errno() == Errno::ERANGE || (removes && error.kind() == Kind::NotFound) => Ok(()),
             result => result.context(|| format!("cannot write {name:?}")),
         }
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Migration;
-use super::difference::{Content, difference, used_bytes};
+use super::difference::{Content, difference, replacement, used_bytes};
 use super::source::{Footprint, SourceRevision, history};
 use crate::disk::{Change, Disk, IfAbsent, concat};
 use crate::rados::SnapContext;
@@ -19,6 +19,16 @@ pub enum CopyScope {
     Source,
     /// Those too.
     SourceAndParent,
+}
+
+#[derive(PartialEq, Eq)]
+enum CopyProgress {
+    /// The object is absent in all revisions so far.
+    NotBegun,
+    /// We have left out a revision, which an earlier copy may have written.
+    Skipped,
+    /// The object is what the last revision has.
+    Begun,
 }
 
 impl Image {
@@ -99,12 +109,25 @@ impl Image {
         history: impl Iterator<Item = (&SourceRevision, &Option<Footprint>)>,
     ) -> Result<()> {
         let (mut content, mut before, mut is_written) = (None, SnapContext::default(), false);
+        let mut progress = CopyProgress::NotBegun;
         for (revision, footprint) in history {
             let mut changes = Vec::new();
             if let Some(footprint) = footprint {
                 let next = self.read_revision(revision, object, footprint, &content).await?;
                 changes = difference(&content, &next);
                 content = next;
+            }
+            // An object that only removed snapshots have is not created. It may have been here and gone, and then the
+            // OSD can remember the snapshots that it had seen, and refuse the step that removes it again.
+            if progress == CopyProgress::Skipped || (progress == CopyProgress::NotBegun && content.is_some()) {
+                if !migration.will_keep(revision.id).await? {
+                    (changes, progress) = (Vec::new(), CopyProgress::Skipped);
+                } else {
+                    if progress == CopyProgress::Skipped {
+                        changes = replacement(&content);
+                    }
+                    progress = if content.is_some() { CopyProgress::Begun } else { CopyProgress::NotBegun };
+                }
             }
             if !changes.is_empty() && !migration.is_still_needed().await? {
                 return Ok(());

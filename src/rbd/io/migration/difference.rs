@@ -28,30 +28,37 @@ pub fn used_bytes(data: &[u8]) -> u64 {
 pub fn difference(old: &Content, new: &Content) -> Vec<Change> {
     let Some(new) = new else { return Vec::from_iter(old.as_ref().map(|_| Change::Remove)) };
     let before = old.as_deref().unwrap_or_default();
-    // Each run of blocks that have changed, and whether they now hold zeros.
-    let mut runs: Vec<(Range<u64>, bool)> = Vec::new();
-    for (_, block) in split(&(0..new.len() as u64), BLOCK_BYTES) {
-        let Range { start, end } = relative(&block, 0);
+    let mut changes = store_blocks(new, |Range { start, end }| {
         let was = &before[start.min(before.len())..end.min(before.len())];
         let (now, beyond) = new[start..end].split_at(was.len());
-        let sets_length = end == new.len() && !beyond.is_empty();
-        if now == was && is_zero(beyond) && !sets_length {
-            continue;
-        }
-        let is_hole = !sets_length && is_zero(&new[start..end]);
+        now != was || !is_zero(beyond) || (end == new.len() && !beyond.is_empty())
+    });
+    if new.len() < before.len() || (old.is_none() && changes.is_empty()) {
+        changes.push(Change::Truncate(new.len() as u64));
+    }
+    changes
+}
+
+/// The changes that give an object this content, whatever it has.
+pub fn replacement(new: &Content) -> Vec<Change> {
+    let Some(new) = new else { return vec![Change::Remove] };
+    [store_blocks(new, |_| true), vec![Change::Truncate(new.len() as u64)]].concat()
+}
+
+/// Blocks of zeros become holes, but for the last, which sets the length.
+fn store_blocks(data: &Bytes, is_needed: impl Fn(Range<usize>) -> bool) -> Vec<Change> {
+    let mut runs: Vec<(Range<u64>, bool)> = Vec::new();
+    for (_, block) in split(&(0..data.len() as u64), BLOCK_BYTES).filter(|(_, block)| is_needed(relative(block, 0))) {
+        let is_hole = block.end < data.len() as u64 && is_zero(&data[relative(&block, 0)]);
         match runs.last_mut() {
             Some((last, was_hole)) if last.end == block.start && *was_hole == is_hole => last.end = block.end,
             _ => runs.push((block, is_hole)),
         }
     }
-    let mut changes = Vec::from_iter(runs.into_iter().map(|(run, is_hole)| match is_hole {
+    Vec::from_iter(runs.into_iter().map(|(run, is_hole)| match is_hole {
         true => Change::Zero(run),
-        false => Change::Write(vec![Extent { offset: run.start, data: new.slice(relative(&run, 0)) }]),
-    }));
-    if new.len() < before.len() || (old.is_none() && changes.is_empty()) {
-        changes.push(Change::Truncate(new.len() as u64));
-    }
-    changes
+        false => Change::Write(vec![Extent { offset: run.start, data: data.slice(relative(&run, 0)) }]),
+    }))
 }
 
 #[cfg(test)]
@@ -72,7 +79,7 @@ mod tests {
             let (old, new) = (random_content(&mut random), random_content(&mut random));
             assert!(difference(&new, &new).is_empty());
             let mut object = old.as_deref().map(padded);
-            for change in difference(&old, &new) {
+            for change in if random.bool() { difference(&old, &new) } else { replacement(&new) } {
                 let data = object.get_or_insert_with(|| padded(&[]));
                 match change {
                     Change::Write(all) => data[relative(&all[0].range(), 0)].copy_from_slice(&all[0].data),

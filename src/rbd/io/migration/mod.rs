@@ -20,8 +20,8 @@ pub use copy::CopyScope;
 
 use self::source::MigrationSource;
 use super::{Image, Parent};
-use crate::rbd::format::{DataObjects, HEAD, Header, MigrationPlan, MutableMetadata};
-use crate::support::error::{Context, Result};
+use crate::rbd::format::{DataObjects, HEAD, Header, MigrationPlan, MutableMetadata, SnapshotKind};
+use crate::support::error::{Context, Kind, Result};
 
 /// Bounds the memory for settled objects, at some 2 MiB. One that is forgotten is examined again.
 const SETTLED_WORDS_MAX: usize = 1 << 16;
@@ -87,6 +87,15 @@ impl Migration {
             self.is_over.set(true);
         }
         Ok(!self.is_over.get())
+    }
+
+    /// Whether this is the head, or a snapshot that nobody has begun to remove.
+    async fn will_keep(&self, snapshot: u64) -> Result<bool> {
+        if !self.sizes.contains_key(&snapshot) {
+            return Ok(snapshot == HEAD);
+        }
+        let record = self.header.snapshot(snapshot).await.unless(Kind::NotFound)?;
+        Ok(record.is_some_and(|it| it.name.kind() != SnapshotKind::Trash || it.children > 0))
     }
 
     /// Whether any snapshots came with the image, which makes a copy take several steps.
