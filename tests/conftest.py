@@ -2,7 +2,6 @@ import contextlib
 import os
 import re
 import shutil
-import socket
 import tempfile
 import uuid
 
@@ -10,7 +9,7 @@ import pytest
 import rados
 import rbd as librbd
 
-from support import ROOT, release, run
+from support import ROOT, free_port_pair, release, run
 
 # Nothing from the developer's own set-up may steer a test towards a real cluster or store.
 for variable in [name for name in os.environ if name.startswith(("CEPH_", "NBD_")) and name != "NBD_16"]:
@@ -36,17 +35,6 @@ def state(tmp_path_factory, monkeypatch):
     """A state folder that has only this test's exports."""
     monkeypatch.setenv("NBD_STATE_DIR", str(folder := tmp_path_factory.mktemp("state")))
     return folder
-
-
-def free_port_pair():
-    """Each of pytest's processes has a cluster, and they look in different ranges."""
-    start = 16800 + 100 * (os.getpid() % 100)
-    for port in range(start, start + 100, 2):
-        with contextlib.suppress(OSError), socket.socket() as first, socket.socket() as second:
-            first.bind(("127.0.0.1", port))
-            second.bind(("127.0.0.1", port + 1))
-            return port
-    raise OSError("no free ports for a monitor")
 
 
 @pytest.fixture(scope="session")

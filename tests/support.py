@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import tempfile
 import time
@@ -51,6 +52,17 @@ def clone(snapshot, spec, *flags):
     rbd("clone", "--rbd-default-clone-format", "2", snapshot, spec, *flags)
 
 
+def free_port_pair():
+    """Each of pytest's processes has a cluster, and they look in different ranges."""
+    start = 16800 + 100 * (os.getpid() % 100)
+    for port in range(start, start + 100, 2):
+        with contextlib.suppress(OSError), socket.socket() as first, socket.socket() as second:
+            first.bind(("127.0.0.1", port))
+            second.bind(("127.0.0.1", port + 1))
+            return port
+    raise OSError("no free ports for a monitor")
+
+
 def wait_for(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -72,6 +84,11 @@ def block(number):
 
 def lock_holder(name):
     return next(iter(rbd_json("lock", "ls", name)), None)
+
+
+def evict(address):
+    """Spares the 30 s that a dead client's watch lasts."""
+    run("ceph", "osd", "blocklist", "add", address)
 
 
 def stored_objects(name):

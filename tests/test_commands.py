@@ -139,7 +139,7 @@ def test_create_follows_the_defaults_and_refuses_nonsense(name, pools):
         ("--stripe-unit 3K --stripe-count 2", "must divide"),
         ("--stripe-unit 0 --stripe-count 2", "must divide"),
         ("--image-feature object-map", "needs exclusive-lock"),
-        ("--image-feature journaling", "use `rbd create`"),
+        ("--image-feature journaling", "journaling needs exclusive-lock"),
         ("--image-feature layers", "is not one of"),
         ("--data-pool absent", "no pool named"),
         ("--data-pool append-only", "allow_ec_overwrites"),

@@ -11,6 +11,7 @@ from support import KIB, MIB, Server, assert_object_map_valid, block, clone, rbd
 BLOCKS = 4096
 BUSY_BYTES = BLOCKS * 4 * KIB
 PARENT = 2**40
+LOCKED = "layering,deep-flatten,exclusive-lock,object-map"
 
 
 class Writer:
@@ -125,7 +126,8 @@ class Operator:
         rbd("object-map", "rebuild", "--no-progress", self.spec)
 
     def toggle_lock(self):
-        features = [feature for feature in self.features() if feature in ("exclusive-lock", "object-map", "fast-diff")]
+        locked = ("exclusive-lock", "object-map", "fast-diff", "journaling")
+        features = [feature for feature in self.features() if feature in locked]
         if not self.exclusive:
             for verb in ("disable", "enable") if features else ("enable", "disable"):
                 rbd("feature", verb, self.spec, *(features or ["exclusive-lock"]))
@@ -135,15 +137,16 @@ class Operator:
                 self.rebuild()
 
 
-@pytest.mark.parametrize("seed, features, flags", [(1, "61", ""), (2, "33", ""), (3, "61", "--exclusive")],
-                         ids=["lock", "no-lock", "exclusive"])
+@pytest.mark.parametrize("seed, features, flags", [(1, f"{LOCKED},journaling", ""), (2, "layering,deep-flatten", ""),
+                                                   (3, LOCKED, "--exclusive")],
+                         ids=["journal", "no-lock", "exclusive"])
 def test_random_maintenance(name, pools, open_image, seed, features, flags):
     parent, spec = f"other/{name}-parent", f"other/{name}"
     rbd("create", parent, "--size", f"{BUSY_BYTES // MIB}M")
     with open_image(parent) as image:
         image.write(block(PARENT) * BLOCKS, 0)
         image.create_snap("base")
-    clone(f"{parent}@base", spec, "--object-size", "256K", "--rbd-default-features", features)
+    clone(f"{parent}@base", spec, "--object-size", "256K", "--image-feature", features)
     for mirrored in (parent, spec):
         rbd("mirror", "image", "enable", mirrored, "snapshot")
 
@@ -166,5 +169,5 @@ def test_random_maintenance(name, pools, open_image, seed, features, flags):
         operator.check(snapshot)
     with open_image(operator.spec) as image:
         writer.assert_was(image, len(writer.history), len(writer.history))
-    if features == "61":
+    if LOCKED in features:
         assert_object_map_valid(operator.spec, f"{operator.spec}@{list(operator.snapshots)[-1]}")

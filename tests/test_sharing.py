@@ -260,7 +260,7 @@ def test_the_log_has_a_line_for_each_snapshot_and_each_change_of_the_lock(name):
         client.pwrite(block(1), 0)
         rbd("snap", "rm", "--no-progress", f"{name}@s")
         client.pwrite(block(2), 0)
-    assert re.findall(r"(\w+) the image's lock", server.last_log) == ["acquired", "released"] * 3
+    assert re.findall(r"(\w+) the image's lock", server.last_log) == ["acquired", "released"]
     assert re.findall(rf"the snapshot with the id {number} was (\w+)", server.last_log) == ["created", "removed"]
 
 
@@ -271,9 +271,9 @@ def test_exclusive_keeps_other_writers_out(name, open_image, tmp_path):
         assert "exclusively" in nbd("serve", name, "--exclusive", "--socket", tmp_path / "socket", status=1)
         assert error_of(lambda: yielding.connect().pwrite(block(1), 0)) == "EPERM"
         holder = lock_holder(name)
-        # Having borrowed the lock for a snapshot gives no right to it afterwards.
         peer.create_snap("s")
-        wait_for(lambda: lock_holder(name) == holder)
+        assert "Read-only" in rbd("feature", "enable", name, "journaling", status=30)
+        assert lock_holder(name) == holder and "released" not in server.log()
         with pytest.raises(librbd.ReadOnlyImage):
             peer.write(block(1), 0)
         assert "Read-only" in rbd("feature", "disable", name, "exclusive-lock", "object-map", status=30)
@@ -304,8 +304,6 @@ def test_features_that_appear_are_refused_by_name_until_they_go(name, pools, clu
         for number, (feature, readable, appear, go) in enumerate([
             ("non-primary", True, command("mirror", "image", "demote", spec),
              lambda: (rbd("mirror", "image", "promote", spec), rbd("mirror", "image", "disable", spec))),
-            ("journaling", True, command("feature", "enable", spec, "journaling"),
-             command("feature", "disable", spec, "journaling")),
             ("unknown-bit-40", True, lambda: store_features(0x3d | 1 << 40), lambda: store_features(0x3d)),
             ("dirty-cache", False, lambda: store_features(0x83d), lambda: store_features(0x3d)),
             ("migrating", False, lambda: store_features(0x23d), lambda: store_features(0x3d)),

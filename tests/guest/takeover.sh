@@ -64,7 +64,7 @@ test_an_exclusive_lock_is_never_free_during_a_restart() {
   done
   grep "mapped on" others
   if grep "acquired the image's lock" others; then false; fi
-  rbd snap create --no-progress kept@borrowed
+  rbd snap create --no-progress kept@taken
   nbd unmap "$other" --state-dir elsewhere
   # It stays exclusive after an `attach` that does not say so.
   nbd detach "$device"
