@@ -31,6 +31,13 @@ def pool(cluster):
             yield context
 
 
+def assert_same(read, content):
+    """pytest would take a minute to show how they differ."""
+    model = Model(len(content))
+    model.windows[0] = content
+    model.assert_same(read)
+
+
 class History:
     """An image, and what its head (`None`) and each of its snapshots must hold. A seed decides the writes."""
 
@@ -90,13 +97,14 @@ class History:
         librbd.RBD().migration_commit(self.pool, self.name)
 
     def assert_served(self, client, snapshot=None):
-        assert client.pread(len(self.contents[snapshot]), 0) == self.contents[snapshot], snapshot
+        assert_same(lambda offset, length: client.pread(length, offset), self.contents[snapshot])
 
     def assert_stored(self):
         """librbd reads what it must, and the object maps agree with the objects."""
         for snapshot, content in self.contents.items():
             with self.open(snapshot, read_only=True) as image:
-                assert image.size() == len(content) and image.read(0, len(content)) == content, snapshot
+                assert image.size() == len(content)
+                assert_same(image.read, content)
                 is_mapped = image.features() & librbd.RBD_FEATURE_OBJECT_MAP
                 assert image.flags() == 0, snapshot
             if is_mapped:
@@ -223,6 +231,7 @@ def test_an_object_that_only_a_removed_snapshot_had_stays_away(name, pool):
     with Server(name, "--cache", "none") as server, history.open() as peer:
         history.remove_snapshot(peer, "first")
         history.discard(server.connect(), 4 * OBJECT, PAGE)
+        history.snapshot(peer, "third")
         history.finish()
     history.assert_stored()
 
@@ -246,7 +255,7 @@ def test_execute_runs_beside_writes(name, pool):
     with librbd.Image(pool, f"{name}-new") as image:
         model.assert_same(image.read)
         image.set_snap("old")
-        assert image.read(0, model.size) == old
+        assert_same(image.read, old)
 
 
 def kill_in_mid_copy(server, history, prefix, revisions):
