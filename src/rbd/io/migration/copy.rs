@@ -162,8 +162,8 @@ impl Image {
         footprint: &Footprint,
         previous: &Content,
     ) -> Result<Content> {
-        let end = footprint.stored.max(footprint.over_parent);
-        let reads = self.layout.units(object, end).map(async |unit| revision.image.read_stored(&unit).await);
+        let reads =
+            self.layout.units(object, footprint.stored).map(async |unit| revision.image.read_stored(&unit).await);
         let data = concat(finish_all(reads).await?);
         Ok(match used_bytes(&data).max(footprint.written) {
             // An empty object hides the parent.

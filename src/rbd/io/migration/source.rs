@@ -42,12 +42,14 @@ pub struct Footprint {
     pub length: u64,
     /// How much is within the overlap of the source's parent.
     pub over_parent: u64,
-    /// Where the last byte that the source's own objects have ends in it.
+    /// Where the last byte that the source's objects or its parent have ends in it.
     pub stored: u64,
     /// Where the last of those objects that end in it does. Zeros before that were most likely written.
     pub written: u64,
     /// Those objects, by number.
     versions: BTreeMap<u64, ObjectStat>,
+    /// The revision, if nothing tells whether it differs from others.
+    unknown: Option<u64>,
 }
 
 impl Footprint {
@@ -106,21 +108,25 @@ impl SourceRevision {
         let stats =
             numbers.into_iter().map(async |number| Ok(self.data.own_stat(number).await?.map(|it| (number, it))));
         let versions = BTreeMap::from_iter(finish_all(stats).await?.into_iter().flatten());
-        let (mut stored, mut written) = (0, 0);
-        for piece in pieces() {
-            let Some(stat) = versions.get(&piece.object).filter(|stat| stat.bytes > piece.object_offset) else {
-                continue;
-            };
-            let end = piece.range.start + (stat.bytes - piece.object_offset);
-            stored = layout.bytes_below(object, end.min(piece.range.end));
-            if end <= piece.range.end {
-                written = stored;
-            }
+        // The source of an import may be migrating itself, and then its objects do not tell.
+        if self.image.migration().is_some() {
+            let unknown = (length > 0).then_some(self.id);
+            return Ok(Footprint { length, over_parent: length, stored: length, unknown, ..Footprint::default() });
         }
         let overlap = self.image.parent.borrow().as_deref().map_or(0, |Parent { overlap, .. }| size.min(*overlap));
-        // A source that is an import's snapshot may be migrating itself, and then its objects do not tell.
-        let over_parent = if self.image.migration().is_some() { length } else { layout.bytes_below(object, overlap) };
-        Ok(Footprint { length, over_parent, stored, written, versions })
+        let (mut stored, mut written) = (0, 0);
+        for piece in pieces() {
+            let own = versions.get(&piece.object);
+            let end = own.map_or(overlap, |stat| piece.range.start + stat.bytes.saturating_sub(piece.object_offset));
+            if end > piece.range.start {
+                stored = layout.bytes_below(object, end.min(piece.range.end));
+                if own.is_some() && end <= piece.range.end {
+                    written = stored;
+                }
+            }
+        }
+        let over_parent = layout.bytes_below(object, overlap);
+        Ok(Footprint { length, over_parent, stored, written, versions, unknown: None })
     }
 }
 
