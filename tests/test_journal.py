@@ -78,8 +78,9 @@ def test_librbd_replays_our_writes_and_jobs_on_an_empty_image(name, open_image, 
             exercise(server, model, seed, rounds=1)
             job()
     copy_journal(name, f"{name}-copy", tmp_path)
-    with open_image(name, read_only=True) as ours, open_image(f"{name}-copy") as copy:
-        copy.lock_acquire(librbd.RBD_LOCK_MODE_EXCLUSIVE)
+    with open_image(f"{name}-copy") as copy:
+        copy.read(0, 1)
+    with open_image(name, read_only=True) as ours, open_image(f"{name}-copy", read_only=True) as copy:
         found, expected = describe(copy), describe(ours)
     assert_same(*({key: value for key, value in it.items() if "diff" not in key} for it in (found, expected)))
     assert found["snapshots"] == ["a", "d"]

@@ -7,7 +7,7 @@ use super::peer_jobs::JobEvent;
 use super::quiesce::FreezeState;
 use crate::disk::RecoveryState;
 use crate::rados::Notification;
-use crate::rbd::format::Message;
+use crate::rbd::format::{Features, Message};
 use crate::rbd::lock::{LockEvent, SessionEvent};
 use crate::support::error::Result;
 
@@ -36,7 +36,11 @@ impl ImageCoordinator {
                 self.closing = Some(waiter);
                 self.jobs.cancel();
             }
-            CoordinatorEvent::WriteWaits(waiter) => self.writers.push(waiter),
+            CoordinatorEvent::WriteWaits(waiter) => {
+                // Nobody announces that a journaled image has been promoted.
+                self.header.must_read |= self.header.metadata.features.has(Features::NON_PRIMARY);
+                self.writers.push(waiter);
+            }
             CoordinatorEvent::Handover(recovery, waiter) => self.handover = Some((recovery, waiter)),
             CoordinatorEvent::Session(event) => self.note_session(event),
             CoordinatorEvent::Message(message, notification) => self.note_message(message, notification),
