@@ -94,10 +94,11 @@ test_auto_falls_back_and_mappings_are_reused() {
   echo kept >mnt/file
   nbd umount mnt
 
-  # The one feature that these kernels lack is one that we cannot write either.
+  # The one feature that these kernels lack.
   rbd feature enable "$image" journaling
-  refused "nbd writes no journal" nbd mount "$image" mnt
-  grep "using nbd, since krbd cannot.*feature" -z refusal
+  nbd mount "$image" mnt 2>&1 | grep "using nbd, since krbd cannot.*feature" -z
+  echo journaled >mnt/journaled
+  nbd umount mnt
   rbd feature disable "$image" journaling
 
   device=$(rbd device map -o noudev "$image")

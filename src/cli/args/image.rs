@@ -26,7 +26,8 @@ pub struct ImageArgs {
     /// Keep the data in this pool, which may be erasure-coded
     #[arg(long, value_name = "POOL")]
     data_pool: Option<String>,
-    /// Any of layering, exclusive-lock, object-map, fast-diff and deep-flatten, or '' for none [default: all]
+    /// Any of layering, exclusive-lock, object-map, fast-diff, deep-flatten and journaling, or '' for none
+    /// [default: all but journaling]
     #[arg(long, value_name = "FEATURES")]
     image_feature: Vec<Features>,
     /// Leave out the features that need a single writer
