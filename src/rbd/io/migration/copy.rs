@@ -91,7 +91,9 @@ impl Image {
         let footprints = || history.iter().flatten();
         let has_objects = footprints().any(Footprint::has_objects);
         let is_inherited = footprints().any(|footprint| footprint.over_parent > 0);
-        if !has_objects && is_inherited && scope == CopyScope::Source && self.parent.borrow().is_some() {
+        // One that exists may have been begun for a write.
+        let may_stay_absent = scope == CopyScope::Source && !has_objects && self.parent.borrow().is_some();
+        if may_stay_absent && is_inherited && !self.objects.exists(object).await? {
             return Ok(());
         }
         if has_objects || is_inherited {
