@@ -11,8 +11,9 @@ use crate::support::error::Result;
 #[async_trait(?Send)]
 pub trait ImageEncryption {
     /// The parent's bytes as this image would store them, at this image's offsets. A parent may have another key, a
-    /// header of another length, or neither.
-    fn view_parent(&self, parent: Rc<dyn Disk>) -> Rc<dyn Disk>;
+    /// header of another length, or neither. `overlap` is the header's, and the one that comes back replaces it: that
+    /// ends with the parent's data, and never inside a sector.
+    fn view_parent(&self, parent: Rc<dyn Disk>, overlap: u64) -> (Rc<dyn Disk>, u64);
 
     /// The parent's own encryption, unless it is plain.
     fn of_parent(&self) -> Option<Rc<dyn ImageEncryption>>;

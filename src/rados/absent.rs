@@ -12,6 +12,10 @@ impl Librados {
         bail!(Unsupported, "this nbd was built without Ceph; give --store DIR, or install it with the `rados` feature")
     }
 
+    pub fn major_release() -> Option<u32> {
+        None
+    }
+
     pub fn configure(_: &Options) -> Result<&'static Self> {
         Self::blank()
     }

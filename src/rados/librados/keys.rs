@@ -31,6 +31,11 @@ fn release() -> String {
 }
 
 impl Librados {
+    /// The number of the loaded library's release, such as 20, if it tells.
+    pub fn major_release() -> Option<u32> {
+        release().split('.').next()?.parse().ok()
+    }
+
     /// This option came with that type, also to older releases that were given it.
     fn knows_aes256k(&self) -> bool {
         self.setting(c"mon_auth_allow_insecure_key").is_ok()

@@ -52,7 +52,8 @@ impl Layout {
         self.object_bytes
     }
 
-    fn set_bytes(self) -> u64 {
+    /// The stripe period: an aligned run of this many bytes is made of whole objects.
+    pub fn set_bytes(self) -> u64 {
         self.object_bytes * self.stripe_count
     }
 

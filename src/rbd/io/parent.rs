@@ -40,9 +40,11 @@ impl Parent {
                 Box::pin(opened).await.context(|| format!("cannot open its parent {spec}"))?
             }
         };
-        let view =
-            image.encryption.as_ref().map_or(parent.clone() as Rc<dyn Disk>, |it| it.view_parent(parent.clone()));
-        Ok(Some(Rc::new(Self { spec, overlap: overlap.min(view.geometry().size), image: parent, view })))
+        let (view, overlap) = match &image.encryption {
+            Some(encryption) => encryption.view_parent(parent.clone(), overlap),
+            None => (parent.clone() as Rc<dyn Disk>, overlap.min(parent.geometry().size)),
+        };
+        Ok(Some(Rc::new(Self { spec, overlap, image: parent, view })))
     }
 
     /// The part of `range` that shows through.
