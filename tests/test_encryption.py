@@ -10,13 +10,13 @@ import nbd as libnbd
 import pytest
 import rbd as librbd
 
+from luks import QUICK_PBKDF2, luks_format
 from model import Model, exercise
-from support import (KIB, MIB, Server, allocation, assert_object_map_valid, block, clone, error_of, nbd, rbd, run,
-                     stored_objects, wait_for)
+from support import (KIB, MIB, Server, allocation, assert_object_map_valid, block, clone, error_of, nbd, rbd,
+                     rbd_json, release, run, stored_objects, wait_for)
 
 PASSPHRASE = "correct horse"
 SIZE = 28 * MIB
-QUICK_PBKDF2 = "--pbkdf pbkdf2 --pbkdf-force-iterations 1000"
 QUICK_ARGON2 = "--pbkdf argon2id --pbkdf-force-iterations 4 --pbkdf-memory 64"
 # librbd 20 opens an image only if its data begins with an object.
 LUKS1, LUKS2 = f"--type luks1 --offset 8192 {QUICK_PBKDF2}", f"--type luks2 --sector-size 4096 {QUICK_PBKDF2}"
@@ -36,12 +36,7 @@ def unlock(passphrase):
 @pytest.fixture
 def header(tmp_path, passphrase):
     """A sparse file that cryptsetup has formatted."""
-    def make(flags=LUKS2):
-        with (path := tmp_path / "header").open("wb") as file:
-            file.truncate(SIZE)
-        run("/sbin/cryptsetup", "luksFormat", "-q", *flags.split(), path, passphrase)
-        return path
-    return make
+    return lambda flags=LUKS2: luks_format(tmp_path / "header", SIZE, flags, passphrase)
 
 
 @pytest.fixture
@@ -106,19 +101,17 @@ def test_the_data_may_begin_inside_an_object(name, encrypted, unlock, decrypted)
 @pytest.mark.parametrize("version, flags", [pytest.param(1, LUKS1, marks=pytest.mark.ceph16), (2, LUKS2)])
 def test_edges_behave_as_in_librbd(name, encrypted, unlock, decrypted, version, flags):
     rbd("cp", "--no-progress", encrypted(flags), twin := f"{name}-twin")
-    # Each is in an object that has never been written: a part of a sector, zeroes, and a discard.
-    part, zeroes, discard = 4 * MIB + 700, (6 * MIB + 100, 300 * KIB), (10 * MIB, MIB)
+    # Each is in an object that has never been written: a part of a sector, and zeroes.
+    part, zeroes = 4 * MIB + 700, (8 * MIB + 100, 300 * KIB)
     with decrypted(twin, version) as image:
         assert image.read(8 * MIB, 8 * KIB) == bytes(8 * KIB)
         image.write(b"x" * 100, part)
         image.write_zeroes(*zeroes)
-        image.discard(*discard)
     with Server(name, *unlock) as server:
         client = server.connect()
         assert client.pread(8 * KIB, 8 * MIB) == bytes(8 * KIB)
         client.pwrite(b"x" * 100, part)
         client.zero(*zeroes[::-1])
-        client.trim(*discard[::-1])
         assert error_of(lambda: client.zero(MIB, 0, libnbd.CMD_FLAG_FAST_ZERO)) == "ENOTSUP"
         # In an object that exists, librbd reads zeros or noise where nothing was written, by the length of the read.
         assert client.pread(4 * KIB, 4 * MIB + 64 * KIB) == bytes(4 * KIB)
@@ -156,13 +149,16 @@ def test_the_byte_model_with_writes_that_share_sectors(name, encrypted, unlock, 
         clients[0].zero(model.size - 5 * MIB, 5 * MIB)
         clients[0].pwrite(model.windows[0][:5 * MIB], 0)
         exercise(server, model, seed=mode, rounds=80, fast_zero=False)
+        # And so it would in an object that a discard has removed, and that was then written in part.
+        for zeros in re.finditer(rb"\0{512,}", model.windows[0]):
+            clients[0].zero(len(zeros[0]), zeros.start())
     with decrypted(name, version) as image:
         model.assert_same(image.read)
     assert_object_map_valid(name)
 
 
-def test_a_clone_shares_its_parents_key_and_another_key_is_refused(name, encrypted, header, unlock, decrypted,
-                                                                   open_image, tmp_path):
+@pytest.mark.ceph16
+def test_a_clone_shares_its_parents_key(name, encrypted, unlock, decrypted):
     with decrypted(encrypted(), 2) as image:
         image.write(block(1) * 3, 0)
     rbd("snap", "create", "--no-progress", f"{name}@base")
@@ -174,14 +170,6 @@ def test_a_clone_shares_its_parents_key_and_another_key_is_refused(name, encrypt
     with Server(f"{name}@base", *unlock) as server:
         assert server.connect().pread(12 * KIB, 0) == block(1) * 3
 
-    for front, why in [(header(LUKS2).read_bytes()[:MIB], "parent has another key or format"),
-                       (header(LUKS1).read_bytes()[:MIB], "parent has another key or format"),
-                       (b"RBDL\xba\xbe", "a key or format of its own")]:
-        with open_image(child) as image:
-            image.write(front, 0)
-        assert why in refusal(child, tmp_path, *unlock)
-    assert "several keys or formats" in refusal(child, tmp_path, *unlock, *unlock)
-
 
 def test_two_hosts_share_a_sector_that_was_never_written(name, encrypted, unlock):
     with Server(encrypted(), *unlock, "--rbd-cache-max-dirty-age=600") as owner, Server(name, *unlock) as other:
@@ -191,13 +179,55 @@ def test_two_hosts_share_a_sector_that_was_never_written(name, encrypted, unlock
         assert first.pread(4 * KIB, 0) == second.pread(4 * KIB, 0) == b"1" * 512 + b"2" * 512 + bytes(3 * KIB)
 
 
-def test_a_resize_keeps_the_offset(name, encrypted, unlock):
-    with Server(encrypted(), *unlock) as server:
-        size = server.connect().get_size()
-        rbd("resize", "--no-progress", name, "--size", f"{SIZE + MIB + 1000}B")
-        assert server.connect().get_size() == size + MIB
+@pytest.mark.ceph16
+def test_a_resize_means_what_it_does_when_librbd_owns_the_lock(name, encrypted, unlock, decrypted):
+    """From release 18 on, the owner adds the header to the size that a peer asks for."""
+    rbd("cp", "--no-progress", encrypted(), twin := f"{name}-twin")
+    data = os.urandom(2 * MIB)
+    with decrypted(twin, 2) as image, Server(name, *unlock) as server:
+        image.write(data, 0)
+        server.connect().pwrite(data, 0)
+        for size in [SIZE + MIB + 1000, 18 * MIB]:
+            for spec in (name, twin):
+                rbd("resize", "--no-progress", spec, "--size", f"{size}B", "--allow-shrink")
+            stored = [rbd_json("info", spec)["size"] for spec in (name, twin)]
+            assert stored == [size + 16 * MIB * (release() >= 18)] * 2
+            assert server.connect().get_size() == image.size() // (4 * KIB) * 4 * KIB
+        assert server.connect().pread(len(data), 0) == data
+
+
+def test_a_device_is_empty_once_the_image_ends_inside_its_header(name, encrypted, unlock):
+    with Server(encrypted(), *unlock, "--read-only") as server:
         rbd("resize", "--no-progress", name, "--size", "1M", "--allow-shrink")
         wait_for(lambda: server.connect().get_size() == 0)
+
+
+@pytest.mark.parametrize("layout", [pytest.param("--object-size 1M", marks=pytest.mark.ceph16),
+                                    "--object-size 1M --stripe-unit 64K --stripe-count 2"])
+def test_a_discard_frees_whole_objects_and_fills_none(name, header, unlock, decrypted, layout):
+    rbd("import", "--no-progress", *layout.split(), header(), name)
+    of_header, plain = set(stored_objects(name)), bytearray(os.urandom(8 * MIB))
+    with Server(name, *unlock) as server:
+        client = server.connect()
+        client.trim(client.get_size() - 1000, 500, libnbd.CMD_FLAG_FUA)
+        assert set(stored_objects(name)) == of_header
+        client.pwrite(plain, 0, libnbd.CMD_FLAG_FUA)
+        client.pwrite(block(1), 10 * MIB, libnbd.CMD_FLAG_FUA)
+        before = set(stored_objects(name))
+        # The first covers the objects from 2 to 6 MiB, and the second most of one that was hardly written.
+        for start, end in [(2 * MIB - 5000, 6 * MIB + 70_000), (10 * MIB + 512, 11 * MIB - 512)]:
+            client.trim(end - start, start, libnbd.CMD_FLAG_FUA)
+        plain[2 * MIB - 5000:6 * MIB + 70_000] = bytes(4 * MIB + 75_000)
+        assert client.pread(8 * MIB, 0) == plain
+    assert set(stored_objects(name)) < before and len(stored_objects(name)) == len(before) - 4
+    with decrypted(name, 2) as image:
+        # In short reads, librbd would turn a hole inside an object into noise.
+        assert b"".join(image.read(offset, 32 * KIB) for offset in range(0, 8 * MIB, 32 * KIB)) == plain
+        assert image.read(10 * MIB, 4 * KIB) == block(1)[:512].ljust(4 * KIB, b"\0")
+        written = []
+        image.diff_iterate(10 * MIB, MIB, None, lambda *extent: written.append(extent[:2]))
+        assert written == [(10 * MIB, 4 * KIB)]
+    assert_object_map_valid(name)
 
 
 def test_what_cannot_be_opened_says_why_and_is_left_alone(name, header, passphrase, unlock, open_image, tmp_path):
@@ -212,6 +242,7 @@ def test_what_cannot_be_opened_says_why_and_is_left_alone(name, header, passphra
 
     luks1, luks2 = (header(flags).read_bytes()[:MIB] for flags in (LUKS1, LUKS2))
     check(luks1, "it is LUKS1", "--encryption-format", "luks2")
+    check(b"RBDL" + luks1[4:], "flattened or copied without its passphrases")
     check(luks1[:108] + b"\xff" * 4 + luks1[112:], "damaged")
     check(luks2[:4200] + bytes(28 * KIB) + luks2[4200 + 28 * KIB:], "damaged")
     check(header(f"{LUKS1} --cipher aes-cbc-essiv:sha256 --key-size 256").read_bytes()[:MIB], "aes-cbc-essiv:sha256")

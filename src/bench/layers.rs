@@ -37,7 +37,7 @@ fn through_socket(config: &Config, workload: &Workload) -> Result<Measurement> {
 }
 
 async fn below_cache(path: Path, config: &Config, workload: &Workload<'_>) -> Result<Measurement> {
-    let Opened { image, events, .. } = store::open(&config.store, &config.spec, config.access()).await?;
+    let (Opened { image, events, .. }, _) = store::open(&config.store, &config.spec, config.access(), None).await?;
     drop(events);
     let measured = async {
         if !config.read_only {
@@ -68,7 +68,7 @@ async fn with_cache<T>(config: &Config, work: impl AsyncFnOnce(&Cache) -> Result
         tuning.stale_reads = config.read_only;
         Slots::anonymous(tuning.bytes)
     };
-    let stack = Stack::open(config, config.access(), slots).await?;
+    let stack = Stack::open(config, config.access(), None, slots).await?;
     let measured = work(&stack.cache).await;
     stack.close().await.and(measured)
 }

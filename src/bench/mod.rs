@@ -204,7 +204,8 @@ impl BenchRunner<'_> {
 
     /// Maps the scratch image, measures its device, and unmaps it.
     fn measure_mapped(&self, config: &Config, workload: &Workload) -> Result<Measurement> {
-        let request = MapRequest::plain(config.clone(), self.host.state.clone(), log::Destination::System);
+        let request =
+            MapRequest::with_defaults(config.clone(), None, self.host.state.clone(), log::Destination::System);
         let target = Target::Device(mapping::map_on_behalf(&request)?);
         let measured = self.host.find(&target).and_then(|mapping| device::measure(&mapping, workload));
         mapping::unmap(self.host, &target, true, UNMAP_TIME_MAX).and(measured)

@@ -81,6 +81,8 @@ pub struct OpenedImage {
     pub read_only: bool,
     pub identity: Identity,
     pub key: Option<Key>,
+    /// As in [`Keys`](crate::layers::crypt::Keys). Release b501713 leaves it out, and has one key for a whole chain.
+    pub ancestor_keys: Option<Vec<Key>>,
     /// For a device of which nothing is recorded: whether the image has a LUKS header, decrypted or not.
     pub is_luks: bool,
 }

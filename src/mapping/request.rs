@@ -16,7 +16,7 @@ use crate::support::log;
 pub struct MapRequest {
     /// The image and its cache.
     pub config: Config,
-    /// If the image is to be decrypted. The key replaces the passphrase as soon as a worker has found it.
+    /// If the image is to be decrypted. The keys replace the passphrases as soon as a worker has found them.
     pub encryption: Mutex<Option<Encryption>>,
     /// Which device.
     pub place: Place,
@@ -42,11 +42,16 @@ impl MapRequest {
     }
 
     /// For any free device, with the defaults of `map`.
-    pub fn plain(config: Config, state: StateDir, log: log::Destination) -> Self {
+    pub fn with_defaults(
+        config: Config,
+        encryption: Option<Encryption>,
+        state: StateDir,
+        log: log::Destination,
+    ) -> Self {
         let (place, timeouts) = (Place::New(Choice::Any), Timeouts::default());
         Self {
             config,
-            encryption: None.into(),
+            encryption: encryption.into(),
             place,
             cookie: None,
             timeouts,

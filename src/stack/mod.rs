@@ -1,7 +1,7 @@
 //! Puts the layers over one image: what `nbd serve` and a mapping's worker export.
 //!
-//! [`Stack::open`] opens the image in its store and starts the cache, as Ceph's options and the user's flags say.
-//! [`Stack::complete`] adds decryption, QoS limits and meters. All of it runs on one thread, in [`event_loop`]. This
+//! [`Stack::open`] opens the image in its store, and starts the cache and decryption as Ceph's options and the user's
+//! flags say. [`Stack::complete`] adds QoS limits and meters. All of it runs on one thread, in [`event_loop`]. This
 //! folder may use every folder below it, and is the only one that sees both the layers and RBD's settings.
 
 mod embed;
@@ -21,12 +21,12 @@ pub use self::memory::budget;
 use crate::disk::Disk;
 use crate::disk::{ClientId, RecoveryState};
 use crate::layers::cache::{Cache, Mode, Slots, Tuning};
-use crate::layers::crypt::{Crypt, Encryption, Key, unlock};
+use crate::layers::crypt::{Crypt, Encryption, Keys};
 use crate::layers::qos::{Limits, Throttle};
 use crate::layers::stats::{Metered, Requests};
 use crate::rbd::format::{Settings, SettingsSource};
 use crate::store::Store;
-use crate::store::{self, Access, Identity, Image, Opened};
+use crate::store::{self, Access, Decryption, Identity, Image, Opened};
 use crate::support::error::{Context, Kind, Result};
 use crate::support::log::RateLimitedLog;
 use crate::support::spec::Spec;
@@ -70,7 +70,7 @@ pub struct Stack {
     /// What clients see.
     pub top: Rc<dyn Disk>,
     /// If it is decrypted.
-    pub key: Option<Key>,
+    pub keys: Option<Keys>,
     settings: Option<(Settings, SettingsSource)>,
     /// With the task that keeps its limits up to date.
     throttle: Option<(Rc<Throttle>, JoinHandle<()>)>,
@@ -78,17 +78,25 @@ pub struct Stack {
 }
 
 impl Stack {
-    /// Opens the image and its cache. `slots` makes the place for dirty pages, and may hold the cache to less if there is none.
+    /// Opens the image, its cache and its decryption. `slots` makes the place for dirty pages, and may hold the cache to
+    /// less if there is none.
     pub async fn open(
         config: &Config,
         access: Access,
+        encryption: Option<Encryption>,
         slots: impl FnOnce(&mut Tuning) -> Result<Slots>,
     ) -> Result<Self> {
         let exclusive = access.exclusive;
-        Self::over(store::open(&config.store, &config.spec, access).await?, config, exclusive, slots).await
+        let (opened, decryption) = store::open(&config.store, &config.spec, access, encryption).await?;
+        let mut stack = Self::over(opened, config, exclusive, slots).await?;
+        if let Some(Decryption { keys, ciphers }) = decryption {
+            stack.top = Rc::new(Crypt::new(stack.cache.clone(), &ciphers, stack.image.layout().set_bytes()));
+            stack.keys = Some(keys);
+        }
+        Ok(stack)
     }
 
-    /// The same for an image that is open. With `exclusive` it waits for the lock.
+    /// The same for a plain image that is open. With `exclusive` it waits for the lock.
     pub async fn over(
         Opened { image, identity, client, events, settings }: Opened,
         config: &Config,
@@ -113,7 +121,7 @@ impl Stack {
                 client,
                 top: cache.clone(),
                 cache,
-                key: None,
+                keys: None,
                 settings,
                 throttle: None,
                 requests: Rc::default(),
@@ -125,14 +133,8 @@ impl Stack {
         }
     }
 
-    /// Adds the layers above the cache. If that fails, the image is closed.
-    pub async fn complete(mut self, spec: &Spec, encryption: Option<Encryption>) -> Result<Self> {
-        if let Some(encryption) = encryption
-            && let Err(error) = self.decrypt(encryption).await
-        {
-            let _ = self.close().await;
-            return Err(error).context(|| format!("cannot decrypt {spec}"));
-        }
+    /// Adds the layers above the cache and its decryption.
+    pub fn complete(mut self) -> Self {
         if let Some((settings, source)) = self.settings.take() {
             let throttle = Rc::new(Throttle::new(self.top));
             throttle.set(Limits::of(|option| settings.get(option)));
@@ -140,19 +142,7 @@ impl Stack {
             (self.top, self.throttle) = (throttle.clone(), Some((throttle, follower)));
         }
         self.top = Rc::new(Metered(self.top, self.requests.clone()));
-        Ok(self)
-    }
-
-    async fn decrypt(&mut self, encryption: Encryption) -> Result<()> {
-        let key = match encryption {
-            Encryption::Passphrase(format, passphrase) => {
-                unlock(&*self.image, &self.image.ancestors(), format, passphrase).await?
-            }
-            Encryption::Key(key) => key,
-        };
-        self.top = Rc::new(Crypt::new(self.cache.clone(), &key)?);
-        self.key = Some(key);
-        Ok(())
+        self
     }
 
     /// What ends the QoS limits for good. A server that takes no more requests must not wait for minutes with the last.

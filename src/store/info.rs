@@ -1,7 +1,6 @@
 //! Describes an image, for `nbd info`.
 
 use std::path::Path;
-use std::rc::Rc;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -9,11 +8,12 @@ use tokio::time::timeout;
 use tracing::warn;
 
 use super::Store;
+use super::open::peek_in_directory;
 use crate::directory::ImageFolder;
 use crate::layers::crypt::format_of;
 use crate::rados::{Librados, Options};
 use crate::rbd::format::ParentInfo;
-use crate::rbd::{self, Image, Layout, Unshared};
+use crate::rbd::{self, Layout};
 use crate::support::error::{Context, Result};
 use crate::support::spec::Spec;
 
@@ -75,8 +75,7 @@ async fn in_directory(root: &Path, spec: &Spec) -> Result<Info> {
     let header = folder.header()?;
     let layout = Layout::new(header.order, None)?;
     let encryption = optional("whether it is encrypted", Duration::MAX, async {
-        let files = Rc::new(folder.peek(&header)?);
-        format_of(&Image::new(files, layout, header.size, true, Box::new(Unshared { is_writer: false }))).await
+        format_of(&peek_in_directory(&folder, &header)?).await
     });
     let encryption = encryption.await.unwrap_or(Some("unknown")).map(Into::into);
     Ok(Info { encryption, ..Info::new(spec, header.id.clone(), header.prefix(), header.size, layout) })

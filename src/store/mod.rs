@@ -2,9 +2,10 @@
 //!
 //! Each function here looks at the [`Store`], and calls `rbd` or `directory`. The front ends and `stack` go through this
 //! folder, so that they need not tell the two apart. It may use those two, `rados`, `disk` and `support`, and `layers`
-//! to recognise encryption.
+//! to recognise and unlock encryption.
 
 mod catalog;
+mod decryption;
 mod info;
 mod inspection;
 mod open;
@@ -14,6 +15,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use catalog::{create, create_like, list, remove, remove_own};
+pub use decryption::Decryption;
 pub use info::{Info, info};
 pub use inspection::{FoundImage, Inspection};
 pub use open::open;

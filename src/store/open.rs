@@ -3,17 +3,23 @@
 use std::path::Path;
 use std::rc::Rc;
 
-use super::Store;
-use crate::directory::ImageFolder;
-use crate::disk::{ClientId, EventSender, Identity};
-use crate::rados::Librados;
+use super::{Decryption, Store};
+use crate::directory::{ImageFolder, ImageHeader};
+use crate::disk::{ClientId, EventSender, Identity, Lookup};
+use crate::layers::crypt::Encryption;
+use crate::rados::{Cluster, Librados};
 use crate::rbd::format::{HEAD, check_size};
 use crate::rbd::{self, Access, Image, Layout, Opened, Unshared};
 use crate::support::error::{Context, Result, bail};
 use crate::support::spec::Spec;
 
-/// Opens `spec`, whose pool is filled in.
-pub async fn open(store: &Store, spec: &Spec, mut access: Access) -> Result<Opened> {
+/// Opens `spec`, whose pool is filled in. The image shows cipher text even with `encryption`.
+pub async fn open(
+    store: &Store,
+    spec: &Spec,
+    mut access: Access,
+    encryption: Option<Encryption>,
+) -> Result<(Opened, Option<Decryption>)> {
     let opened = async {
         access.read_only |= spec.is_snapshot();
         if access.read_only && access.exclusive {
@@ -23,11 +29,44 @@ pub async fn open(store: &Store, spec: &Spec, mut access: Access) -> Result<Open
             bail!(Invalid, "the device has writes to recover, and this is read-only");
         }
         match store {
-            Store::Directory(root) => in_directory(root, spec, access).await,
-            Store::Ceph(options) => rbd::open(Librados::connect(options).await?, spec, access).await,
+            Store::Directory(root) => {
+                let peek = async || {
+                    let folder = ImageFolder::locate(root, spec)?;
+                    peek_in_directory(&folder, &folder.header()?).map(Rc::new)
+                };
+                let decryption = Decryption::prepare(encryption, peek).await?;
+                Ok((in_directory(root, spec, access).await?, decryption))
+            }
+            Store::Ceph(options) => in_cluster(Librados::connect(options).await?, spec, access, encryption).await,
         }
     };
     opened.await.context(|| format!("cannot open {spec}"))
+}
+
+async fn in_cluster(
+    cluster: &'static dyn Cluster,
+    spec: &Spec,
+    mut access: Access,
+    encryption: Option<Encryption>,
+) -> Result<(Opened, Option<Decryption>)> {
+    let peek = async || {
+        let header = rbd::find(cluster, spec).await?;
+        let identity = header.identity(header.snapshot_id(spec).await?).await?;
+        access.lookup.check(&identity, spec)?;
+        let image = rbd::open_unwatched(&header, identity.snapshot).await?;
+        // Another image may get the name while the keys are being unlocked.
+        access.lookup = Lookup::ByIdentity(identity);
+        Ok(image)
+    };
+    let decryption = Decryption::prepare(encryption, peek).await?;
+    access.encryption = decryption.as_ref().map(|decryption| Rc::new(decryption.ciphers.clone()) as _);
+    Ok((rbd::open(cluster, spec, access).await?, decryption))
+}
+
+/// The image for a short look, while a writer may have it.
+pub(super) fn peek_in_directory(folder: &ImageFolder, header: &ImageHeader) -> Result<Image> {
+    let (files, layout) = (Rc::new(folder.peek(header)?), Layout::new(header.order, None)?);
+    Ok(Image::new(files, layout, header.size, true, Box::new(Unshared { is_writer: false })))
 }
 
 async fn in_directory(root: &Path, spec: &Spec, access: Access) -> Result<Opened> {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::krbd::Krbd;
 use super::{Node, Volume};
+use crate::layers::crypt::Encryption;
 use crate::mapping::{self, MapRequest, Target};
 use crate::nbd::kernel::{self, BLOCK_BYTES, Device, process};
 use crate::stack::{Config, event_loop};
@@ -38,6 +39,8 @@ pub struct Attach {
     pub driver: Driver,
     /// The image, and its cache if we map it.
     pub config: Config,
+    /// If the file system is inside LUKS.
+    pub encryption: Option<Encryption>,
     /// Where we log if we map it.
     pub log: log::Destination,
 }
@@ -94,15 +97,26 @@ impl Attachment {
     }
 
     pub fn create(node: &Node, how: &Attach) -> Result<Self> {
-        let (Attach { config, log, .. }, mut krbd) = (how, None);
-        let driver =
-            if how.driver == Driver::Auto && config.store.directory().is_some() { Driver::Nbd } else { how.driver };
+        let (Attach { config, encryption, log, .. }, mut krbd) = (how, None);
+        let driver = match how.driver {
+            Driver::Auto if encryption.is_some() || config.store.directory().is_some() => Driver::Nbd,
+            Driver::Krbd if encryption.is_some() => bail!(Invalid, "krbd does not decrypt; leave out --driver krbd"),
+            driver => driver,
+        };
         let try_krbd = || Krbd::map(&config.store, &config.spec, config.read_only).map(|mapped| krbd = Some(mapped));
         if let (false, Some(krbd)) = (use_nbd_driver(driver, try_krbd, node.note)?, krbd) {
             return Ok(Self::Krbd(krbd));
         }
-        let request = MapRequest::plain(config.clone(), node.host.state.clone(), log.clone());
+        let request =
+            MapRequest::with_defaults(config.clone(), encryption.clone(), node.host.state.clone(), log.clone());
         mapping::map_on_behalf(&request).map(|device| Self::of(device, true))
+    }
+
+    /// Whether it shows an encrypted image's plain text.
+    pub fn is_decrypted(&self, node: &Node) -> Result<bool> {
+        let Self::Nbd { device, .. } = self else { return Ok(false) };
+        let subject = node.host.find(&Target::Device(*device))?.subject;
+        Ok(subject.is_some_and(|subject| subject.key_fingerprint.is_some()))
     }
 
     pub fn path(&self) -> PathBuf {

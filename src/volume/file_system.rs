@@ -25,6 +25,12 @@ pub fn probe(device: &Path) -> Result<Option<String>> {
     let content = match (tag("USAGE"), tag("TYPE"), tag("PTTYPE")) {
         (Some("filesystem"), Some(kind), None) => return Ok(Some(kind.into())),
         (_, _, Some(kind)) => format!("a {kind} partition table"),
+        (_, Some("crypto_LUKS"), _) => {
+            bail!(
+                Exists,
+                "it holds crypto_LUKS, not a file system, and is left alone; give --encryption-passphrase-file"
+            )
+        }
         (_, Some(kind), _) => kind.into(),
         // blkid also finds nothing on a device that it cannot read.
         _ if found.status == BLKID_FOUND_NOTHING

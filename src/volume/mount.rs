@@ -78,6 +78,12 @@ impl MountJob<'_> {
             }
         }
         let mut found = Attachment::find(node, self.volume, image)?;
+        // A file system on such a device would be stored as plain text.
+        for found in found.iter().filter(|_| how.encryption.is_some()) {
+            if !found.is_decrypted(node)? {
+                bail!(Busy, "it is mapped without decryption on {}; unmap that first", found.path().display());
+            }
+        }
         if let Some(entry) = entry {
             if !found.iter().any(|found| found.path() == entry.attachment.path()) {
                 bail!(

@@ -10,11 +10,16 @@ PASSPHRASE='thirty-six bytes come before this:  correct horse'
 
 #   format IMAGE CRYPTSETUP-FLAGS...
 format() {
-  local device
   printf %s "$PASSPHRASE" >passphrase
-  nbd create "$1" --size 10M --object-size 1M
+  nbd create "$1" --size "${SIZE:-10M}" --object-size 1M
+  write_header "$1" passphrase "${@:2}"
+}
+
+#   write_header IMAGE PASSPHRASE-FILE CRYPTSETUP-FLAGS...
+write_header() {
+  local device
   device=$(nbd map "$1")
-  cryptsetup luksFormat -q --pbkdf pbkdf2 --pbkdf-force-iterations 1000 --offset 4096 "${@:2}" "$device" passphrase
+  cryptsetup luksFormat -q --pbkdf pbkdf2 --pbkdf-force-iterations 1000 --offset 4096 "${@:3}" "$device" "$2"
   nbd unmap "$1"
 }
 
@@ -108,6 +113,78 @@ test_luks2_survives_kills_and_restart_and_is_read_by_dm_crypt() {
   key=$(cryptsetup luksDump -q --dump-volume-key --volume-key-file key --key-file passphrase image >&2 && base64 -w0 key)
   if grep -rF -e "correct horse" -e "$key" state-copy log; then false; fi
   with_dm_crypt luks2 cmp model /dev/mapper/plain
+}
+
+# Changes 4 KiB of the device and of the file `model`, in the object of this number.
+#   touch_object DEVICE NUMBER
+touch_object() {
+  local target
+  for target in "$1 oflag=direct" model; do
+    # shellcheck disable=SC2086 # the device has a flag
+    dd if=model bs=4K count=1 seek=$(($2 * 256 + 1)) conv=notrunc of=$target
+  done
+}
+
+# Each write is the first to its object, so whoever stores it copies up from the parent, and needs both keys.
+test_a_clone_with_its_own_key_survives_kills_restart_and_attach() {
+  local device flags=(--cookie c --rbd_cache_max_dirty_age=600) keys=(--encryption-passphrase-file own "${UNLOCK[@]}")
+  format parent --type luks1
+  head -c 4M /dev/urandom >model
+  cp model "$(nbd map parent "${UNLOCK[@]}")"
+  nbd unmap parent
+  rbd snap create --no-progress parent@base
+  rbd clone --rbd-default-clone-format 2 parent@base clone
+  echo own >own
+  write_header clone own --type luks2 --sector-size 4096 --offset 6144
+
+  device=$(nbd map clone --cache writeback "${flags[@]}" "${keys[@]}")
+  touch_object "$device" 1
+  nbd restart clone
+  touch_object "$device" 2
+  kill -KILL "$(worker_pid)"
+  wait_for has_logged 1 "recovered .*B of writes"
+  touch_object "$device" 3
+  kill_both
+  refused "give --encryption-passphrase-file" nbd attach clone --device "$device" "${flags[@]}" --force
+  nbd attach clone --device "$device" "${flags[@]}" "${keys[@]}"
+  has_logged 2 "recovered .*B of writes"
+  dd if="$device" bs=1M count=4 iflag=direct | cmp model
+  nbd unmap clone
+}
+
+objects_of() { rbd du --format json "$1" | sed 's/.*"total_used_size":\([0-9]*\).*/\1/' | awk '{print $1 / 1048576}'; }
+
+test_mount_takes_a_passphrase_and_fstrim_frees_objects() {
+  local full
+  SIZE=66M format volume --type luks2 --sector-size 4096
+  nbd mount volume mnt "${UNLOCK[@]}"
+  head -c 4M /dev/zero >mnt/doomed
+  echo kept >mnt/kept
+  sync -f mnt
+  full=$(objects_of volume)
+  rm mnt/doomed
+  sync -f mnt
+  fstrim mnt
+  (($(objects_of volume) <= full - 3))
+  nbd umount mnt
+  modprobe -a dm-crypt xts
+  with_dm_crypt volume debugfs -R "dump kept kept" /dev/mapper/plain
+  [[ $(<kept) == kept ]]
+}
+
+thorough_mount_never_mixes_up_plain_text_and_cipher_text() {
+  local device
+  format guarded --type luks1
+  refused "krbd does not decrypt" nbd mount guarded mnt --driver krbd "${UNLOCK[@]}"
+  refused "give --encryption-passphrase-file" nbd mount guarded mnt --driver nbd
+  echo wrong >wrong
+  refused "passphrase is wrong" nbd mount guarded mnt --encryption-passphrase-file wrong
+  device=$(nbd map guarded)
+  refused "mapped without decryption on $device" nbd mount guarded mnt "${UNLOCK[@]}"
+  nbd unmap guarded
+  device=$(nbd map guarded "${UNLOCK[@]}")
+  [[ $(nbd mount guarded mnt "${UNLOCK[@]}") == "$device" && $(nbd mount guarded mnt "${UNLOCK[@]}") == "$device" ]]
+  nbd umount mnt
 }
 
 # It leaves its devices mapped, and so comes last.

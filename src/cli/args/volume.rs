@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
+use super::encryption::EncryptionArgs;
 use super::export::CacheArgs;
 use super::state::StateArgs;
 use crate::volume::{self, Driver};
@@ -56,6 +57,8 @@ pub struct MountArgs {
     pub driver: Driver,
     #[command(flatten)]
     pub cache: CacheArgs,
+    #[command(flatten)]
+    pub encryption: EncryptionArgs,
     #[command(flatten)]
     pub state: StateArgs,
 }

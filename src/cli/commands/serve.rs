@@ -30,8 +30,8 @@ pub fn serve(store: Store, args: ServeArgs) -> Result<()> {
 }
 
 async fn run(config: &Config, encryption: Option<Encryption>, address: &Address, exports: &Exports) -> Result<()> {
-    let stack = Stack::open(config, config.access(), |tuning| Slots::anonymous(tuning.bytes)).await?;
-    let stack = stack.complete(&config.spec, encryption).await?;
+    let stack =
+        Stack::open(config, config.access(), encryption, |tuning| Slots::anonymous(tuning.bytes)).await?.complete();
     let mut stats_socket = None;
     let served = async {
         let stop = Stop::on_signal()?;

@@ -38,7 +38,8 @@ pub fn mount(store: StoreArgs, mut args: MountArgs) -> Result<()> {
     volume.fs_type = args.fs_type.or(volume.fs_type);
     volume.options.extend(args.options);
     let config = args.cache.config(volume.store.clone(), volume.spec.clone(), volume.is_read_only());
-    let how = Attach { driver: args.driver, config, log: usable_log(args.cache.log(log::Destination::System)?) };
+    let (encryption, log) = (args.encryption.resolve()?, usable_log(args.cache.log(log::Destination::System)?));
+    let how = Attach { driver: args.driver, config, encryption, log };
     let device =
         volume::mount(&Node { host, note: &note, drain_time: DRAIN_TIME }, &volume, &dir, args.fs_group, &how)?;
     print(&format!("{}\n", device.display()))

@@ -1,6 +1,7 @@
 //! AES-XTS by the sector, from OpenSSL, on threads of its own.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::thread;
 
 use bytes::{Bytes, BytesMut};
@@ -73,6 +74,9 @@ type CipherJob = (Direction, u64, Bytes, oneshot::Sender<Result<Bytes, ErrorStac
 
 /// Dropping it waits for its threads to end, so that their copies of the key are wiped before the process is gone.
 pub struct Engine {
+    /// Where the data begins in the image.
+    pub data_offset: u64,
+    pub sector_bytes: u64,
     inline: RefCell<Contexts>,
     jobs: Sender<CipherJob>,
     threads: Vec<thread::JoinHandle<()>>,
@@ -97,7 +101,13 @@ impl Engine {
                 }
             })?);
         }
-        Ok(Self { inline: Contexts::new(key)?.into(), jobs, threads })
+        let (data_offset, sector_bytes) = (key.offset, key.sector_bytes);
+        Ok(Self { data_offset, sector_bytes, inline: Contexts::new(key)?.into(), jobs, threads })
+    }
+
+    /// Where a range of the data lies in the image.
+    pub fn stored_at(&self, range: &Range<u64>) -> Range<u64> {
+        self.data_offset + range.start..self.data_offset + range.end
     }
 
     /// Converts whole sectors that lie `offset` bytes into the data.

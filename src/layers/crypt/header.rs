@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -14,25 +13,18 @@ use twox_hash::XxHash3_64;
 use zeroize::Zeroizing;
 
 use super::cryptsetup;
+use super::magic::HeaderFront;
 use super::secret::{Key, SecretBytes};
 use crate::disk::{Disk, split};
 use crate::support::error::{Context, Result, bail};
 use crate::support::limits::MIB;
 use crate::support::system::off_loop;
 
-const MAGIC: &[u8] = b"LUKS\xba\xbe";
-/// librbd 18 and later give this magic to a clone that has a key of its own.
-const CLONE_MAGIC: &[u8] = b"RBDL\xba\xbe";
-/// The two bytes that follow the magic in a LUKS1 header.
-const LUKS1_VERSION: &[u8] = &[0, 1];
 /// This is enough for all of a LUKS1 header, and both copies of the largest LUKS2 metadata.
 const METADATA_AREA_BYTES: u64 = 8 * MIB;
 const HEADER_BYTES_MAX: u64 = 136 * MIB;
 /// Where LUKS1 has the digest of its key, and that digest's salt.
 const LUKS1_DIGEST: Range<usize> = 112..164;
-
-const FLATTEN_ADVICE: &str =
-    "nbd uses one key for a whole chain, so flatten it first with librbd and all its passphrases";
 
 /// Which header the user expects.
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
@@ -81,7 +73,8 @@ struct Segment {
     integrity: Option<Value>,
 }
 
-struct LuksHeader {
+/// A header that has been read, and not yet unlocked.
+pub struct LuksHeader {
     /// cryptsetup may repair what it reads, so it gets a copy.
     copy: Arc<File>,
     format: LuksFormat,
@@ -104,10 +97,21 @@ async fn copy(disk: &dyn Disk, range: Range<u64>, file: &File) -> Result<()> {
 
 impl LuksHeader {
     /// Returns `None` if the disk does not begin with a header.
-    async fn read(disk: &dyn Disk) -> Result<Option<Self>> {
+    pub async fn read(disk: &dyn Disk, has_parent: bool) -> Result<Option<Self>> {
+        let Some(front) = HeaderFront::read(disk).await? else { return Ok(None) };
+        if front.is_clone && !has_parent {
+            bail!(
+                Unsupported,
+                "it has the header of an encrypted clone, and no parent: it was flattened or copied without its \
+                 passphrases, or it is a snapshot from before a flatten"
+            );
+        }
         let (file, mut start) = (File::from(memfd_create("luks-header", MFdFlags::empty())?), [0; 512]);
         file.set_len(disk.geometry().size.max(start.len() as u64))?;
         copy(disk, 0..METADATA_AREA_BYTES, &file).await?;
+        for write in front.restoring_writes(disk).await? {
+            file.write_all_at(&write.data, write.offset)?;
+        }
         file.read_exact_at(&mut start, 0)?;
         let fingerprint = |digest: &[u8]| format!("{:016x}", XxHash3_64::oneshot(digest));
         let luks1 = Self {
@@ -118,11 +122,8 @@ impl LuksHeader {
             key_slots_end: 0,
             fingerprint: fingerprint(&start[LUKS1_DIGEST]),
         };
-        match (&start[..6], &start[6..8]) {
-            (MAGIC, LUKS1_VERSION) => return Ok(Some(luks1)),
-            (MAGIC, _) => {}
-            (CLONE_MAGIC, _) => bail!(Unsupported, "it is a clone with a key or format of its own; {FLATTEN_ADVICE}"),
-            _ => return Ok(None),
+        if front.is_luks1 {
+            return Ok(Some(luks1));
         }
         let copy = luks1.copy.clone();
         let json = off_loop(move || cryptsetup::metadata(&copy)).await?;
@@ -151,66 +152,39 @@ impl LuksHeader {
             ..luks1
         }))
     }
-}
 
-/// `"luks1"` or `"luks2"` if the disk begins with a LUKS header. It reads only the magic and the version.
-pub async fn format_of(disk: &dyn Disk) -> Result<Option<&'static str>> {
-    let front = 0..(MAGIC.len() + LUKS1_VERSION.len()) as u64;
-    if disk.geometry().size < front.end {
-        return Ok(None);
-    }
-    Ok(match disk.read(front).await?.split_at(MAGIC.len()) {
-        (MAGIC | CLONE_MAGIC, LUKS1_VERSION) => Some("luks1"),
-        // A damaged version must not make the image pass for a plain one.
-        (MAGIC | CLONE_MAGIC, _) => Some("luks2"),
-        _ => None,
-    })
-}
-
-/// Whether the disk begins with a LUKS header.
-pub async fn has_header(disk: &dyn Disk) -> Result<bool> {
-    Ok(format_of(disk).await?.is_some())
-}
-
-/// Opens any key slot of `disk`. Its `ancestors` must have the same key.
-pub async fn unlock(
-    disk: &dyn Disk,
-    ancestors: &[Rc<dyn Disk>],
-    format: LuksFormat,
-    passphrase: SecretBytes,
-) -> Result<Key> {
-    let Some(header) = LuksHeader::read(disk).await? else {
-        bail!(Invalid, "it has no LUKS header; if it had one, `cryptsetup repair` on a plain mapping may restore it");
-    };
-    match (format, header.format) {
-        (LuksFormat::Luks1, LuksFormat::Luks2) => bail!(Invalid, "it is LUKS2; give --encryption-format luks2"),
-        (LuksFormat::Luks2, LuksFormat::Luks1) => bail!(Invalid, "it is LUKS1; give --encryption-format luks1"),
-        _ => {}
-    }
-    for ancestor in ancestors {
-        let theirs = LuksHeader::read(&**ancestor).await.context(|| "its parent")?;
-        if theirs.is_none_or(|theirs| theirs.fingerprint != header.fingerprint) {
-            bail!(
-                Unsupported,
-                "it is a clone whose parent has another key or format, or is not encrypted; {FLATTEN_ADVICE}"
-            );
+    /// Refuses a header that is not the one that the user expects.
+    pub fn check_format(&self, expected: LuksFormat) -> Result<()> {
+        match (expected, self.format) {
+            (LuksFormat::Luks1, LuksFormat::Luks2) => bail!(Invalid, "it is LUKS2; give --encryption-format luks2"),
+            (LuksFormat::Luks2, LuksFormat::Luks1) => bail!(Invalid, "it is LUKS1; give --encryption-format luks1"),
+            _ => Ok(()),
         }
     }
-    copy(disk, METADATA_AREA_BYTES..header.key_slots_end.min(HEADER_BYTES_MAX), &header.copy).await?;
-    let LuksHeader { copy, sector_bytes, first_iv, fingerprint, .. } = header;
-    let cryptsetup::VolumeKey { cipher, offset, key } = off_loop(move || open(&copy, &passphrase.0)).await?;
-    if cipher != "aes-xts-plain64" || ![32, 64].contains(&key.0.len()) {
-        bail!(
-            Unsupported,
-            "it uses {cipher} with {} key bits; only aes-xts-plain64 with 256 or 512 works",
-            key.0.len() * 8
-        );
+
+    /// Whether `key` has come from this header, or from one that differs only in its key slots.
+    pub fn describes(&self, key: &Key) -> bool {
+        self.fingerprint == key.fingerprint
     }
-    // An offset of zero belongs to a header that is kept apart from its data, and the data would overwrite it.
-    if offset == 0 || offset >= disk.geometry().size || ![512, 1024, 2048, 4096].contains(&sector_bytes) {
-        bail!(Invalid, "it holds a LUKS header and no data; the data would begin at byte {offset}");
+
+    /// Opens any key slot. `disk` is the one that the header was read from.
+    pub async fn unlock(self, disk: &dyn Disk, passphrase: SecretBytes) -> Result<Key> {
+        copy(disk, METADATA_AREA_BYTES..self.key_slots_end.min(HEADER_BYTES_MAX), &self.copy).await?;
+        let Self { copy, sector_bytes, first_iv, fingerprint, .. } = self;
+        let cryptsetup::VolumeKey { cipher, offset, key } = off_loop(move || open(&copy, &passphrase.0)).await?;
+        if cipher != "aes-xts-plain64" || ![32, 64].contains(&key.0.len()) {
+            bail!(
+                Unsupported,
+                "it uses {cipher} with {} key bits; only aes-xts-plain64 with 256 or 512 works",
+                key.0.len() * 8
+            );
+        }
+        // An offset of zero belongs to a header that is kept apart from its data, and the data would overwrite it.
+        if offset == 0 || offset > disk.geometry().size || ![512, 1024, 2048, 4096].contains(&sector_bytes) {
+            bail!(Invalid, "it holds a LUKS header and no data; the data would begin at byte {offset}");
+        }
+        Ok(Key { bytes: key, offset, sector_bytes, first_iv, fingerprint })
     }
-    Ok(Key { bytes: key, offset, sector_bytes, first_iv, fingerprint })
 }
 
 fn open(header: &File, passphrase: &[u8]) -> Result<cryptsetup::VolumeKey> {

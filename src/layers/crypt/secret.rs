@@ -13,7 +13,7 @@ use crate::support::limits::PASSPHRASE_BYTES_MAX;
 use crate::support::spec::human_size;
 
 /// Bytes that are wiped when they are dropped. They must never grow, since that leaves a copy behind.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct SecretBytes(pub(super) Zeroizing<Vec<u8>>);
 
 impl SecretBytes {
@@ -28,6 +28,11 @@ impl SecretBytes {
             }
         };
         read().context(|| format!("cannot use the passphrase file {}", path.display()))
+    }
+
+    /// How many bytes it has.
+    pub fn length(&self) -> usize {
+        self.0.len()
     }
 
     /// Reads up to `most` bytes. There is no buffer in between that could keep a copy.
@@ -52,6 +57,23 @@ pub struct Key {
     pub(super) first_iv: u64,
     /// Identifies the key without revealing it.
     pub fingerprint: String,
+}
+
+impl Key {
+    /// Whether the same plain text is the same bytes, at the same place, under both.
+    pub(super) fn stores_like(&self, other: &Self) -> bool {
+        let shape = |key: &Self| (key.offset, key.sector_bytes, key.first_iv);
+        self.bytes == other.bytes && shape(self) == shape(other)
+    }
+}
+
+/// The keys of an image and of its ancestors.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Keys {
+    /// The image's.
+    pub own: Key,
+    /// Nearest first. Those that come after them are plain. `None` means that all have the image's own key.
+    pub ancestors: Option<Vec<Key>>,
 }
 
 impl Serialize for SecretBytes {

@@ -16,6 +16,7 @@ use super::messages::{WorkerCommand, WorkerConfig, WorkerExit, WorkerReport};
 use super::restart::RestartRequest;
 use super::state::{Label, MappingDir};
 use crate::disk::TakeoverCause;
+use crate::layers::crypt::{Encryption, Keys};
 use crate::support::error::{Error, Kind, Result};
 
 fn captured(name: &str) -> PathBuf {
@@ -53,6 +54,19 @@ fn its_supervisor_and_our_worker_understand_each_other() {
     assert_eq!(refusal, json!({"Staying": {"kind": "Io", "message": "why"}}));
     let exits = [WorkerExit::Disconnected, WorkerExit::Stopped, WorkerExit::HandedOver, WorkerExit::FlushFailed];
     assert_eq!(exits.map(|exit| exit as i32), [0, 3, 4, 5]);
+}
+
+#[test]
+fn its_one_key_is_that_of_a_whole_chain_and_it_cannot_read_several() {
+    // These are from its source.
+    let key = json!({"bytes": "a2V5", "offset": 4096, "sector_bytes": 512, "first_iv": 0, "fingerprint": "f"});
+    let reports = fs::read_to_string(captured("worker-reports.jsonl")).unwrap();
+    let report = reports.lines().next().unwrap().replace(r#""key":null"#, &format!(r#""key":{key}"#));
+    let WorkerReport::Opened(Ok(Some(opened))) = serde_json::from_str(&report).unwrap() else { panic!("{report}") };
+    let sent = |ancestors| json!(Encryption::from(Keys { own: opened.key.clone().unwrap(), ancestors }));
+    assert_eq!(sent(opened.ancestor_keys.clone()), json!({"Key": key}));
+    assert!(matches!(serde_json::from_str(&json!({"Key": key}).to_string()), Ok(Encryption::Key(_))));
+    assert_eq!(sent(Some(Vec::new())), json!({"Chain": [key, []]}));
 }
 
 #[test]

@@ -100,21 +100,30 @@ impl AttachTarget {
         Ok(Self { device, folder: folder.zip(lock), clients, lookup, key_fingerprint, read_only, exclusive, force })
     }
 
-    /// Refuses an image that is not decrypted as it was. If nothing better shows that it is the device's own, its size
-    /// must.
-    pub fn check(&self, spec: &Spec, ready: &OpenedImage) -> Result<()> {
-        let (device, size, is_known) = (self.device, ready.size, !matches!(self.lookup, Lookup::ByName));
-        match (&self.key_fingerprint, ready.key.as_ref().map(|key| &key.fingerprint)) {
-            (Some(_), None) => bail!(Invalid, "{device} shows {spec} decrypted; give --encryption-passphrase-file"),
-            (Some(old), Some(new)) if old != new => {
-                bail!(Invalid, "{spec} has got another key since {device} was mapped")
-            }
-            (None, Some(_)) if is_known => {
+    /// Refuses to turn decryption on or off. This comes before a worker is started: its recovery would copy up a
+    /// parent's data under the wrong key.
+    pub fn check_decryption(&self, spec: &Spec, decrypts: bool) -> Result<()> {
+        let device = self.device;
+        match (self.key_fingerprint.is_some(), decrypts) {
+            (true, false) => bail!(Invalid, "{device} shows {spec} decrypted; give --encryption-passphrase-file"),
+            (false, true) if self.is_known() => {
                 bail!(Invalid, "{device} shows {spec} as it is stored; attach it without the encryption flags")
             }
-            _ => {}
+            _ => Ok(()),
         }
-        if is_known || device.blocks() == Some(size / BLOCK_BYTES) {
+    }
+
+    fn is_known(&self) -> bool {
+        !matches!(self.lookup, Lookup::ByName)
+    }
+
+    /// Refuses an image that has another key. If nothing better shows that it is the device's own, its size must.
+    pub fn check(&self, spec: &Spec, ready: &OpenedImage) -> Result<()> {
+        let (device, size) = (self.device, ready.size);
+        if self.key_fingerprint.as_ref().zip(ready.key.as_ref()).is_some_and(|(old, new)| *old != new.fingerprint) {
+            bail!(Invalid, "{spec} has got another key since {device} was mapped");
+        }
+        if self.is_known() || device.blocks() == Some(size / BLOCK_BYTES) {
             return Ok(());
         }
         let [ours, its] = [size, device.blocks().unwrap_or(0) * BLOCK_BYTES].map(human_size);

@@ -19,7 +19,6 @@ use crate::nbd::kernel::{BLOCK_BYTES, Choice, ConnectedDevice, DISCARD_LIMIT_MAX
 use crate::nbd::protocol::Export;
 use crate::store::Lookup;
 use crate::support::error::{Result, bail};
-use crate::support::limits::MIB;
 
 const TASK_TIME_MAX: Duration = Duration::from_secs(30);
 
@@ -86,7 +85,7 @@ pub fn connect(
 
 /// Changes what can be changed only once a new device is being served.
 fn configure(request: &MapRequest, record: &MappingRecord) -> Result<()> {
-    let (device, Subject { read_only, key_fingerprint, .. }) = (record.device, &record.subject);
+    let (device, Subject { read_only, .. }) = (record.device, &record.subject);
     if request.timeouts.io.is_zero() {
         shorten_timer(device, TASK_TIME_MAX);
     }
@@ -100,9 +99,8 @@ fn configure(request: &MapRequest, record: &MappingRecord) -> Result<()> {
         }
     }
     if request.trim && !request.timeouts.io.is_zero() {
-        // The kernel starts the timers of 128 requests at once. To discard an encrypted range is to write it.
-        let bytes = if key_fingerprint.is_some() { MIB } else { DISCARD_LIMIT_MAX };
-        if Task::LimitDiscards(bytes).run(device, TASK_TIME_MAX)? == Some(false) {
+        // The kernel starts the timers of 128 requests at once.
+        if Task::LimitDiscards(DISCARD_LIMIT_MAX).run(device, TASK_TIME_MAX)? == Some(false) {
             warn!("cannot limit the size of discards in sysfs, so a large one may outlast --io-timeout");
         }
     }

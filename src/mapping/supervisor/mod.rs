@@ -38,7 +38,11 @@ pub fn supervise(request: &MapRequest, announce: &(dyn Fn(Device) -> Result<()> 
     let _log = log::start(&request.log, &request.config.spec)?;
     protection.unwrap_or_else(|error| warn!("{error}; the device may stall when memory is short"));
     let mut target = match request.place {
-        Place::Attach { device, force } => Some(AttachTarget::acquire(&request.state, &request.config, device, force)?),
+        Place::Attach { device, force } => {
+            let target = AttachTarget::acquire(&request.state, &request.config, device, force)?;
+            target.check_decryption(&request.config.spec, request.encryption().is_some())?;
+            Some(target)
+        }
         Place::New(_) => None,
     };
     let existing = target.as_mut().and_then(|target| target.folder.take());

@@ -13,7 +13,7 @@ use nix::sys::signal::{SigSet, Signal, kill};
 use nix::unistd::Pid;
 use uuid::Uuid;
 
-use crate::layers::crypt::Encryption;
+use crate::layers::crypt::Keys;
 use crate::mapping::channel::Channel;
 use crate::mapping::messages::{OpenedImage, Role, WorkerCommand, WorkerConfig, WorkerReport};
 use crate::mapping::request::MapRequest;
@@ -213,8 +213,9 @@ impl<'a> Workers<'a> {
     pub fn opened(&mut self, worker: &mut WorkerProcess) -> Result<Option<OpenedImage>> {
         match self.next_report(worker)? {
             Ok(WorkerReport::Opened(Ok(ready))) => {
-                if let Some(OpenedImage { key: Some(key), .. }) = &ready {
-                    *self.request.encryption() = Some(Encryption::Key(key.clone()));
+                if let Some(OpenedImage { key: Some(key), ancestor_keys, .. }) = &ready {
+                    let keys = Keys { own: key.clone(), ancestors: ancestor_keys.clone() };
+                    *self.request.encryption() = Some(keys.into());
                 }
                 Ok(ready)
             }

@@ -37,13 +37,13 @@ impl Worker {
         let folder = self.folder.clone();
         let lock_record: Option<LockRecord> = Some(Box::new(move |owner| folder.record_lock(owner)));
         let access = Access { hook, lookup, recovery, exclusive, lock_record, ..config.access() };
-        let open = Stack::open(config, access, |tuning| self.slots(tuning));
+        let open = Stack::open(config, access, self.encryption.take(), |tuning| self.slots(tuning));
         let stack = open.await.inspect_err(|error| {
             if error.kind() == Kind::Fenced && matches!(role, Role::Recovery { .. }) {
                 let _ = self.folder.mark_fenced(error);
             }
         });
-        let stack = stack?.complete(&config.spec, self.encryption.take()).await?;
+        let stack = stack?.complete();
         if !stack.cache.geometry().read_only && stack.can_blocklist().await.is_ok_and(|can| !can) {
             warn!("{MAY_NOT_BLOCKLIST}");
         }

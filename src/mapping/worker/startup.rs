@@ -65,7 +65,8 @@ impl Worker {
                 size,
                 read_only,
                 identity: stack.identity.clone(),
-                key: stack.key.clone(),
+                key: stack.keys.as_ref().map(|keys| keys.own.clone()),
+                ancestor_keys: stack.keys.as_ref().and_then(|keys| keys.ancestors.clone()),
                 is_luks: self.is_luks.get(),
             }
         };
