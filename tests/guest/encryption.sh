@@ -115,6 +115,18 @@ test_luks2_survives_kills_and_restart_and_is_read_by_dm_crypt() {
   with_dm_crypt luks2 cmp model /dev/mapper/plain
 }
 
+# Makes `parent`, which begins with the file `model`, and its `clone`, whose passphrase is in `own`.
+make_chain() {
+  format parent --type luks1
+  head -c 4M /dev/urandom >model
+  cp model "$(nbd map parent "${UNLOCK[@]}")"
+  nbd unmap parent
+  rbd snap create --no-progress parent@base
+  rbd clone --rbd-default-clone-format 2 parent@base clone
+  echo own >own
+  write_header clone own --type luks2 --sector-size 4096 --offset 6144
+}
+
 # Changes 4 KiB of the device and of the file `model`, in the object of this number.
 #   touch_object DEVICE NUMBER
 touch_object() {
@@ -128,15 +140,7 @@ touch_object() {
 # Each write is the first to its object, so whoever stores it copies up from the parent, and needs both keys.
 test_a_clone_with_its_own_key_survives_kills_restart_and_attach() {
   local device flags=(--cookie c --rbd_cache_max_dirty_age=600) keys=(--encryption-passphrase-file own "${UNLOCK[@]}")
-  format parent --type luks1
-  head -c 4M /dev/urandom >model
-  cp model "$(nbd map parent "${UNLOCK[@]}")"
-  nbd unmap parent
-  rbd snap create --no-progress parent@base
-  rbd clone --rbd-default-clone-format 2 parent@base clone
-  echo own >own
-  write_header clone own --type luks2 --sector-size 4096 --offset 6144
-
+  make_chain
   device=$(nbd map clone --cache writeback "${flags[@]}" "${keys[@]}")
   touch_object "$device" 1
   nbd restart clone
@@ -152,7 +156,7 @@ test_a_clone_with_its_own_key_survives_kills_restart_and_attach() {
   nbd unmap clone
 }
 
-objects_of() { rbd du --format json "$1" | sed 's/.*"total_used_size":\([0-9]*\).*/\1/' | awk '{print $1 / 1048576}'; }
+objects_of() { rbd du --format json "$1" | sed 's/.*"used_size":\([0-9]*\).*/\1/' | awk '{print $1 / 1048576}'; }
 
 test_mount_takes_a_passphrase_and_fstrim_frees_objects() {
   local full

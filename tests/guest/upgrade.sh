@@ -1,8 +1,8 @@
 # shellcheck shell=bash
 # Cases in which we take over a mapping that release b501713 has made. $NBD_OLD is its binary, and `run` has the helpers.
 
-# shellcheck source=tests/guest/writing.sh
-source "$GUEST_TESTS/writing.sh"
+# shellcheck source=tests/guest/encryption.sh
+source "$GUEST_TESTS/encryption.sh"
 
 # It loads librados 16.
 old() { CEPH_ARGS=$LEGACY_ARGS "$NBD_OLD" "$@"; }
@@ -62,4 +62,25 @@ test_attach_recovers_the_writes_of_the_old_release() {
   dd if="$device" bs=64K count=1 iflag=direct | cmp data
   nbd unmap "$device"
   is_stored attached
+}
+
+test_the_old_release_hands_over_one_key_and_refuses_several() {
+  local device flags=(--cookie c --rbd_cache_max_dirty_age=600) keys=(--encryption-passphrase-file own "${UNLOCK[@]}")
+  make_chain
+  rbd clone --rbd-default-clone-format 2 parent@base same-key
+  device=$(old map same-key "${UNLOCK[@]}")
+  nbd restart "$device"
+  is_served_by_us
+  dd if="$device" bs=1M count=4 iflag=direct | cmp model
+  nbd unmap "$device"
+
+  device=$(CEPH_ARGS=$LEGACY_ARGS nbd map clone --cache writeback "${flags[@]}" "${keys[@]}")
+  refused "the old worker goes on" old restart "$device"
+  touch_object "$device" 1
+  kill_both
+  refused "it has format 2" old attach clone --device "$device" --cookie c --encryption-passphrase-file own
+  nbd attach clone --device "$device" "${flags[@]}" "${keys[@]}"
+  has_logged 1 "recovered .*B of writes"
+  dd if="$device" bs=1M count=4 iflag=direct | cmp model
+  nbd unmap "$device"
 }

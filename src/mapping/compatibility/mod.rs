@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use super::messages::{WorkerCommand, WorkerConfig, WorkerExit, WorkerReport};
 use super::restart::RestartRequest;
 use super::state::{Label, MappingDir};
-use crate::disk::TakeoverCause;
+use crate::disk::{ClientId, TakeoverCause};
 use crate::layers::crypt::{Encryption, Keys};
 use crate::support::error::{Error, Kind, Result};
 
@@ -67,6 +67,19 @@ fn its_one_key_is_that_of_a_whole_chain_and_it_cannot_read_several() {
     assert_eq!(sent(opened.ancestor_keys.clone()), json!({"Key": key}));
     assert!(matches!(serde_json::from_str(&json!({"Key": key}).to_string()), Ok(Encryption::Key(_))));
     assert_eq!(sent(Some(Vec::new())), json!({"Chain": [key, []]}));
+}
+
+#[test]
+fn it_cannot_replay_into_a_chain_with_several_keys() {
+    let folder = tempfile::tempdir().unwrap();
+    let (folder, client) = (MappingDir(folder.path().into()), ClientId { instance: 1, address: String::new() });
+    for (several_keys, format) in [(false, 1), (true, 2)] {
+        folder.record_worker(&client, None, several_keys).unwrap();
+        // A worker that dies in its recovery must leave the same.
+        folder.recovery(None, TakeoverCause::Death, false).unwrap().log.add(&client).unwrap();
+        let history: Value = serde_json::from_slice(&fs::read(folder.0.join("lineage.json")).unwrap()).unwrap();
+        assert_eq!((&history["format"], folder.clients().len()), (&json!(format), 2));
+    }
 }
 
 #[test]

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::mapping_dir::{FORMAT, SEVERAL_KEYS_FORMAT};
 use super::{Label, MappingDir};
 use crate::disk::{ClientId, RecoveryLog, RecoveryState, TakeoverCause};
 use crate::layers::cache::DirtyFileReader;
@@ -26,6 +27,9 @@ struct ClientHistory {
     clients: Vec<ClientId>,
     /// Whether the dirty pages count.
     writes_back: bool,
+    /// Whether storing them may copy up from an ancestor that has another key, or none.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    several_keys: bool,
 }
 
 impl MappingDir {
@@ -34,6 +38,11 @@ impl MappingDir {
             Some(history) => Ok(history),
             None => bail!(Invalid, "{} is missing", self.0.join(HISTORY_FILE).display()),
         }
+    }
+
+    /// Release b501713 replays the dirty pages before it looks at any key, so its format must stop it.
+    fn write_history(&self, history: &ClientHistory) -> Result<()> {
+        self.write_json_as(if history.several_keys { SEVERAL_KEYS_FORMAT } else { FORMAT }, HISTORY_FILE, history)
     }
 
     fn open_dirty_file(
@@ -103,14 +112,14 @@ impl MappingDir {
     }
 
     /// Records the worker that is about to serve, with its file if it writes back. The last one has left nothing.
-    pub fn record_worker(&self, client: &ClientId, dirty_file: Option<&Path>) -> Result<()> {
+    pub fn record_worker(&self, client: &ClientId, dirty_file: Option<&Path>, several_keys: bool) -> Result<()> {
         let writes_back = dirty_file.map(|path| fs::rename(path, self.0.join(DIRTY_FILE))).transpose()?.is_some();
         for entry in fs::read_dir(&self.0)?.flatten() {
             if entry.file_name().as_encoded_bytes().starts_with(NEXT_DIRTY_PREFIX.as_bytes()) {
                 let _ = fs::remove_file(entry.path());
             }
         }
-        self.write_json(HISTORY_FILE, &ClientHistory { clients: vec![client.clone()], writes_back })
+        self.write_history(&ClientHistory { clients: vec![client.clone()], writes_back, several_keys })
     }
 
     /// Records that there is nothing to recover.
@@ -125,7 +134,7 @@ impl MappingDir {
 
     /// Replaces the history with these clients, which have left no dirty pages.
     pub fn reset_history(&self, clients: Vec<ClientId>) -> Result<()> {
-        self.write_json(HISTORY_FILE, &ClientHistory { clients, writes_back: false })?;
+        self.write_history(&ClientHistory { clients, ..ClientHistory::default() })?;
         fs::remove_file(self.0.join(DIRTY_FILE)).unless(Kind::NotFound).map(drop)
     }
 }
@@ -149,7 +158,7 @@ impl RecoveryLog for HistoryLog {
     fn add(&self, client: &ClientId) -> Result<()> {
         let mut history = self.folder.history()?;
         history.clients.push(client.clone());
-        self.folder.write_json(HISTORY_FILE, &history).and_then(|()| self.copy_to_label())
+        self.folder.write_history(&history).and_then(|()| self.copy_to_label())
     }
 
     fn discard_unreplayed(&self) -> Result<()> {

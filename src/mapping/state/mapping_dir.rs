@@ -15,7 +15,9 @@ use crate::support::error::{Context, Kind, Result, bail};
 use crate::support::system::versioned::{self, Versioned};
 use crate::support::system::wait_until;
 
-const FORMAT: u32 = 1;
+pub(super) const FORMAT: u32 = 1;
+/// The same shape, for a file that a release which knows only one key for a chain of clones must not act on.
+pub(super) const SEVERAL_KEYS_FORMAT: u32 = 2;
 const RECORD_FILE: &str = "mapping.json";
 const WORKER_FILE: &str = "worker";
 
@@ -81,15 +83,23 @@ impl MappingDir {
 
     pub fn read_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let path = self.0.join(name);
-        let read = || versioned::parse(serde_json::from_slice(&fs::read(&path)?)?, FORMAT);
+        let read = || {
+            let value: serde_json::Value = serde_json::from_slice(&fs::read(&path)?)?;
+            let known = if value["format"] == SEVERAL_KEYS_FORMAT { SEVERAL_KEYS_FORMAT } else { FORMAT };
+            versioned::parse(value, known)
+        };
         read().unless(Kind::NotFound).context(|| format!("cannot read {}", path.display()))
+    }
+
+    pub fn write_json(&self, name: &str, content: &impl Serialize) -> Result<()> {
+        self.write_json_as(FORMAT, name, content)
     }
 
     /// Replaces a file in one step. The old one becomes the next draft, so that this works in a folder that dirty pages
     /// have filled.
-    pub fn write_json(&self, name: &str, content: &impl Serialize) -> Result<()> {
+    pub(super) fn write_json_as(&self, format: u32, name: &str, content: &impl Serialize) -> Result<()> {
         let (path, draft) = (self.0.join(name), self.0.join(name).with_extension("new"));
-        let text = serde_json::to_string_pretty(&Versioned { format: FORMAT, content })? + "\n";
+        let text = serde_json::to_string_pretty(&Versioned { format, content })? + "\n";
         let write = || -> Result<()> {
             let is_first = !path.exists();
             for _ in 0..if is_first { 2 } else { 1 } {

@@ -89,7 +89,8 @@ impl Worker {
                 .take_over_exclusively(self.folder.recovery(Some(record.device), TakeoverCause::Restart, false)?)
                 .await?;
         }
-        self.folder.record_worker(&stack.client, self.dirty_file.get().map(AsRef::as_ref))?;
+        let several_keys = stack.keys.as_ref().is_some_and(|keys| keys.ancestors.is_some());
+        self.folder.record_worker(&stack.client, self.dirty_file.get().map(AsRef::as_ref), several_keys)?;
         self.label(&record, self.dirty_file.get().is_some());
         drop(starting);
         link::publish_after_supervisor(*record.clone(), link_socket);
