@@ -10,7 +10,7 @@ import rbd as librbd
 
 from luks import QUICK_PBKDF2, luks_format
 from model import Model, exercise
-from support import KIB, MIB, Server, allocation, assert_object_map_valid, lock_holder, nbd, rbd
+from support import KIB, MIB, Server, allocation, assert_object_map_valid, lock_holder, nbd, rbd, wait_for
 
 SIZE = 14 * MIB
 # Offsets in the plain text. The oldest image has stored zeros at the first, and has no object at the second.
@@ -193,3 +193,22 @@ def test_passphrases_are_dealt_out_as_by_librbd(chain_of, tmp_path):
                 assert server.connect().pread(len(chain.plain), 0) == chain.plain
     flags = chain.flags(["two", "one"], ["luks2"])
     assert "not for 1 of 2" in nbd("serve", chain.name, "--socket", tmp_path / "socket", *flags, status=1, timeout=60)
+
+
+def test_a_journal_is_refused_and_so_is_a_clone_that_was_flattened_without_keys(chain_of, tmp_path):
+    chain = chain_of(UNFORMATTED, ONE)
+    serve = ["serve", chain.name, "--socket", tmp_path / "socket", *chain.flags()]
+    rbd("feature", "enable", chain.name, "journaling")
+    assert "would replay its journal" in nbd(*serve, status=1, timeout=60)
+    rbd("feature", "disable", chain.name, "journaling")
+    rbd("flatten", "--no-progress", chain.name)
+    assert "flattened or copied without its passphrases" in nbd(*serve, status=1, timeout=60)
+
+
+def test_a_server_without_keys_leaves_a_flatten_to_the_client_that_has_them(chain_of):
+    chain = chain_of(UNFORMATTED, ONE)
+    with Server(chain.name):
+        wait_for(lambda: lock_holder(chain.name))
+        rbd("flatten", "--no-progress", chain.name, *chain.flags(), timeout=60)
+    with chain.librbd() as image:
+        assert image.read(0, len(chain.plain)) == chain.plain

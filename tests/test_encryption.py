@@ -242,7 +242,6 @@ def test_what_cannot_be_opened_says_why_and_is_left_alone(name, header, passphra
 
     luks1, luks2 = (header(flags).read_bytes()[:MIB] for flags in (LUKS1, LUKS2))
     check(luks1, "it is LUKS1", "--encryption-format", "luks2")
-    check(b"RBDL" + luks1[4:], "flattened or copied without its passphrases")
     check(luks1[:108] + b"\xff" * 4 + luks1[112:], "damaged")
     check(luks2[:4200] + bytes(28 * KIB) + luks2[4200 + 28 * KIB:], "damaged")
     check(header(f"{LUKS1} --cipher aes-cbc-essiv:sha256 --key-size 256").read_bytes()[:MIB], "aes-cbc-essiv:sha256")

@@ -8,7 +8,7 @@ use crate::directory::{ImageFolder, ImageHeader};
 use crate::disk::{ClientId, EventSender, Identity, Lookup};
 use crate::layers::crypt::Encryption;
 use crate::rados::{Cluster, Librados};
-use crate::rbd::format::{HEAD, check_size};
+use crate::rbd::format::{Features, HEAD, check_size};
 use crate::rbd::{self, Access, Image, Layout, Opened, Unshared};
 use crate::support::error::{Context, Result, bail};
 use crate::support::spec::Spec;
@@ -49,16 +49,27 @@ async fn in_cluster(
     mut access: Access,
     encryption: Option<Encryption>,
 ) -> Result<(Opened, Option<Decryption>)> {
+    let mut is_journaled = false;
     let peek = async || {
         let header = rbd::find(cluster, spec).await?;
         let identity = header.identity(header.snapshot_id(spec).await?).await?;
         access.lookup.check(&identity, spec)?;
         let image = rbd::open_unwatched(&header, identity.snapshot).await?;
+        is_journaled = header.mutable_metadata(identity.snapshot).await?.features.has(Features::JOURNALING);
         // Another image may get the name while the keys are being unlocked.
         access.lookup = Lookup::ByIdentity(identity);
         Ok(image)
     };
     let decryption = Decryption::prepare(encryption, peek).await?;
+    // A device that exists already must be able to store its writes.
+    let is_new_writer = !access.read_only && access.recovery.is_none();
+    if is_journaled && is_new_writer && decryption.as_ref().is_some_and(|it| it.keys.ancestors.is_some()) {
+        bail!(
+            Unsupported,
+            "its ancestors have other keys or none, and librbd would replay its journal without any; \
+             turn that off with `rbd feature disable IMAGE journaling`, or use --read-only"
+        );
+    }
     access.encryption = decryption.as_ref().map(|decryption| Rc::new(decryption.ciphers.clone()) as _);
     Ok((rbd::open(cluster, spec, access).await?, decryption))
 }
