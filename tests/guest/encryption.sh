@@ -56,7 +56,8 @@ thorough_luks1_follows_a_resize_and_is_shared_with_dm_crypt_and_rbd_nbd() {
   device=$(nbd map luks1 --encryption-format luks1 "${UNLOCK[@]}")
   [[ $(blockdev --getss --getsize64 "$device" | xargs) == "512 $((8 << 20))" ]]
   rbd resize --no-progress luks1 --size 11M
-  (($(blockdev --getsize64 "$device") == 9 << 20))
+  # The owner of the lock adds the header.
+  (($(blockdev --getsize64 "$device") == 11 << 20))
   cp data "$device"
   refused "mapped decrypted" nbd bench luks1 --pattern write --overwrite
   nbd unmap luks1
