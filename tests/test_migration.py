@@ -15,6 +15,7 @@ import rbd as librbd
 
 from model import Load, Model
 from support import KIB, MIB, Server, block, lock_holder, nbd, rbd, rbd_json
+from test_encrypted_clones import TWO, UNFORMATTED, Chain
 
 SIZE, OBJECT, PAGE = 2 * MIB, 256 * KIB, 4 * KIB
 SMALL = ["--object-size", "64K", "--stripe-unit", "64K", "--stripe-count", "1"]
@@ -74,7 +75,7 @@ class History:
         self.contents[None] = self.contents[None][:size].ljust(size, b"\0")
 
     def make_past(self):
-        """Objects that come, change, lose parts, hold zeros and go, over snapshots of which one is larger than the head."""
+        """Objects come, change, lose parts, hold zeros and go. One snapshot is larger than the head."""
         with self.open() as image:
             self.write(image, 0, OBJECT + 8 * PAGE, 3 * OBJECT - PAGE, 4 * OBJECT)
             self.write(image, 5 * OBJECT, length=OBJECT)
@@ -139,8 +140,8 @@ def go_on(history, writer, image):
     history.discard(writer, 2 * OBJECT + OBJECT // 2, OBJECT // 2)
 
 
-def migrate_under_us(history, flags):
-    history.prepare(*flags)
+def assert_migrates(history):
+    """Takes a prepared image through writes, a snapshot, the execution and the commit, while we serve it."""
     with Server(history.name, "--cache", "none") as server, history.open() as peer:
         client = server.connect()
         history.assert_served(client)
@@ -165,17 +166,20 @@ def test_a_migration_ends_as_under_librbd(name, pool, is_clone, flags):
     with twin.open() as image:
         go_on(twin, image, image)
     twin.finish()
-    migrate_under_us(ours, flags)
+    ours.prepare(*flags)
+    assert_migrates(ours)
     assert ours.diffs() == twin.diffs()
 
 
 @pytest.mark.parametrize("flags", [
     pytest.param(SMALL + ["--data-pool", "coded"], id="small-coded"),
-    pytest.param(STRIPED + ["--image-feature", "layering,exclusive-lock,object-map,journaling"], id="striped-journaled"),
+    pytest.param(STRIPED + ["--image-feature", "layering,exclusive-lock,object-map,journaling"], id="journaled"),
 ])
 def test_objects_are_cut_into_another_layout(name, pool, pools, flags):
     """librbd's diffs differ here, since it stores the holes within a short read as zeros."""
-    migrate_under_us(History(pool, name).make_past(), flags)
+    history = History(pool, name).make_past()
+    history.prepare(*flags)
+    assert_migrates(history)
 
 
 @pytest.mark.ceph16
@@ -259,7 +263,7 @@ def test_execute_runs_beside_writes(name, pool):
 
 
 def kill_in_mid_copy(server, history, prefix, revisions):
-    """Each revision adds a page to every object. This lets the server run in short turns while a write makes it copy."""
+    """Each revision adds a page to every object. The server runs in short turns while a write makes it copy."""
     def length(number):
         with contextlib.suppress(rados.ObjectNotFound):
             return history.pool.stat(f"{prefix}.{number:016x}")[0]
@@ -332,12 +336,7 @@ def test_a_format_1_source(name, pool, monkeypatch, tmp_path):
     history.prepare(f"{name}-new")
     assert "source of a migration" in nbd("serve", name, "--read-only", "--socket", tmp_path / "socket", status=1)
     history.name = f"{name}-new"
-    with Server(history.name) as server:
-        client = server.connect()
-        history.write(client, 3 * PAGE)
-        history.assert_served(client)
-        history.finish()
-    history.assert_stored()
+    assert_migrates(history)
 
 
 @pytest.mark.ceph16
@@ -348,12 +347,21 @@ def test_an_import_of_a_snapshot_in_the_same_cluster(name, pool):
     source = {"type": "native", "pool_name": "rbd", "image_name": history.name, "snap_name": "last"}
     history.name = name
     history.prepare("--import-only", "--source-spec", json.dumps(source))
-    with Server(name) as server:
-        client = server.connect()
-        history.write(client, 3 * PAGE)
-        history.assert_served(client)
-        history.finish()
-    history.assert_stored()
+    assert_migrates(history)
+
+
+def test_an_encrypted_clone_is_flattened_only_with_its_key(name, tmp_path, open_image):
+    chain = Chain(name, tmp_path, open_image, (UNFORMATTED, TWO))
+    rbd("migration", "prepare", chain.name, "--flatten")
+    with Server(chain.name) as server:
+        rbd("migration", "execute", chain.name, status=22)
+        assert "we have no key" in server.log()
+    with Server(chain.name, *chain.flags()) as server:
+        chain.write(server.connect(), 700, 100)
+        rbd("migration", "execute", chain.name)
+    rbd("migration", "commit", chain.name)
+    with chain.librbd() as image:
+        assert_same(image.read, chain.plain)
 
 
 @pytest.mark.ceph16

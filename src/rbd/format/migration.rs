@@ -18,9 +18,9 @@ pub enum MigrationState {
     /// Its records are still being made.
     Preparing,
     /// Some of its data may be only in the source.
-    Copying(MigrationPlan),
+    Copying(Box<MigrationPlan>),
     /// The same, while its changes are being taken back to the source.
-    Aborting(MigrationPlan),
+    Aborting(Box<MigrationPlan>),
     /// It has all of its data, and the source may go at any time.
     Executed,
     /// The record is missing, or is not one that we know.
@@ -62,7 +62,7 @@ impl MigrationState {
             true => MigrationOrigin::Moved { pool, namespace, name, id },
             false => MigrationOrigin::Imported(serde_json::from_slice(&import).unwrap_or_default()),
         };
-        let plan = MigrationPlan { origin, snapshots: snapshots.collect(), overlap };
+        let plan = Box::new(MigrationPlan { origin, snapshots: snapshots.collect(), overlap });
         Ok(match (role, state) {
             (1, _) => Self::Source,
             (2, 1) => Self::Preparing,
