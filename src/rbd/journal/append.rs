@@ -84,8 +84,9 @@ impl Journal {
     /// The same for writes, each in as many entries as it needs.
     pub fn append_writes(self: &Rc<Self>, extents: &[Extent]) -> Appended {
         let bytes_max = self.objects.event_bytes_max().saturating_sub(WRITE_OVERHEAD_BYTES).max(512);
-        // A mirror writes each entry by itself, and is faster with whole pages.
-        let bytes_max = if bytes_max > 4 * KIB { bytes_max / (4 * KIB) * 4 * KIB } else { bytes_max };
+        // A crash between two entries must not tear a sector. A mirror is faster with whole pages.
+        let unit = if bytes_max > 4 * KIB { 4 * KIB } else { 512 };
+        let bytes_max = bytes_max / unit * unit;
         self.append(extents.iter().flat_map(|extent| {
             let Range { start, end } = extent.range();
             (start..end).step_by(bytes_max as usize).map(move |offset| {
