@@ -15,6 +15,8 @@ struct RecordedChange {
     must_survive: bool,
     flushed: bool,
     has_failed: bool,
+    /// It is a shrink. Until that has succeeded, its sectors may hold whatever they once did.
+    forfeits: bool,
 }
 
 pub struct History {
@@ -31,7 +33,8 @@ fn word(value: u64, sector: u64) -> [u8; 8] {
     if value == 0 { [0; 8] } else { (value << 16 | sector).to_le_bytes() }
 }
 
-fn value_of(sector: &[u8]) -> u64 {
+/// The change that a sector comes from.
+pub fn value_of(sector: &[u8]) -> u64 {
     u64::from_le_bytes(sector[..8].try_into().unwrap()) >> 16
 }
 
@@ -50,6 +53,7 @@ impl History {
             must_survive: true,
             flushed: true,
             has_failed: false,
+            forfeits: false,
         };
         Self {
             clock: 0,
@@ -77,9 +81,17 @@ impl History {
             must_survive: false,
             flushed: false,
             has_failed: false,
+            forfeits: false,
         });
         sectors.for_each(|sector| self.by_sector[sector as usize].push(number));
         number as u64
+    }
+
+    /// The same for a job that may drop all sectors from `end` on.
+    pub fn begin_shrink(&mut self, end: u64) -> u64 {
+        let number = self.begin(end..SECTORS, true, false);
+        self.changes[number as usize].forfeits = true;
+        number
     }
 
     /// A change that has failed may or may not have taken effect.
@@ -134,7 +146,8 @@ impl History {
             let (latest, change) =
                 changes().filter(|(_, change)| counts(change)).max_by_key(|(_, change)| change.began).unwrap();
             let is_possible = |(_, other): (usize, &RecordedChange)| {
-                other.value == value && other.ended.is_none_or(|time| time >= change.began)
+                let is_forfeit = other.forfeits && !counts(other) && changes().any(|(_, any)| any.value == value);
+                (other.value == value || is_forfeit) && other.ended.is_none_or(|time| time >= change.began)
             };
             assert!(changes().any(is_possible), "{what} has write {value} in sector {sector}, after change {latest}");
         }

@@ -4,19 +4,23 @@
 use std::ffi::CStr;
 use std::ops::Range;
 
-use super::cluster::{Osd, OwnedOp};
-use super::history::content;
+use super::cluster::{CLONE_CHILD, Osd, OwnedOp, StoredHeader};
+use super::history::{content, value_of};
 use super::world::World;
 use super::{SECTOR, SECTORS};
 use crate::rbd::format::{Encoder, Features, HEAD, ObjectState};
 
 pub const HEADER: &str = "rbd_header.id";
 pub const MAP: &str = "rbd_object_map.id";
+pub const PARENT_HEADER: &str = "rbd_header.parent";
 pub const DATA_PREFIX: &str = "rbd_data.id";
 /// The image is never smaller.
 pub const SECTORS_MIN: u64 = 120;
 const LAYERING: u64 = 1;
+/// None, the lock, and that with the maps, deep-flatten or a journal.
+const FEATURES: [u64; 8] = [0, 0, 4, 28, 60, 60, 68, 124];
 const PARENT_ORDER: u8 = 13;
+const PARENT_OBJECT_SECTORS: u64 = (1 << PARENT_ORDER) / SECTOR;
 const PARENT_SECTORS: u64 = 150;
 const PARENT_SNAPSHOT: u64 = 1;
 
@@ -37,7 +41,7 @@ pub struct ImageView {
 
 impl ImageView {
     pub fn of(osd: &Osd) -> Self {
-        let header = osd.head(HEADER).unwrap().header.as_ref().unwrap();
+        let header = header_of(osd);
         let ((unit, count), head) = (header.striping.unwrap_or((1 << header.order, 1)), &header.versions[&HEAD]);
         Self {
             features: Features(header.features),
@@ -46,7 +50,7 @@ impl ImageView {
             object: (1 << header.order) / SECTOR,
             unit: unit / SECTOR,
             count,
-            sequence: header.snapshots().next().unwrap_or(0),
+            sequence: header.sequence,
         }
     }
 
@@ -58,6 +62,17 @@ impl ImageView {
         self.features.has(Features::OBJECT_MAP)
     }
 
+    pub fn has_journal(self) -> bool {
+        self.features.has(Features::JOURNALING)
+    }
+
+    /// The sectors that an object has or would have, in its order.
+    pub fn sectors_in(self, number: u64) -> impl Iterator<Item = u64> {
+        let first = number / self.count * self.object * self.count + number % self.count * self.unit;
+        let sectors = (0..self.object).map(move |at| first + at / self.unit * self.unit * self.count + at % self.unit);
+        sectors.take_while(|sector| *sector < SECTORS)
+    }
+
     /// The object that has a sector, and the sector's number in it.
     fn locate(self, sector: u64) -> (u64, u64) {
         let (set, in_set) = (sector / (self.object * self.count), sector % (self.object * self.count));
@@ -66,8 +81,18 @@ impl ImageView {
     }
 
     pub fn object_count(self, sectors: u64) -> u64 {
-        (0..sectors).map(|sector| self.locate(sector).0 + 1).max().unwrap()
+        let (whole_sets, rest) = (sectors / (self.object * self.count), sectors % (self.object * self.count));
+        whole_sets * self.count + rest.div_ceil(self.unit).min(self.count)
     }
+}
+
+pub fn header_of(osd: &Osd) -> &StoredHeader {
+    osd.head(HEADER).unwrap().header.as_ref().unwrap()
+}
+
+/// The object with the map of the head or of a snapshot.
+pub fn map_name(revision: u64) -> String {
+    if revision == HEAD { MAP.into() } else { object_name(MAP, revision) }
 }
 
 pub fn object_name(prefix: &str, number: u64) -> String {
@@ -84,27 +109,58 @@ fn create_header(osd: &mut Osd, id: &str, sectors: u64, order: u8, features: u64
     call(osd, &format!("rbd_header.{id}"), arguments, c"create");
 }
 
-fn sector_of(data: &[u8], sector: u64) -> impl Iterator<Item = u8> {
-    let stored = data.get((sector * SECTOR) as usize..).unwrap_or_default();
-    stored.iter().copied().chain(std::iter::repeat(0)).take(SECTOR as usize)
+fn sector_of(data: &[u8], sector: u64) -> [u8; SECTOR as usize] {
+    let (mut whole, stored) = ([0; SECTOR as usize], data.get((sector * SECTOR) as usize..).unwrap_or_default());
+    let length = stored.len().min(whole.len());
+    whole[..length].copy_from_slice(&stored[..length]);
+    whole
 }
 
 /// All sectors of the head or of a snapshot. Past its size they should be zeros, and are shown as they are stored.
 pub fn read_all(osd: &Osd, snapshot: Option<u64>) -> Vec<u8> {
-    let (image, header) = (ImageView::of(osd), osd.head(HEADER).unwrap().header.as_ref().unwrap());
-    let overlap = header.versions[&snapshot.unwrap_or(HEAD)].overlap.unwrap_or(0) / SECTOR;
+    read_over(osd, snapshot, header_of(osd).versions[&snapshot.unwrap_or(HEAD)].overlap.unwrap_or(0) / SECTOR)
+}
+
+/// The change that each sector of some data comes from.
+pub fn values(data: &[u8]) -> Vec<u64> {
+    data.chunks(SECTOR as usize).map(value_of).collect()
+}
+
+/// The same for the sectors of one of the head's objects, if it had this data or were absent.
+pub fn values_in(osd: &Osd, number: u64, data: Option<&[u8]>) -> Vec<u64> {
+    let image = ImageView::of(osd);
+    let parent = parent_objects(osd, if data.is_some() { 0 } else { image.overlap });
+    let value = |(within, sector): (u64, u64)| {
+        let found = data.map(|data| (data, within)).or_else(|| behind(&parent, image.overlap, sector));
+        found.and_then(|(data, within)| data.get((within * SECTOR) as usize..)?.get(..8)).map_or(0, value_of)
+    };
+    (0..).zip(image.sectors_in(number)).map(value).collect()
+}
+
+fn parent_objects(osd: &Osd, overlap: u64) -> Vec<Option<&[u8]>> {
+    let names = (0..overlap.div_ceil(PARENT_OBJECT_SECTORS)).map(|number| object_name("rbd_data.parent", number));
+    names.map(|name| osd.data(&name, Some(PARENT_SNAPSHOT))).collect()
+}
+
+/// The parent's object that shows through in a sector, and the sector's number in it.
+fn behind<'a>(parent: &[Option<&'a [u8]>], overlap: u64, sector: u64) -> Option<(&'a [u8], u64)> {
+    let data = (sector < overlap).then(|| parent[(sector / PARENT_OBJECT_SECTORS) as usize])??;
+    Some((data, sector % PARENT_OBJECT_SECTORS))
+}
+
+/// What `read_all` would give if so many sectors of the parent showed through.
+pub fn read_over(osd: &Osd, snapshot: Option<u64>, overlap: u64) -> Vec<u8> {
+    let (image, parent) = (ImageView::of(osd), parent_objects(osd, overlap));
+    let names = (0..image.object_count(SECTORS)).map(|number| object_name(DATA_PREFIX, number));
+    let objects: Vec<_> = names.map(|name| osd.data(&name, snapshot)).collect();
     let mut all = Vec::with_capacity((SECTORS * SECTOR) as usize);
     for sector in 0..SECTORS {
-        let ((number, within), per_object) = (image.locate(sector), (1 << PARENT_ORDER) / SECTOR);
-        let own = osd.data(&object_name(DATA_PREFIX, number), snapshot).map(|data| (data, within));
-        let of_parent = || {
-            let data = osd.data(&object_name("rbd_data.parent", sector / per_object), Some(PARENT_SNAPSHOT))?;
-            (sector < overlap).then_some((data, sector % per_object))
-        };
-        let (data, within) = own.or_else(of_parent).unwrap_or_default();
+        let (number, within) = image.locate(sector);
+        let own = objects[number as usize].map(|data| (data, within));
+        let (data, within) = own.or_else(|| behind(&parent, overlap, sector)).unwrap_or_default();
         match data.get((within * SECTOR) as usize..((within + 1) * SECTOR) as usize) {
             Some(whole) => all.extend_from_slice(whole),
-            None => all.extend(sector_of(data, within)),
+            None => all.extend_from_slice(&sector_of(data, within)),
         }
     }
     all
@@ -119,7 +175,7 @@ impl World {
     pub fn create_image(&self) {
         let (order, sectors) = (self.pick(12..16) as u8, self.choose(&[SECTORS, SECTORS, PARENT_SECTORS]));
         let striping = self.one_in(3).then(|| (self.choose(&[1024, 4096]), self.pick(2..5)));
-        let features = LAYERING | self.choose(&[0, 4, 28, 28]) | striping.map_or(0, |_| Features::STRIPING.0);
+        let features = LAYERING | self.choose(&FEATURES) | striping.map_or(0, |_| Features::STRIPING.0);
         let osd = &mut *self.osd.borrow_mut();
         create_header(osd, "id", sectors, order, features);
         call(osd, "rbd_id.disk", Encoder::new().bytes("id"), c"set_id");
@@ -132,11 +188,14 @@ impl World {
             self.create_parent(osd);
         }
         resize_map(osd, sectors);
+        if Features(features).has(Features::JOURNALING) {
+            self.create_journal(osd);
+        }
     }
 
     fn create_parent(&self, osd: &mut Osd) {
         create_header(osd, "parent", PARENT_SECTORS, PARENT_ORDER, LAYERING);
-        let per_object = (1 << PARENT_ORDER) / SECTOR;
+        let per_object = PARENT_OBJECT_SECTORS;
         for number in (0..PARENT_SECTORS.div_ceil(per_object)).filter(|_| !self.one_in(4)) {
             let (first, name) = (number * per_object, object_name("rbd_data.parent", number));
             let sectors = first..(first + self.pick(1..per_object + 1)).min(PARENT_SECTORS);
@@ -146,9 +205,12 @@ impl World {
             // The parent's head has changed since its snapshot.
             osd.write(&name, 0, PARENT_SNAPSHOT, &[OwnedOp::Write(0, vec![0xff; 4096])]).unwrap();
         }
-        call(osd, "rbd_header.parent", Encoder::new().bytes("base").u64(PARENT_SNAPSHOT), c"snapshot_add");
+        call(osd, PARENT_HEADER, Encoder::new().bytes("base").u64(PARENT_SNAPSHOT), c"snapshot_add");
         let spec = Encoder::new().u64(1).bytes("").bytes("parent").u64(PARENT_SNAPSHOT).versioned(1);
         call(osd, HEADER, spec.u64(PARENT_SECTORS * SECTOR), c"parent_attach");
+        let child = Encoder::new().u64(1).bytes("id").bytes("").versioned(2);
+        call(osd, PARENT_HEADER, Encoder::new().u64(PARENT_SNAPSHOT).raw(&child.0), c"child_attach");
+        call(osd, HEADER, Encoder::new().u64(CLONE_CHILD).u64(CLONE_CHILD), c"op_features_set");
     }
 
     /// Some sectors below `end`, most often near the start so that requests meet.
@@ -161,13 +223,13 @@ impl World {
     /// Takes a snapshot, and gives its id.
     pub fn snapshot(&self) -> u64 {
         let (image, osd) = (self.image(), &mut *self.osd.borrow_mut());
-        let id = image.sequence + 1;
-        call(osd, HEADER, Encoder::new().bytes("").u64(id), c"snapshot_add");
-        if let Some(map) = osd.head_mut(MAP).map(|head| &mut head.data) {
+        let id = self.next_id();
+        call(osd, HEADER, Encoder::new().bytes(id.to_string()).u64(id), c"snapshot_add");
+        if let Some(map) = osd.head_mut(MAP).filter(|_| image.has_map()).map(|head| &mut head.data) {
             let copy = OwnedOp::Write(0, map.clone());
             let written = map.iter_mut().filter(|state| **state == ObjectState::Written as u8);
             written.for_each(|state| *state = ObjectState::Unchanged as u8);
-            osd.write(&object_name(MAP, id), 0, 0, &[copy]).unwrap();
+            osd.write(&map_name(id), 0, 0, &[copy]).unwrap();
         }
         id
     }
@@ -189,7 +251,7 @@ impl World {
 fn resize_map(osd: &mut Osd, sectors: u64) {
     let image = ImageView::of(osd);
     if image.has_map() {
-        call(osd, MAP, Encoder::new().u64(image.object_count(sectors)).u8(0), c"object_map_resize");
+        osd.write(MAP, 0, 0, &[OwnedOp::Write(0, Vec::new()), OwnedOp::Truncate(image.object_count(sectors))]).unwrap();
     }
 }
 
@@ -204,15 +266,22 @@ fn trim(osd: &mut Osd, image: ImageView, end: u64) {
             continue;
         }
         // A later copy-up would give the snapshots only what still shows through to the head.
-        if kept > 0 && sectors[0] < image.overlap && osd.head(&name).is_none() {
+        if sectors[0] < image.overlap && osd.head(&name).is_none() {
             let data = sectors.iter().flat_map(|sector| sector_of(&old, *sector)).collect();
             osd.write(&name, 0, 0, &[OwnedOp::Write(0, data)]).unwrap();
+            for id in Vec::from_iter(header_of(osd).snapshots()) {
+                mark_written(osd, id, number);
+            }
         }
         let op = if kept == 0 { OwnedOp::Remove } else { OwnedOp::Truncate(kept as u64 * SECTOR) };
-        if osd.write(&name, 0, image.sequence, &[OwnedOp::AssertExists, op]).is_ok()
-            && let Some(map) = osd.head_mut(MAP)
-        {
-            map.data[number as usize] = ObjectState::Written as u8;
+        if osd.write(&name, 0, image.sequence, &[OwnedOp::AssertExists, op]).is_ok() {
+            mark_written(osd, HEAD, number);
         }
+    }
+}
+
+fn mark_written(osd: &mut Osd, revision: u64, object: u64) {
+    if let Some(state) = osd.head_mut(&map_name(revision)).and_then(|map| map.data.get_mut(object as usize)) {
+        *state = ObjectState::Written as u8;
     }
 }

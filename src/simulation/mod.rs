@@ -1,9 +1,10 @@
 //! A deterministic simulation of the real cache and RBD code, on a virtual clock.
 //!
 //! The `cluster` delays, reorders and fails operations. The `device` serves an `application`, and its workers are killed
-//! at any step. The `peers` take the lock, take snapshots, resize the `image` and cut the worker off. Every read, every
-//! snapshot and the store after every flush must be explained by the `history` of requests, and `checks` watches each
-//! operation. It is built only for tests, and reaches the product through the same traits as librados does.
+//! at any step. The `peers` take the lock, take snapshots, resize the `image` and cut the worker off, and an `operator`
+//! asks the lock's owner for jobs. Every read, every snapshot and the store after every flush must be explained by the
+//! `history` of requests. `checks` watches each operation, and `journal` those on a journal, which a `mirror` follows.
+//! It is built only for tests, and reaches the product through the same traits as librados does.
 //!
 //! `SEEDS=0..100000 cargo test --release simulation::every_seed` runs any range, and a failure names its seed.
 
@@ -14,6 +15,10 @@ mod conformance;
 mod device;
 mod history;
 mod image;
+mod journal;
+mod journal_entry;
+mod mirror;
+mod operator;
 mod peers;
 mod world;
 
@@ -24,6 +29,9 @@ use std::panic::{self, catch_unwind};
 use std::rc::Rc;
 use std::sync::Once;
 use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::join_all;
 
 use self::world::{Defect, World};
 
@@ -69,7 +77,10 @@ fn simulate(seed: u64, defect: Option<Defect>) -> Rc<World> {
     in_world(seed, async |world| {
         world.defect.set(defect);
         world.create_image();
-        tokio::join!(device::run(world), peers::run(world));
+        // Their states would overflow a test's stack.
+        let clients =
+            [device::run(world).boxed_local(), peers::run(world).boxed_local(), operator::run(world).boxed_local()];
+        mirror::follow(world, join_all(clients).map(drop)).await;
         world.check_store(true);
     })
 }
@@ -105,7 +116,24 @@ fn every_seed_keeps_the_promises() {
             "copy-ups",
             "striped images",
             "shrinks",
+            "snapshots by the owner",
+            "snapshot removals by the owner",
             "growths by the owner",
+            "shrinks by the owner",
+            "flattens by the owner",
+            "sparsifications by the owner",
+            "map rebuilds by the owner",
+            "feature changes by the owner",
+            "metadata changes by the owner",
+            "repeated requests",
+            "abandoned jobs",
+            "checked commits",
+            "replayed changes",
+            "replayed jobs",
+            "torn tails",
+            "trimmed journal objects",
+            "compared mirrors",
+            "mirrored snapshots",
         ] {
             assert!(totals.get(what) > Some(&5), "too few {what}");
         }

@@ -1,31 +1,36 @@
-//! The image's other clients, one after another: a second writer that runs our code too, and a client that takes
-//! snapshots and resizes as librbd does. Between them the device's worker is cut off, or loses its watch.
+//! The image's other clients, one after another: a second writer that runs our code too, and a client that takes the
+//! lock for a snapshot or a resize, as librbd may. Between them the device's worker is cut off, or loses its watch.
 
 use std::rc::Rc;
 use std::time::Duration;
 
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::task::{LocalSet, spawn_local};
 use tokio::time::sleep;
 
 use super::cluster::connect;
 use super::device::open_stack;
 use super::history::content;
-use super::image::{HEADER, SECTORS_MIN, read_all};
+use super::image::{HEADER, SECTORS_MIN};
 use super::world::World;
 use super::{SECTOR, SECTORS};
 use crate::disk::{Disk, Durability, Extent};
 use crate::layers::cache::{Mode, Slots};
-use crate::rados::{View, WatchEvent};
-use crate::rbd::format::{Answer, Encoder, Header, Message, Peer, RequestId};
+use crate::rados::WatchEvent;
+use crate::rbd::format::{Answer, Header, Message, Peer, RequestId};
 use crate::rbd::{self, Access};
 use crate::support::error::Result;
 use crate::support::limits::WATCH_TIMEOUT;
 
 pub async fn run(world: &Rc<World>) {
-    let has_lock = world.image().has_lock();
     let (pause_max, breaks_locks) = (world.choose(&[300, 3000, 30_000]), world.one_in(2));
+    let mut turns_alone = 0;
     while !world.calm.get() {
-        sleep(world.pause(&[pause_max])).await;
+        // Hundreds of turns while the worker is away would take most of the time, and test nothing more.
+        let is_served = world.worker.get().is_some_and(|worker| !world.is_cut_off(worker));
+        turns_alone = if is_served { 0 } else { turns_alone + 1 };
+        sleep(world.pause(&[pause_max + 200 * turns_alone * turns_alone])).await;
+        let has_lock = world.image().has_lock();
         if breaks_locks {
             break_dead_lock(world);
         }
@@ -39,6 +44,8 @@ pub async fn run(world: &Rc<World>) {
                 _ if !has_lock && cut_worker.is_some() => cut_without_lock(world, cut_worker.unwrap(), client).await,
                 (0..4, _) if has_lock => drop(write(world, client, || true).await),
                 (4, Some(worker)) if has_lock => world.watches.borrow_mut().expire(worker),
+                // The other two would have to replay the journal, and to write it.
+                _ if world.image().has_journal() => {}
                 (5 | 6, _) => drop(resize(world, client).await),
                 _ => drop(snapshot(world, client).await),
             }
@@ -49,7 +56,7 @@ pub async fn run(world: &Rc<World>) {
 }
 
 /// A peer that has failed is not what is tested, so an operator clears up after it.
-fn dismiss(world: &World, client: u64) {
+pub fn dismiss(world: &World, client: u64) {
     world.kill(client);
     world.blocklist(client, client, Duration::from_secs(24 * 3600));
 }
@@ -87,7 +94,7 @@ async fn cut_without_lock(world: &World, worker: u64, client: u64) {
 }
 
 /// Opens the image, writes if it `may_write` by then, flushes, and closes it.
-async fn write(world: &World, client: u64, may_write: impl FnOnce() -> bool) -> Result<()> {
+pub async fn write(world: &World, client: u64, may_write: impl FnOnce() -> bool) -> Result<()> {
     let stack = open_stack(world, client, Mode::Auto, Access::default(), Slots::anonymous).await?;
     let mut changes = Vec::new();
     for _ in 0..if may_write() { world.pick(1..5) } else { 0 } {
@@ -104,17 +111,19 @@ async fn write(world: &World, client: u64, may_write: impl FnOnce() -> bool) -> 
     stack.close().await
 }
 
-/// Watches the header as librbd does.
-async fn open_as_librbd(client: u64) -> Result<(Header, Peer)> {
+/// Watches the header as librbd does, and passes on what it hears.
+pub async fn open_as_librbd(client: u64) -> Result<(Header, Peer, UnboundedReceiver<Message>)> {
+    let (sender, messages) = unbounded_channel();
     let header = rbd::find(connect(client), &"rbd/disk".parse()?).await?;
     let (watch, mut events) = header.watch()?;
     let me = Peer { instance: client, handle: watch.register(&header.object(), WATCH_TIMEOUT).await?.handle() };
     spawn_local(async move {
         while let Some(WatchEvent::Notified(notification)) = events.recv().await {
             watch.acknowledge(&notification, &[]);
+            let _ = sender.send(Message::decode(notification.payload).unwrap());
         }
     });
-    Ok((header, me))
+    Ok((header, me, messages))
 }
 
 /// Runs `job` as the lock's owner, if the image has a lock. It gives up if the owner does not let go.
@@ -132,7 +141,7 @@ async fn with_lock(world: &World, header: &Header, me: Peer, job: impl Future<Ou
 
 async fn snapshot(world: &World, client: u64) -> Result<()> {
     let (began, worker) = (world.history.borrow_mut().tick(), world.worker.get());
-    let (header, me) = open_as_librbd(client).await?;
+    let (header, me, _) = open_as_librbd(client).await?;
     let job = async {
         let request = RequestId(me, 1);
         let id = all_agree(&header, Message::Quiesce(request)).await?.then(|| world.snapshot());
@@ -140,37 +149,22 @@ async fn snapshot(world: &World, client: u64) -> Result<()> {
         if let Some(id) = id
             && all_agree(&header, Message::HeaderUpdate).await?
         {
-            let data = read_all(&world.osd.borrow(), Some(id));
-            let has_all = worker.is_some_and(|worker| world.has_image(worker));
-            world.history.borrow().check("a snapshot", 0, &data, began, !has_all);
-            world.history.borrow_mut().snapshots.push((id, data));
-            world.count("checked snapshots");
+            world.check_new_snapshot(id, began, worker);
         }
         Ok(())
     };
     with_lock(world, &header, me, job).await
 }
 
-/// Asks the lock's owner to grow the image, or resizes it itself. Without a lock, a shrink would race with writes.
+/// Without a lock, a shrink would race with writes.
 async fn resize(world: &World, client: u64) -> Result<()> {
-    const RESIZE: u32 = 7;
-    let (header, me) = open_as_librbd(client).await?;
-    let image = world.image();
-    if image.has_lock() && image.sectors < SECTORS && world.one_in(2) {
-        let request = Encoder::new().u32(RESIZE).u64(SECTORS * SECTOR).u64(me.instance).u64(me.handle).u64(1).u8(1);
-        let pool = header.cluster().open_pool(header.pool_id, "", View::Plain)?;
-        pool.notify(&header.object(), &request.versioned(7).0, Duration::from_secs(5)).await?;
-        sleep(Duration::from_secs(1)).await;
-        if world.image().sectors == SECTORS {
-            world.count("growths by the owner");
-        }
-        return Ok(());
-    }
+    let (header, me, _) = open_as_librbd(client).await?;
     let job = async {
         let image = world.image();
         let sectors = world.pick(if image.has_lock() { SECTORS_MIN } else { image.sectors }..SECTORS + 1);
         world.history.borrow_mut().has_shrunk_over_parent |= image.overlap > 0 && sectors < image.sectors;
         world.resize(sectors);
+        world.note_done_jobs();
         header.notify(Message::HeaderUpdate).await.map(drop)
     };
     with_lock(world, &header, me, job).await

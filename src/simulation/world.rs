@@ -12,6 +12,8 @@ use tokio::time::{Instant, sleep_until};
 
 use super::cluster::{Link, Osd, OwnedOp, Watches};
 use super::history::History;
+use super::journal::JournalLog;
+use super::operator::AskedJob;
 use crate::support::error::{Error, Kind, Result};
 use crate::support::limits::WATCH_TIMEOUT;
 
@@ -59,6 +61,9 @@ pub struct World {
     pub superseded: RefCell<BTreeSet<u64>>,
 
     pub history: RefCell<History>,
+    pub journal: RefCell<JournalLog>,
+    /// Every job that the lock's owner has been asked for.
+    pub asked: RefCell<Vec<AskedJob>>,
     /// The device's worker, while it is serving.
     pub worker: Cell<Option<u64>>,
     /// Another node has the image, which has no lock, so the device gets no new worker.
@@ -80,6 +85,8 @@ impl World {
             stall_rate: random.choice([0, 0, 500, 100]).unwrap(),
             random: random.into(),
             history: History::new().into(),
+            journal: RefCell::default(),
+            asked: RefCell::default(),
             defect,
             calm,
             agenda,
@@ -120,6 +127,11 @@ impl World {
     /// A time of up to one of these many milliseconds.
     pub fn pause(&self, limits: &[u64]) -> Duration {
         Duration::from_millis(self.pick(0..self.choose(limits) + 1))
+    }
+
+    /// Whether any operation of this run fails without a cause.
+    pub fn injects_failures(&self) -> bool {
+        self.failure_rate > 0
     }
 
     pub fn has_defect_now(&self, defect: Defect) -> bool {
@@ -204,7 +216,10 @@ impl World {
         self.osd.borrow_mut().write(object, client, sequence, ops)?;
         self.osd.borrow_mut().head_mut(object).into_iter().for_each(|head| head.modified = self.unix_seconds());
         if before.as_deref() != self.osd.borrow().data(object, None) {
-            self.on_change(object, client);
+            self.on_change(object, client, before.as_deref());
+        }
+        if let [OwnedOp::Call(call)] = ops {
+            self.on_call(object, client, call);
         }
         Ok(())
     }

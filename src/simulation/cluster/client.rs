@@ -10,9 +10,11 @@ use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::osd::{OwnedOp, existing};
+use super::osd::{Head, OwnedOp, existing};
 use super::watch;
-use crate::rados::{Call, Clock, Cluster, InFlightLimit, IoCtx, Locker, ReadPolicy, View, Watch, WatchEvent, WriteOp};
+use crate::rados::{
+    Call, Clock, Cluster, InFlightLimit, IoCtx, Locker, ObjectStat, ReadPolicy, View, Watch, WatchEvent, WriteOp,
+};
 use crate::simulation::world::{Defect, World};
 use crate::support::error::{Error, Result};
 
@@ -73,7 +75,7 @@ impl Cluster for SimulatedClient {
             // The first is the cluster's default.
             b"rbd_blocklist_expire_seconds" => World::current().choose(&["0", "70", "70"]),
             name if name.ends_with(b"_reads") => "false",
-            b"rbd_journal_max_payload_bytes" => "16K",
+            b"rbd_journal_max_payload_bytes" => World::current().choose(&["16K", "16K", "2K"]),
             b"rbd_journal_max_concurrent_object_sets" => "0",
             b"rbd_cache_size" => "32M",
             b"rbd_cache_max_dirty" => "24M",
@@ -174,6 +176,14 @@ struct SimulatedPool {
     snapshot: Option<u64>,
 }
 
+impl SimulatedPool {
+    fn submit_write(&self, object: &CStr, ops: Vec<OwnedOp>) -> LocalBoxFuture<'static, Result<()>> {
+        let (client, sequence, object) = (self.client.id, self.sequence, text(object));
+        World::current().on_submit(&object, &ops);
+        self.client.submit(move |world| world.write(&object, client, sequence, &ops))
+    }
+}
+
 fn text(name: &CStr) -> String {
     name.to_string_lossy().into()
 }
@@ -185,10 +195,7 @@ impl IoCtx for SimulatedPool {
     }
 
     fn write(&self, object: &CStr, ops: &[WriteOp]) -> LocalBoxFuture<'static, Result<()>> {
-        let (client, sequence, object) = (self.client.id, self.sequence, text(object));
-        let ops: Vec<OwnedOp> = ops.iter().map(Into::into).collect();
-        World::current().on_submit(&ops);
-        self.client.submit(move |world| world.write(&object, client, sequence, &ops))
+        self.submit_write(object, ops.iter().map(Into::into).collect())
     }
 
     async fn write_even_if_full(&self, object: &CStr, ops: &[WriteOp<'_>]) -> Result<()> {
@@ -247,19 +254,21 @@ impl IoCtx for SimulatedPool {
         self.client.submit(|_| Ok(())).await
     }
 
-    async fn roll_back(&self, _: &CStr, _: u64) -> Result<()> {
-        unreachable!("no simulated client rolls back")
+    async fn roll_back(&self, object: &CStr, snapshot: u64) -> Result<()> {
+        self.submit_write(object, vec![OwnedOp::RollBack(snapshot)]).await
     }
 
-    async fn stat(&self, _: &CStr) -> Result<crate::rados::ObjectStat> {
-        unreachable!("no simulated client needs a version")
+    async fn stat(&self, object: &CStr) -> Result<ObjectStat> {
+        let (object, snapshot) = (text(object), self.snapshot);
+        let stat = |head: &Head| ObjectStat { bytes: head.data.len() as u64, version: head.version };
+        self.client.submit(move |world| existing(world.osd.borrow().revision(&object, snapshot)).map(stat)).await
     }
 
     fn watch(&self) -> (Rc<dyn Watch>, UnboundedReceiver<WatchEvent>) {
         watch::create(self.client.id)
     }
 
-    fn notify(&self, _: &CStr, message: &[u8], time: Duration) -> LocalBoxFuture<'static, Result<Bytes>> {
-        Box::pin(watch::notify(self.client.id, Bytes::copy_from_slice(message), time))
+    fn notify(&self, object: &CStr, message: &[u8], time: Duration) -> LocalBoxFuture<'static, Result<Bytes>> {
+        Box::pin(watch::notify(self.client.id, text(object), Bytes::copy_from_slice(message), time))
     }
 }

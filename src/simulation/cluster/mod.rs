@@ -4,6 +4,8 @@
 //! There is one pool. This folder knows nothing of the test that runs on it, and `conformance` holds it to librados.
 
 mod client;
+mod header;
+mod journal_class;
 mod link;
 mod lock_class;
 mod osd;
@@ -11,6 +13,8 @@ mod rbd_class;
 mod watch;
 
 pub use client::connect;
+pub use header::{CLONE_CHILD, StoredHeader};
+pub use journal_class::StoredJournal;
 pub use link::Link;
 pub use osd::{Osd, OwnedOp};
 pub use watch::Watches;

@@ -5,18 +5,21 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::rbd_class::StoredHeader;
+use super::header::StoredHeader;
+use super::journal_class::StoredJournal;
 use crate::rados::{Call, Locker, WriteOp};
 use crate::support::error::{Result, bail};
 
-/// An object as it is now.
+/// An object as it is now, or as a snapshot has kept it.
 #[derive(Clone, Default)]
 pub struct Head {
     pub data: Vec<u8>,
     pub attributes: BTreeMap<String, Vec<u8>>,
     /// What the class `rbd` keeps in a header.
     pub header: Option<StoredHeader>,
+    pub journal: Option<StoredJournal>,
     pub modified: i64,
+    pub version: u64,
 }
 
 impl Head {
@@ -32,8 +35,8 @@ struct StoredObject {
     head: Option<Head>,
     /// The newest snapshot that a writer has known of.
     sequence: u64,
-    /// The data of the snapshots up to each of these, oldest first.
-    clones: Vec<(u64, Option<Vec<u8>>)>,
+    /// What it is in the snapshots up to each of these, oldest first.
+    clones: Vec<(u64, Option<Head>)>,
 }
 
 /// A [`WriteOp`] on its way, with its own copy of the data.
@@ -46,6 +49,7 @@ pub enum OwnedOp {
     Remove,
     SetAttribute(String, Option<Vec<u8>>),
     Call(Call),
+    RollBack(u64),
 }
 
 impl From<&WriteOp<'_>> for OwnedOp {
@@ -76,13 +80,19 @@ fn call(head: &mut Option<Head>, client: u64, call: &Call) -> Result<Bytes> {
     let (method, input) = (call.method.to_str().unwrap(), Bytes::from(call.input.clone()));
     match call.class.to_bytes() {
         b"lock" => super::lock_class::call(head, client, method, input).map(|()| Bytes::new()),
+        b"journal" => super::journal_class::call(head, method, input),
         _ => super::rbd_class::call(head, method, input),
     }
 }
 
-fn apply(head: &mut Option<Head>, client: u64, op: &OwnedOp) -> Result<()> {
+/// Gives whether that counts as a change.
+fn apply(head: &mut Option<Head>, client: u64, op: &OwnedOp) -> Result<bool> {
     match op {
-        OwnedOp::AssertExists => drop(existing(head.as_ref())?),
+        OwnedOp::AssertExists => return existing(head.as_ref()).map(|_| false),
+        OwnedOp::Call(call) if call.method == c"sparse_copyup" && head.is_some() => return Ok(false),
+        OwnedOp::Call(call) if call.method == c"sparsify" => {
+            return super::rbd_class::sparsify(head, call.input.clone().into());
+        }
         OwnedOp::CreateNew if head.is_some() => bail!(Exists, "the object exists"),
         OwnedOp::CreateNew => *head = Some(Head::default()),
         OwnedOp::Write(offset, data) => head.get_or_insert_default().write(*offset, data),
@@ -97,44 +107,60 @@ fn apply(head: &mut Option<Head>, client: u64, op: &OwnedOp) -> Result<()> {
         }
         OwnedOp::SetAttribute(name, None) => drop(existing(head.as_mut())?.attributes.remove(name)),
         OwnedOp::Call(method) => drop(call(head, client, method)?),
+        OwnedOp::RollBack(_) => unreachable!("it is an operation by itself"),
     }
-    Ok(())
+    Ok(true)
 }
 
 /// All objects.
 #[derive(Default)]
-pub struct Osd(BTreeMap<String, StoredObject>);
+pub struct Osd {
+    objects: BTreeMap<String, StoredObject>,
+    last_version: u64,
+}
 
 impl Osd {
     pub fn head(&self, name: &str) -> Option<&Head> {
-        self.0.get(name)?.head.as_ref()
+        self.revision(name, None)
     }
 
     pub fn head_mut(&mut self, name: &str) -> Option<&mut Head> {
-        self.0.get_mut(name)?.head.as_mut()
+        self.objects.get_mut(name)?.head.as_mut()
     }
 
-    /// The object's data, now or in a snapshot.
+    /// The object, now or in a snapshot.
+    pub fn revision(&self, name: &str, snapshot: Option<u64>) -> Option<&Head> {
+        let object = self.objects.get(name)?;
+        let clone = snapshot.and_then(|id| object.clones.iter().find(|(last, _)| id <= *last));
+        clone.map_or(&object.head, |(_, kept)| kept).as_ref()
+    }
+
     pub fn data(&self, name: &str, snapshot: Option<u64>) -> Option<&[u8]> {
-        let object = self.0.get(name)?;
-        match object.clones.iter().find(|(last, _)| snapshot.is_some_and(|id| id <= *last)) {
-            Some((_, data)) => data.as_deref(),
-            None => Some(&object.head.as_ref()?.data),
-        }
+        Some(&self.revision(name, snapshot)?.data)
     }
 
     /// Applies all of `ops` or none. The old data is kept for the snapshots up to `sequence`.
     pub fn write(&mut self, name: &str, client: u64, sequence: u64, ops: &[OwnedOp]) -> Result<()> {
         let mut head = self.head(name).cloned();
-        ops.iter().try_for_each(|op| apply(&mut head, client, op))?;
-        let object = self.0.entry(name.into()).or_default();
+        let has_changed = if let [OwnedOp::RollBack(snapshot)] = ops {
+            let old = std::mem::replace(&mut head, self.revision(name, Some(*snapshot)).cloned());
+            old.map(|old| old.version) != head.as_ref().map(|head| head.version)
+        } else {
+            ops.iter().try_fold(false, |any, op| apply(&mut head, client, op).map(|has_changed| any | has_changed))?
+        };
+        if !has_changed {
+            return Ok(());
+        }
+        self.last_version += 1;
+        head.iter_mut().for_each(|head| head.version = self.last_version);
+        let object = self.objects.entry(name.into()).or_default();
         let old = std::mem::replace(&mut object.head, head);
         if sequence > object.sequence {
-            object.clones.push((sequence, old.map(|old| old.data)));
+            object.clones.push((sequence, old));
             object.sequence = sequence;
         }
-        if object.head.is_none() && object.clones.iter().all(|(_, data)| data.is_none()) {
-            self.0.remove(name);
+        if object.head.is_none() && object.clones.iter().all(|(_, kept)| kept.is_none()) {
+            self.objects.remove(name);
         }
         Ok(())
     }

@@ -1,93 +1,21 @@
-//! The object class `rbd`, as far as an open image and the simulated peers use it.
+//! The object class `rbd`, as far as an open image, its jobs and the simulated peers use it. `header` has the rest.
 //!
 //! An object map is kept as one byte for each object, in the data of the map's object.
 
-use std::collections::BTreeMap;
-
 use bytes::{Buf, Bytes};
+use nix::errno::Errno;
 
+use super::header::StoredHeader;
 use super::osd::{Head, existing};
-use crate::rbd::format::{Decode, Encoder, HEAD, States};
+use crate::rbd::format::{Decode, Encoder, ObjectState, States};
 use crate::support::error::{Result, bail};
 
-/// The features without which an image cannot be read: layering, striping and a data pool.
-const ESSENTIAL: u64 = 0x83;
+const WRITTEN: u8 = ObjectState::Written as u8;
+const UNCHANGED: u8 = ObjectState::Unchanged as u8;
 
-/// What differs between the head and each snapshot.
-#[derive(Clone, Default)]
-pub struct StoredVersion {
-    pub size: u64,
-    flags: u64,
-    pub overlap: Option<u64>,
-}
-
-#[derive(Clone, Default)]
-pub struct StoredHeader {
-    pub order: u8,
-    pub features: u64,
-    pub prefix: String,
-    pub striping: Option<(u64, u64)>,
-    /// As `parent_attach` was given it.
-    parent: Bytes,
-    /// By snapshot id, and `HEAD`.
-    pub versions: BTreeMap<u64, StoredVersion>,
-}
-
-impl StoredHeader {
-    /// Newest first.
-    pub fn snapshots(&self) -> impl Iterator<Item = u64> {
-        self.versions.keys().rev().copied().filter(|id| *id != HEAD)
-    }
-
-    fn version(&mut self, id: u64) -> Result<&mut StoredVersion> {
-        existing(self.versions.get_mut(&id))
-    }
-
-    fn call(&mut self, method: &str, mut input: Bytes) -> Result<Encoder> {
-        let out = Encoder::new();
-        match method {
-            "get_size" => return Ok(out.u8(self.order).u64(self.version(input.get_u64_le())?.size)),
-            "get_features" => return Ok(out.u64(self.features).u64(self.features & ESSENTIAL)),
-            "get_flags" => return Ok(out.u64(self.version(input.get_u64_le())?.flags)),
-            "get_object_prefix" => return Ok(out.bytes(&self.prefix)),
-            "get_data_pool" => return Ok(out.u64(u64::MAX)),
-            "get_stripe_unit_count" => {
-                let (unit, count) = self.striping.unwrap_or((1 << self.order, 1));
-                return Ok(out.u64(unit).u64(count));
-            }
-            "get_snapcontext" => {
-                let counts = out.u64(self.snapshots().next().unwrap_or(0)).u32(self.snapshots().count() as u32);
-                return Ok(self.snapshots().fold(counts, Encoder::u64));
-            }
-            "parent_get" => return Ok(Encoder(self.parent.to_vec()).versioned(1)),
-            "parent_overlap_get" => {
-                let overlap = self.version(input.get_u64_le())?.overlap;
-                return Ok(overlap.into_iter().fold(out.u8(overlap.is_some().into()), Encoder::u64));
-            }
-            "metadata_list" => return Ok(out.u32(0)),
-            "set_size" => {
-                let head = self.version(HEAD)?;
-                head.size = input.get_u64_le();
-                head.overlap = head.overlap.map(|overlap| overlap.min(head.size));
-            }
-            "set_flags" => {
-                let (flags, mask) = (input.get_u64_le(), input.get_u64_le());
-                let version = self.version(input.get_u64_le())?;
-                version.flags = version.flags & !mask | flags & mask;
-            }
-            "set_stripe_unit_count" => self.striping = Some((input.get_u64_le(), input.get_u64_le())),
-            "parent_attach" => {
-                self.parent = input.take_versioned()?;
-                self.version(HEAD)?.overlap = Some(input.get_u64_le());
-            }
-            "snapshot_add" => {
-                let (_name, head) = (input.take_bytes()?, self.version(HEAD)?.clone());
-                self.versions.insert(input.get_u64_le(), head);
-            }
-            _ => unreachable!("the simulation has no {method}"),
-        }
-        Ok(out)
-    }
+fn unpack(input: Bytes) -> Result<Vec<u8>> {
+    let states = States::decode(input)?;
+    Ok((0..states.count()).map(|number| states.get(number).unwrap() as u8).collect())
 }
 
 fn call_on_map(map: &mut Vec<u8>, method: &str, mut input: Bytes) -> Result<Encoder> {
@@ -97,35 +25,46 @@ fn call_on_map(map: &mut Vec<u8>, method: &str, mut input: Bytes) -> Result<Enco
             let bits: Vec<u8> = map.chunks(4).map(pack).collect();
             return Ok(Encoder::new().bytes(Encoder::new().u64(map.len() as u64).versioned(1).0).raw(&bits));
         }
-        "resize" => map.resize(input.get_u64_le() as usize, input.get_u8()),
+        "resize" => {
+            let (count, blank) = (input.get_u64_le() as usize, input.get_u8());
+            if map.iter().skip(count).any(|state| *state != blank) {
+                return Err(Errno::ESTALE.into());
+            }
+            map.resize(count, blank);
+        }
         "update" => {
             let (start, end, new) = (input.get_u64_le() as usize, input.get_u64_le() as usize, input.get_u8());
             let only_if = (input.get_u8() == 1).then(|| input.get_u8());
             let Some(states) = map.get_mut(start..end) else { bail!(Invalid, "past the map's end") };
             states.iter_mut().filter(|state| only_if.is_none_or(|old| old == **state)).for_each(|state| *state = new);
         }
-        "save" => {
-            let states = States::decode(input)?;
-            *map = (0..states.count()).map(|number| states.get(number).unwrap() as u8).collect();
+        "save" => *map = unpack(input)?,
+        "snap_add" => map.iter_mut().filter(|state| **state == WRITTEN).for_each(|state| *state = UNCHANGED),
+        "snap_remove" => {
+            let removed = unpack(input)?.into_iter().chain(std::iter::repeat(WRITTEN));
+            let changed = map.iter_mut().zip(removed).filter(|(state, old)| (**state, *old) == (UNCHANGED, WRITTEN));
+            changed.for_each(|(state, _)| *state = WRITTEN);
         }
         _ => unreachable!("the simulation has no object_map_{method}"),
     }
     Ok(Encoder::new())
 }
 
+/// Gives whether the object has changed, which it has even if only a hole was punched in it.
+pub fn sparsify(head: &mut Option<Head>, mut input: Bytes) -> Result<bool> {
+    let (run_bytes, may_remove) = (input.get_u64_le() as usize, input.get_u8() == 1);
+    let (data, zeros) = (&mut existing(head.as_mut())?.data, vec![0; run_bytes]);
+    let holes: Vec<bool> = data.chunks(run_bytes).map(|run| zeros.starts_with(run)).collect();
+    data.truncate(holes.iter().rposition(|is_hole| !is_hole).map_or(0, |last| (last + 1) * run_bytes));
+    Ok(head.take_if(|head| head.data.is_empty() && may_remove).is_some() || holes.contains(&true))
+}
+
 pub fn call(head: &mut Option<Head>, method: &str, mut input: Bytes) -> Result<Bytes> {
     let mut output = Encoder::new();
     match (method, method.strip_prefix("object_map_")) {
-        ("create", _) => {
-            let (size, order, features, prefix) =
-                (input.get_u64_le(), input.get_u8(), input.get_u64_le(), input.take_string()?);
-            let versions = [(HEAD, StoredVersion { size, ..StoredVersion::default() })].into();
-            let header = StoredHeader { order, features, prefix, versions, ..StoredHeader::default() };
-            head.get_or_insert_default().header = Some(header);
-        }
+        ("create", _) => head.get_or_insert_default().header = Some(StoredHeader::create(input)?),
         ("set_id", _) => existing(head.as_mut())?.data = input.to_vec(),
         ("get_id", _) => output.0 = existing(head.as_ref())?.data.clone(),
-        ("sparse_copyup", _) if head.is_some() => {}
         ("sparse_copyup", _) => {
             let extents = input.take_list(|extent| Ok((extent.get_u64_le(), extent.get_u64_le())))?;
             let (mut data, head) = (input.take_bytes()?, head.insert(Head::default()));

@@ -1,4 +1,4 @@
-//! Watches and notifications. One object is ever watched, so they are not kept by object.
+//! Watches and notifications. Only one image's header is ever watched, so they are not kept by object.
 
 use std::collections::BTreeMap;
 use std::ffi::CStr;
@@ -58,11 +58,12 @@ impl Watches {
     }
 }
 
-pub fn notify(sender: u64, payload: Bytes, time: Duration) -> impl Future<Output = Result<Bytes>> {
+pub fn notify(sender: u64, object: String, payload: Bytes, time: Duration) -> impl Future<Output = Result<Bytes>> {
     let (done, replies) = oneshot::channel();
     let sent = World::current().submit(sender, move |world| {
         let (id, watches) = (world.next_id(), &mut *world.watches.borrow_mut());
-        for (watch, sink) in watches.sinks.clone() {
+        let sinks = if object.starts_with("rbd_header.") { watches.sinks.clone() } else { BTreeMap::new() };
+        for (watch, sink) in sinks.clone() {
             let notification = Notification { id, handle: watch.handle, sender, payload: payload.clone() };
             world.on_arrival(move |world| {
                 if !world.is_cut_off(watch.instance) {
@@ -70,8 +71,8 @@ pub fn notify(sender: u64, payload: Bytes, time: Duration) -> impl Future<Output
                 }
             });
         }
-        watches.rounds.insert(id, Round { answers: watches.sinks.keys().map(|watch| (*watch, None)).collect(), done });
-        let time = if watches.sinks.is_empty() { Duration::ZERO } else { time };
+        watches.rounds.insert(id, Round { answers: sinks.keys().map(|watch| (*watch, None)).collect(), done });
+        let time = if sinks.is_empty() { Duration::ZERO } else { time };
         world.after(time, move |world| world.watches.borrow_mut().end_round(id));
         Ok(())
     });
