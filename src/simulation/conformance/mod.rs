@@ -2,10 +2,14 @@
 //!
 //! `cargo test` runs it on the simulation. `tests/test_conformance.py` runs it on librados and a real cluster.
 
+mod jobs;
+mod journal;
+
 use std::ffi::{CStr, CString};
 use std::rc::Rc;
 use std::time::Duration;
 
+use nix::errno::Errno;
 use tokio::time::{sleep, timeout};
 
 use super::cluster::connect;
@@ -22,6 +26,16 @@ const SNAPSHOT: u64 = 1 << 20;
 
 fn kind<T>(result: Result<T>) -> Option<Kind> {
     result.err().map(|error| error.kind())
+}
+
+fn errno<T>(result: Result<T>) -> Option<Errno> {
+    result.err().map(|error| error.errno())
+}
+
+/// Each object's state.
+async fn digits(map: &MapObject) -> String {
+    let states = map.load().await.unwrap();
+    (0..states.count()).map(|object| (states.get(object).unwrap() as u8).to_string()).collect()
 }
 
 /// Two clients of one cluster, and a name that no object's begins with.
@@ -42,6 +56,13 @@ impl Suite {
         suite.object_map(&headers[0]).await?;
         suite.locks(&headers).await?;
         suite.watches(&headers).await?;
+        suite.versions().await?;
+        suite.sparsify().await?;
+        suite.maps_of_snapshots(&headers[0]).await?;
+        suite.snapshot_records(&headers[0]).await?;
+        suite.flatten(&headers[0]).await?;
+        suite.features_and_metadata(&headers[0]).await?;
+        suite.journal(&headers[0]).await?;
         suite.suspension_and_fences().await
     }
 
@@ -126,23 +147,31 @@ impl Suite {
         Ok(())
     }
 
-    /// Makes a striped clone with a snapshot, and gives its header as each client sees it.
-    async fn headers(&self) -> Result<[Header; 2]> {
-        let (pool, id) = (self.pool(0, View::Plain), &self.unique);
-        let create = Encoder::new().u64(1 << 20).u8(16).u64(15).bytes(format!("rbd_data.{id}")).u64(u64::MAX);
+    async fn find(&self, client: usize, id: &str) -> Result<Header> {
+        Catalog::by_id(self.clients[client], self.pool_id, "").await?.find(id).await
+    }
+
+    /// Makes a striped clone with a snapshot. Its name is its id.
+    async fn create_clone(&self, id: &str, features: u64) -> Result<Header> {
+        let (pool, name) = (self.pool(0, View::Plain), |prefix: &str| CString::new(format!("{prefix}.{id}")).unwrap());
+        let create = Encoder::new().u64(1 << 20).u8(16).u64(features).bytes(format!("rbd_data.{id}")).u64(u64::MAX);
         let parent = Encoder::new().u64(self.pool_id as u64).bytes("").bytes("parent").u64(4).versioned(1);
         let user_snapshot = Encoder::new().u32(0).versioned(1).0;
-        pool.write(&self.name("rbd_id."), &[CreateNew, Call(Encoder::new().bytes(id).rbd(c"set_id"))]).await?;
+        pool.write(&name("rbd_id"), &[CreateNew, Call(Encoder::new().bytes(id).rbd(c"set_id"))]).await?;
         for call in [
             create.rbd(c"create"),
             Encoder::new().u64(4096).u64(3).rbd(c"set_stripe_unit_count"),
             parent.u64(900_000).u8(0).rbd(c"parent_attach"),
             Encoder::new().bytes("s").u64(SNAPSHOT).raw(&user_snapshot).rbd(c"snapshot_add"),
         ] {
-            pool.write(&self.name("rbd_header."), &[Call(call)]).await?;
+            pool.write(&name("rbd_header"), &[Call(call)]).await?;
         }
-        let find = async |client: usize| Catalog::by_id(self.clients[client], self.pool_id, "").await?.find(id).await;
-        let header = find(0).await?;
+        self.find(0, id).await
+    }
+
+    /// Gives a clone's header as each client sees it.
+    async fn headers(&self) -> Result<[Header; 2]> {
+        let (id, header) = (&self.unique, self.create_clone(&self.unique, 15).await?);
         header.set_size(600_000).await?;
         header.invalidate_map(SNAPSHOT, Features::OBJECT_MAP).await?;
         for (version, size, overlap) in [(HEAD, 600_000, 600_000), (SNAPSHOT, 1 << 20, 900_000)] {
@@ -161,26 +190,22 @@ impl Suite {
             (fixed.prefix, fixed.data_pool, fixed.striping),
             (format!("rbd_data.{id}"), self.pool_id, Some((4096, 3)))
         );
-        Ok([header, find(1).await?])
+        Ok([header, self.find(1, id).await?])
     }
 
     async fn object_map(&self, header: &Header) -> Result<()> {
         let map = MapObject::new(header, HEAD)?;
-        let digits = async || {
-            let states = map.load().await.unwrap();
-            (0..states.count()).map(|object| (states.get(object).unwrap() as u8).to_string()).collect::<String>()
-        };
         assert_eq!(kind(map.load().await), Some(Kind::NotFound));
         map.resize(6).await?;
         assert_eq!(kind(map.update(0..1, ObjectState::Written, None).await), Some(Kind::Fenced));
         map.lock().await?;
         map.update(1..3, ObjectState::Written, None).await?;
         map.update(2..5, ObjectState::Pending, Some(ObjectState::Absent)).await?;
-        assert_eq!(digits().await, "011220");
+        assert_eq!(digits(&map).await, "011220");
         let mut states = map.load().await?;
         states.set(0..2, ObjectState::Unchanged);
         map.save(&states).await.and(map.resize(7).await)?;
-        assert_eq!(digits().await, "3312200");
+        assert_eq!(digits(&map).await, "3312200");
         map.unlock().await
     }
 
