@@ -61,6 +61,11 @@ pub trait Objects {
     /// Whether the object is there.
     async fn exists(&self, object: u64) -> Result<bool>;
 
+    /// Whether it is there in a snapshot.
+    async fn exists_in(&self, _object: u64, _snapshot: u64) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Makes every change that has returned stable.
     async fn sync(&self) -> Result<()>;
 }

@@ -236,6 +236,10 @@ impl Objects for DataObjects {
         Ok(self.pool().probe(&name).await.unless(Kind::NotFound).context(|| format!("cannot find {name:?}"))?.is_some())
     }
 
+    async fn exists_in(&self, object: u64, snapshot: u64) -> Result<bool> {
+        Ok(self.stat(object, snapshot).await?.is_some())
+    }
+
     /// RADOS answers a write only once it is durable. But one that has timed out must not arrive after a snapshot or in
     /// another writer's turn.
     async fn sync(&self) -> Result<()> {

@@ -127,9 +127,10 @@ impl Image {
             return Ok(());
         }
         self.wait_for_lease().await?;
-        if let Some(map) = self.map().filter(|_| !extents.is_empty()) {
-            map.mark_in_snapshots(object).await?;
-        }
+        let state = match self.map().filter(|_| !extents.is_empty()) {
+            Some(map) => map.mark_in_snapshots(object, &*self.objects).await?,
+            None => ObjectState::Written,
+        };
         // Meanwhile the head's map says that the object is pending. A shrink would leave one behind that the map calls
         // absent, and a flatten would skip one that it calls written.
         let map = self.map().filter(|map| map.may_lack(object));
@@ -139,8 +140,7 @@ impl Image {
         };
         mark(ObjectState::Pending).await?;
         self.commit(object, Change::CopyUp(extents), IfAbsent::Create).await?;
-        let is_unchanged = reason == CopyReason::Job && map.as_ref().is_some_and(|map| map.diff_base().is_some());
-        mark(if is_unchanged { ObjectState::Unchanged } else { ObjectState::Written }).await
+        mark(if reason == CopyReason::Job { state } else { ObjectState::Written }).await
     }
 
     /// The parent's data behind `object`, at the object's offsets, but for its zeros.

@@ -9,6 +9,7 @@ use futures_util::{StreamExt, stream};
 use tokio::sync::oneshot;
 
 use super::Layout;
+use crate::disk::Objects;
 use crate::rbd::format::{Features, Header, MapObject, MutableMetadata, ObjectState, States};
 use crate::support::error::{Context, Kind, Result};
 
@@ -91,23 +92,31 @@ impl ObjectMap {
         MapObject::new(&self.header, snapshot)?.save(&states).await
     }
 
-    /// Records in the map of every snapshot that the object is about to appear there, by a copy-up.
-    pub async fn mark_in_snapshots(&self, object: u64) -> Result<()> {
+    /// Records in the map of every snapshot that the object is about to appear there, by a copy-up. Gives the state that
+    /// the copy has in the head.
+    pub async fn mark_in_snapshots(&self, object: u64, objects: &dyn Objects) -> Result<ObjectState> {
         let MutableMetadata { features, snapshots, .. } = &self.metadata;
-        for (age, &snapshot) in snapshots.ids.iter().rev().enumerate() {
-            let unchanged = age > 0 && features.has(Features::FAST_DIFF);
-            let state = if unchanged { ObjectState::Unchanged } else { ObjectState::Written };
-            match MapObject::new(&self.header, snapshot)?
-                .update(object..object + 1, state, Some(ObjectState::Absent))
-                .await
-            {
-                Err(error) if matches!(error.kind(), Kind::NotFound | Kind::Invalid) => {
-                    self.header.invalidate_map(snapshot, *features).await.unless(Kind::NotFound)?;
-                }
-                result => result?,
-            }
+        let mut state = ObjectState::Written;
+        for &snapshot in snapshots.ids.iter().rev() {
+            // A shrink that was cut short leaves snapshots that have an object of their own, from which the copy differs.
+            let is_shared =
+                async { Ok(features.has(Features::FAST_DIFF) && !objects.exists_in(object, snapshot).await?) };
+            let (marked, is_shared): (_, Result<_>) =
+                tokio::join!(self.mark_in_snapshot(snapshot, object, state), is_shared);
+            state = if marked.and(is_shared)? { ObjectState::Unchanged } else { ObjectState::Written };
         }
-        Ok(())
+        Ok(state)
+    }
+
+    /// Gives an object this state in the map of one snapshot, if that lacks it.
+    pub async fn mark_in_snapshot(&self, snapshot: u64, object: u64, state: ObjectState) -> Result<()> {
+        let map = MapObject::new(&self.header, snapshot)?;
+        match map.update(object..object + 1, state, Some(ObjectState::Absent)).await {
+            Err(error) if matches!(error.kind(), Kind::NotFound | Kind::Invalid) => {
+                self.header.invalidate_map(snapshot, self.metadata.features).await.unless(Kind::NotFound).map(drop)
+            }
+            result => result,
+        }
     }
 
     /// Whether the object exists, or `None` if the map cannot tell. `true` means that it may.
