@@ -31,6 +31,8 @@ pub use coordinator::Access;
 pub use inspect::{Usage, usage};
 pub use io::{Image, Layout, Unshared, open_unwatched};
 pub use jobs::{CreateOptions, create, create_like};
+#[cfg(test)]
+pub use journal::JournalReader;
 pub use open::{Opened, find, open};
 pub use remove::{TrashPolicy, remove};
 

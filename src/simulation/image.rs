@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use super::cluster::{CLONE_CHILD, Osd, OwnedOp, StoredHeader};
 use super::history::{content, value_of};
+use super::journal::create_journal;
 use super::world::World;
 use super::{SECTOR, SECTORS};
 use crate::rbd::format::{Encoder, Features, HEAD, ObjectState};
@@ -189,7 +190,8 @@ impl World {
         }
         resize_map(osd, sectors);
         if Features(features).has(Features::JOURNALING) {
-            self.create_journal(osd);
+            // Its objects are small, so that the sets advance.
+            create_journal(osd, self.choose(&[12, 13, 15]), self.choose(&[1, 2, 4]));
         }
     }
 

@@ -55,11 +55,12 @@ impl JournalLog {
     }
 }
 
-fn journal_of(osd: &Osd) -> &StoredJournal {
+pub fn journal_of(osd: &Osd) -> &StoredJournal {
     osd.head(JOURNAL).unwrap().journal.as_ref().unwrap()
 }
 
-fn newest(position: &[[u64; 3]]) -> Option<EntryKey> {
+/// The last entry that a client at this position has applied.
+pub fn newest(position: &[[u64; 3]]) -> Option<EntryKey> {
     position.first().map(|[_, tag, number]| (*tag, *number))
 }
 
@@ -67,17 +68,23 @@ pub fn call_journal(osd: &mut Osd, arguments: Encoder, method: &'static CStr) {
     osd.write(JOURNAL, 0, 0, &[OwnedOp::Call(arguments.journal(method))]).unwrap();
 }
 
-impl World {
-    /// Its objects are small, so that the sets advance.
-    pub fn create_journal(&self, osd: &mut Osd) {
-        let (order, width) = (self.choose(&[12, 13, 15]), self.choose(&[1, 2, 4]));
-        call_journal(osd, Encoder::new().u8(order).u8(width).u64(u64::MAX), c"create");
-        let tag = Encoder::new().bytes("").bytes("").u8(0).u64(0).u64(0);
-        call_journal(osd, Encoder::new().u64(0).u64(u64::MAX).bytes(tag.0), c"tag_create");
-        let image = Encoder::new().u32(0).u64(0).u8(0).versioned(2);
-        call_journal(osd, Encoder::new().bytes(IMAGE).bytes(image.0), c"client_register");
-    }
+pub fn create_journal(osd: &mut Osd, order: u8, width: u8) {
+    call_journal(osd, Encoder::new().u8(order).u8(width).u64(u64::MAX), c"create");
+    let tag = Encoder::new().bytes("").bytes("").u8(0).u64(0).u64(0);
+    call_journal(osd, Encoder::new().u64(0).u64(u64::MAX).bytes(tag.0), c"tag_create");
+    let image = Encoder::new().u32(0).u64(0).u8(0).versioned(2);
+    call_journal(osd, Encoder::new().bytes(IMAGE).bytes(image.0), c"client_register");
+}
 
+/// Stores a client's position.
+pub fn commit(osd: &mut Osd, client: &str, position: &[[u64; 3]]) {
+    let position = Encoder::new().list(position, |out, [object, tag, number]| {
+        out.raw(&Encoder::new().u64(*object).u64(*tag).u64(*number).versioned(1).0)
+    });
+    call_journal(osd, Encoder::new().bytes(client).raw(&position.versioned(1).0), c"client_commit");
+}
+
+impl World {
     /// One of the objects with the entries has changed, from `before`.
     pub fn on_journal_change(&self, object: u64, writer: u64, before: &[u8]) {
         let (osd, log) = (self.osd.borrow(), &mut *self.journal.borrow_mut());

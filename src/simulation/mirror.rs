@@ -10,8 +10,8 @@ use tokio::time::sleep;
 use super::SECTOR;
 use super::cluster::Osd;
 use super::image::{header_of, read_all, values};
-use super::journal::{JOURNAL, call_journal};
-use super::journal_entry::{EntryKey, LoggedEvent, LoggedJob};
+use super::journal::{call_journal, commit, journal_of, newest};
+use super::journal_entry::{LoggedEvent, LoggedJob};
 use super::peers;
 use super::world::World;
 use crate::rbd::format::{Encoder, HEAD};
@@ -78,10 +78,6 @@ struct Mirror {
 }
 
 impl Mirror {
-    fn last(&self) -> Option<EntryKey> {
-        self.position.first().map(|[_, tag, number]| (*tag, *number))
-    }
-
     fn end_tag(&mut self) {
         std::mem::take(&mut self.jobs).into_values().for_each(|job| self.copy.run(job));
     }
@@ -105,20 +101,17 @@ impl Mirror {
     /// Applies up to `most` entries, and commits them.
     fn advance(&mut self, world: &World, most: usize) {
         let osd = &mut *world.osd.borrow_mut();
-        let width = u64::from(osd.head(JOURNAL).unwrap().journal.as_ref().unwrap().width);
-        for ((tag, number), entry) in world.journal.borrow().after(self.last()).take(most) {
+        let width = u64::from(journal_of(osd).width);
+        for ((tag, number), entry) in world.journal.borrow().after(newest(&self.position)).take(most) {
             if number == 0 {
                 self.end_tag();
             }
-            assert!(number == 0 || self.last() == Some((tag, number - 1)), "the mirror misses an entry");
+            assert!(number == 0 || newest(&self.position) == Some((tag, number - 1)), "the mirror misses an entry");
             self.apply(entry.event.clone());
             self.position.retain(|[object, ..]| object % width != entry.object % width);
             self.position.insert(0, [entry.object, tag, number]);
         }
-        let position = Encoder::new().list(&self.position, |out, [object, tag, number]| {
-            out.raw(&Encoder::new().u64(*object).u64(*tag).u64(*number).versioned(1).0)
-        });
-        call_journal(osd, Encoder::new().bytes(CLIENT).raw(&position.versioned(1).0), c"client_commit");
+        commit(osd, CLIENT, &self.position);
     }
 
     /// Ends if the journal is disabled.

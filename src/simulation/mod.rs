@@ -17,6 +17,7 @@ mod history;
 mod image;
 mod journal;
 mod journal_entry;
+mod journal_reader_tests;
 mod mirror;
 mod operator;
 mod peers;

@@ -144,7 +144,7 @@ impl Osd {
         let mut head = self.head(name).cloned();
         let has_changed = if let [OwnedOp::RollBack(snapshot)] = ops {
             let old = std::mem::replace(&mut head, self.revision(name, Some(*snapshot)).cloned());
-            old.map(|old| old.version) != head.as_ref().map(|head| head.version)
+            old.is_some() || head.is_some()
         } else {
             ops.iter().try_fold(false, |any, op| apply(&mut head, client, op).map(|has_changed| any | has_changed))?
         };

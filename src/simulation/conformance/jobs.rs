@@ -49,7 +49,7 @@ impl Suite {
             assert_eq!(self.pool(1, View::Snapshot(SNAPSHOT)).stat(object).await?, before, "step {number}");
             later.roll_back(object, SNAPSHOT).await?;
             assert_eq!(self.read(View::Plain, object).await.unwrap(), b"before", "step {number}");
-            assert_eq!(self.is_unchanged(object).await?, !changes, "step {number}");
+            assert!(!self.is_unchanged(object).await?, "step {number}");
         }
         let new = &*self.name("younger");
         later.write(new, &[Write(0, b"new")]).await?;
