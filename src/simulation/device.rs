@@ -15,7 +15,7 @@ use tokio::time::sleep;
 
 use super::application::{self, read_all};
 use super::cluster::connect;
-use super::world::World;
+use super::world::{Killer, World};
 use crate::disk::{ClientId, RecoveryLog, RecoveryState, TakeoverCause};
 use crate::layers::cache::{DirtyFileReader, Mode, SlotIndex, Slots};
 use crate::rados::Options;
@@ -86,7 +86,7 @@ impl StateFolder {
 struct FatalIndex {
     index: Box<dyn SlotIndex>,
     stores_left: u64,
-    kill: Rc<dyn Fn()>,
+    kill: Killer,
 }
 
 impl SlotIndex for FatalIndex {
@@ -175,6 +175,7 @@ async fn run_worker(world: &Rc<World>, client: u64, mode: Mode, folder: &StateFo
             }
         })
     };
+    world.killer.replace(Some((client, kill.clone())));
     let mut stores_left = 0;
     match world.pick(0..5) {
         _ if world.calm.get() => {}
@@ -193,6 +194,7 @@ async fn run_worker(world: &Rc<World>, client: u64, mode: Mode, folder: &StateFo
         ended = tasks.run_until(work(world, client, mode, folder, wrap)) => Some(ended).filter(|_| !world.is_dead(client)),
     };
     kill();
+    world.killer.take();
     ended
 }
 

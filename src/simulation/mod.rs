@@ -108,6 +108,7 @@ fn every_seed_keeps_the_promises() {
             "recovered pages",
             "refused takeovers",
             "kills between stores",
+            "kills between steps",
             "handovers",
             "resumptions",
             "expired blocklist entries",

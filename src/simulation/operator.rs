@@ -68,7 +68,7 @@ async fn run_commands(world: &World) {
         while world.worker.get().is_none() && !world.calm.get() {
             sleep(world.pause(&[500])).await;
         }
-        if world.calm.get() && world.worker.get().is_none() {
+        if world.worker.get().is_none() || !world.image().has_lock() {
             return;
         }
         let client = world.next_id();
@@ -102,9 +102,10 @@ async fn choose_job(world: &World, header: &Header) -> Result<(Job, &'static str
         7..9 if image.overlap > 0 => (Job::Flatten, "flattens by the owner"),
         7..11 => (Job::Sparsify(4096), "sparsifications by the owner"),
         11..14 if image.has_map() => (Job::RebuildMap, "map rebuilds by the owner"),
-        11..15 => set_features(MAPS),
-        15 => match world.choose(&[Features::DEEP_FLATTEN, Features::JOURNALING]) {
+        11..14 => set_features(MAPS),
+        14 | 15 => match world.choose(&[Features::DEEP_FLATTEN, Features::JOURNALING]) {
             features if image.features.has(features) => set_features(features),
+            _ if !image.has_map() && !image.has_journal() => set_features(Features::EXCLUSIVE_LOCK),
             _ => set_features(MAPS),
         },
         16 => {
@@ -166,6 +167,7 @@ async fn ask(
 ) -> Option<Answer> {
     let mut was_accepted = false;
     for attempt in 0..REQUESTS_MAX {
+        sleep(Duration::from_millis(200 * attempt)).await;
         while let Ok(message) = messages.try_recv() {
             match message {
                 Message::Complete(id, answer) if id == request && is_final(answer) => return Some(answer),
@@ -174,7 +176,6 @@ async fn ask(
         }
         let replies = header.notify(Message::Request(request, job.clone())).await.map_or(Vec::new(), |all| all.0);
         if !replies.iter().any(|(_, reply)| *reply == Some(Answer::Yes)) {
-            sleep(Duration::from_millis(200 * attempt)).await;
             continue;
         }
         if std::mem::replace(&mut was_accepted, true) {

@@ -12,7 +12,8 @@ use tokio::time::{Instant, sleep_until};
 
 use super::cluster::{Link, Osd, OwnedOp, Watches};
 use super::history::History;
-use super::journal::JournalLog;
+use super::image::DATA_PREFIX;
+use super::journal::{JOURNAL_PREFIX, JournalLog};
 use super::operator::AskedJob;
 use crate::support::error::{Error, Kind, Result};
 use crate::support::limits::WATCH_TIMEOUT;
@@ -21,6 +22,7 @@ thread_local! {
     static CURRENT: RefCell<Option<Rc<World>>> = None.into();
 }
 
+pub type Killer = Rc<dyn Fn()>;
 pub type Action = Box<dyn FnOnce(&World)>;
 
 /// A way in which the cluster can be made to break its promises, to show that the checks notice.
@@ -66,6 +68,8 @@ pub struct World {
     pub asked: RefCell<Vec<AskedJob>>,
     /// The device's worker, while it is serving.
     pub worker: Cell<Option<u64>>,
+    /// The latest worker, and what kills it.
+    pub killer: RefCell<Option<(u64, Killer)>>,
     /// Another node has the image, which has no lock, so the device gets no new worker.
     pub is_mapped_elsewhere: Cell<bool>,
     /// What has happened how often.
@@ -87,6 +91,7 @@ impl World {
             history: History::new().into(),
             journal: RefCell::default(),
             asked: RefCell::default(),
+            killer: RefCell::default(),
             defect,
             calm,
             agenda,
@@ -221,7 +226,23 @@ impl World {
         if let [OwnedOp::Call(call)] = ops {
             self.on_call(object, client, call);
         }
+        self.kill_within_step(object, client, ops);
         Ok(())
+    }
+
+    /// A kill at a random time would seldom fall between two steps of a job, or between two entries of a journal.
+    fn kill_within_step(&self, object: &str, client: u64, ops: &[OwnedOp]) {
+        let rate = match ops {
+            _ if self.calm.get() => 0,
+            [OwnedOp::Call(call)] if call.class == c"rbd" && !object.starts_with(DATA_PREFIX) => 12,
+            [OwnedOp::Write(..)] if object.starts_with(JOURNAL_PREFIX) => 100,
+            _ => 0,
+        };
+        let killer = self.killer.borrow().clone();
+        if let Some((_, kill)) = killer.filter(|(worker, _)| *worker == client && self.one_in(rate)) {
+            self.count("kills between steps");
+            kill();
+        }
     }
 
     pub fn is_dead(&self, client: u64) -> bool {
