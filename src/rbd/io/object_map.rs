@@ -140,8 +140,9 @@ impl ObjectMap {
         if state == ObjectState::Written && self.states.borrow().get(object) == Some(state) {
             return Ok(());
         }
-        if state == ObjectState::Pending {
-            self.states.borrow_mut().set(object..object + 1, state);
+        // An update that fails may have been stored, so the next write must mark the object again.
+        if state != ObjectState::Written {
+            self.states.borrow_mut().set(object..object + 1, ObjectState::Pending);
         }
         let (waiter, stored) = oneshot::channel();
         self.queue.borrow_mut().entry(object).or_insert((state, Vec::new())).1.push(waiter);
