@@ -160,6 +160,12 @@ impl MapObject {
 
     /// Makes `Written` what had changed in the snapshot before this one, which has the map `removed` and is going.
     pub async fn absorb(&self, removed: &States) -> Result<()> {
+        // The OSD looks only for `Written`, but an object that was left `Pending` may have changed too.
+        let mut removed = removed.clone();
+        for four in &mut removed.bits {
+            let pending = *four >> 1 & !*four & 0b0101_0101;
+            *four ^= pending << 1 | pending;
+        }
         self.change(removed.encode().rbd(c"object_map_snap_remove")).await
     }
 
