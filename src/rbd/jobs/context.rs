@@ -48,6 +48,8 @@ pub struct JobQueues {
     pub(super) long: Mutex<()>,
     /// For changes of the header. A long job takes it for its last step.
     header: Mutex<()>,
+    /// Since a flatten began. That has skipped objects, or has lost them again, which stay in the image after all.
+    pub(super) has_shrink_failed: Cell<bool>,
 }
 
 /// One job of the lock's owner.

@@ -22,6 +22,7 @@ impl JobContext {
             // The client then takes the lock, and uses its own keys.
             return Err(Errno::EOPNOTSUPP).context(|| "the clone is encrypted, and we have no key");
         }
+        self.queues.has_shrink_failed.set(false);
         let copy = async |object: u64| match image.shrinking_to.get() {
             Some(size) if object >= image.layout.object_count(size) => Ok(()),
             _ => image.fill_from_parent(object).await,
@@ -37,6 +38,9 @@ impl JobContext {
     /// Only this is in the journal. The copies change no content, and the journal could not be trimmed during them.
     async fn detach(&self) -> Result<()> {
         let MutableMetadata { parent: Some((parent, _)), features, .. } = self.metadata() else { return Ok(()) };
+        if self.queues.has_shrink_failed.get() {
+            return Err(Errno::ERESTART.into());
+        }
         let header = self.header();
         // Without deep-flatten the snapshots keep the parent, and the last of them detaches it.
         let is_last = features.has(Features::DEEP_FLATTEN) || !header.snapshots().await?.iter().any(|it| it.has_parent);

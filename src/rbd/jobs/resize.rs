@@ -31,6 +31,7 @@ impl JobContext {
         }
         let shrunk = self.shrink(&job, old, size).await;
         self.image.shrinking_to.set(None);
+        self.queues.has_shrink_failed.update(|has| has || shrunk.is_err());
         if let (Err(_), Some(host)) = (&shrunk, &self.host) {
             host.invalidate().await;
         }
