@@ -44,7 +44,11 @@ pub mod internals {
     pub use crate::nbd::protocol::{Command, Decoder, Export, Frame, Handshake, Outcome, Query, Reply, Session};
     pub use crate::nbd::server::{Budget, negotiate, transmit};
     pub use crate::rbd::Layout;
-    pub use crate::rbd::format::{Encoder, Format1, Message, MutableMetadata, ObjectState, Replies, States};
+    pub use crate::rbd::format::{
+        Answer, Encoder, EntryId, Features, Format1, Job, JournalClient, JournalEvent, Message, MutableMetadata,
+        NextEntry, ObjectState, Replies, RequestId, SnapshotFlags, SnapshotKind, SnapshotName, SnapshotRecord, States,
+        take_entry,
+    };
     pub use crate::support::error::Result;
     pub use crate::support::spec::{Spec, parse_size};
 }

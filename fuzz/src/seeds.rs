@@ -3,6 +3,7 @@
 use std::io::{Read, Seek};
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::time::Duration;
 
 // Its runtime has the hooks that instrumented code calls.
 use libfuzzer_sys as _;
@@ -39,6 +40,30 @@ fn connections() -> Vec<Vec<u8>> {
     (0..4).map(|unit| [unit].into_iter().chain(script(unit)).collect()).collect()
 }
 
+/// One of each that a journal can have.
+fn jobs() -> Vec<Job> {
+    let name = || SnapshotName::of_user("monday".into());
+    vec![
+        Job::Resize { size: 1 << 30, may_shrink: true },
+        Job::Flatten,
+        Job::Rename("disk".into()),
+        Job::CreateSnapshot(name(), SnapshotFlags(2)),
+        Job::RemoveSnapshot(name()),
+        Job::RenameSnapshot { id: 4, name: "new".into(), old_name: "old".into() },
+        Job::Protect(name()),
+        Job::Unprotect(name()),
+        Job::RollBack(name()),
+        Job::LimitSnapshots(9),
+        Job::SetFeatures { features: Features::FAST_DIFF, enable: true },
+        Job::SetMetadata("key".into(), Some("value".into())),
+        Job::SetMetadata("key".into(), None),
+    ]
+}
+
+fn behind_lengths(decoder: u8, outputs: &[Encoder]) -> Vec<u8> {
+    outputs.iter().fold(Encoder::new().u8(decoder), |all, output| all.u8(output.0.len() as u8).raw(&output.0)).0
+}
+
 fn rbd_values() -> Vec<Vec<u8>> {
     let new = Encoder::new;
     let parent = new().u64(1).bytes("space").bytes("id").u64(4).versioned(1);
@@ -50,14 +75,46 @@ fn rbd_values() -> Vec<Vec<u8>> {
         new().u8(1).u64(512),
         parent,
     ];
-    let header = outputs.iter().fold(new().u8(0), |all, output| all.u8(output.0.len() as u8).raw(&output.0));
     let mut old = [&b"\x01<<< Rados Block Device Image >>>\n"[..], &[0; 7], b"rb.0.1.2"].concat();
     old.resize(1 + 112, 0);
     old[1 + 76] = 22;
     let replies = new().u8(3).u32(1).u64(7).u64(8).bytes(new().u32(0).versioned(1).0).u32(1).u64(9).u64(1);
     let map = new().u8(4).bytes(new().u64(7).versioned(1).0).raw(&[0x1b, 0xe4]);
     let message = |op: u32| new().u8(2).raw(&new().u32(op).raw(&[0; 48]).versioned(7).0).0;
-    [header.0, old, replies.0, map.0].into_iter().chain((0..21).map(message)).collect()
+    let request = |job: Job| new().u8(2).raw(&Message::Request(RequestId::default(), job).encode()).0;
+    let snapshot = |kind: u32| {
+        let info = new().u64(4).raw(&new().u32(kind).u8(0).versioned(1).0).bytes("monday").u64(1 << 30).u64(0).u32(1);
+        behind_lengths(5, &[info.versioned(1), new().u8(2), new().u8(1).u64(512)])
+    };
+    let requests = jobs().into_iter().chain([Job::Sparsify(4096), Job::RebuildMap, Job::Migrate]).map(request);
+    let values = [behind_lengths(0, &outputs), old, replies.0, map.0].into_iter();
+    values.chain((0..21).map(message)).chain(requests).chain((0..4).map(snapshot)).collect()
+}
+
+fn journal_values() -> Vec<Vec<u8>> {
+    let (new, extent) = (Encoder::new, Extent { offset: 512, data: "data".into() });
+    let changes = [
+        JournalEvent::Write(extent.clone()),
+        JournalEvent::WriteSame(0..4096, "ab".into()),
+        JournalEvent::CompareAndWrite(extent, "once".into()),
+        JournalEvent::Discard(512..1 << 20, 65536),
+        JournalEvent::Flush,
+        JournalEvent::End(1, Answer::Yes),
+    ];
+    let mut values = Vec::new();
+    for event in changes.into_iter().chain(jobs().into_iter().map(|job| JournalEvent::Begin(1, job))) {
+        let mut entry = Vec::new();
+        event.put_entry(&mut entry, EntryId { tag: 1, number: 2 }, Duration::ZERO);
+        let Ok(NextEntry::Entry(_, encoded)) = take_entry(&mut entry.clone().into()) else { unreachable!() };
+        values.extend([[&[0, 20][..], &entry, &[0; 9], &entry].concat(), [&[1][..], &encoded].concat()]);
+    }
+    let position = new().u32(1).raw(&new().u64(5).u64(1).u64(9).versioned(1).0).versioned(1);
+    let sync_point = new().bytes(".rbd-mirror").bytes("").u8(1).u64(3).raw(&new().u32(0).versioned(1).0);
+    for data in [new().u32(0).u64(0).u8(0), new().u32(1).bytes("id").u32(0).u64(8).u32(1).raw(&sync_point.0)] {
+        let client = new().bytes("id").bytes(data.versioned(2).0).raw(&position.0).u8(0);
+        values.push(new().u8(2).raw(&client.versioned(1).0).0);
+    }
+    values
 }
 
 /// What a worker leaves that is killed after each of a few writes.
@@ -83,6 +140,7 @@ fn main() {
         ("requests", requests()),
         ("connection", connections()),
         ("rbd", rbd_values()),
+        ("journal", journal_values()),
         ("state", states()),
         ("spec", specs),
     ] {
