@@ -52,7 +52,10 @@ impl HeaderSession {
         image.size.set(metadata.size);
         self.metadata.replace(metadata.clone());
         self.note_journal(&image);
-        self.is_lockless.update(|was| was || self.lacks_lock(&metadata));
+        if self.lacks_lock(&metadata) && !self.is_lockless.replace(true) && self.lease.is_valid() {
+            // We may be cut off before the header's time is first read. Any later time is then another client's.
+            self.watchers.note_modified(Some(0), self.header.cluster());
+        }
         Ok(metadata)
     }
 

@@ -73,7 +73,8 @@ impl HeaderSession {
         while let Some(replaced) = state.replaced.pop() {
             replaced.unregister().await?;
         }
-        if !self.is_owner.get() {
+        // A lock that has outlasted its feature keeps nobody away.
+        if !self.is_owner.get() || self.lacks_lock(&self.metadata.borrow()) {
             self.confirm_header(&state).await?;
         } else if self.watch_age(&state) <= WATCH_AGE_MAX {
             self.is_lockless.set(false);
