@@ -148,6 +148,7 @@ async fn run_command(world: &World, client: u64) -> Result<()> {
         | (Answer::No(Errno::EINVAL), Job::Flatten) => has_been_done,
         // Another command may have come first.
         (Answer::No(Errno::EINVAL), Job::RebuildMap | Job::Resize { may_shrink: false, .. }) => true,
+        (Answer::No(Errno::EINVAL), Job::SetFeatures { features, .. }) => *features == Features::EXCLUSIVE_LOCK,
         (Answer::No(Errno::EIO | Errno::EOPNOTSUPP), _) => world.injects_failures(),
         _ => false,
     };
@@ -173,6 +174,9 @@ async fn ask(
                 Message::Complete(id, answer) if id == request && is_final(answer) => return Some(answer),
                 _ => {}
             }
+        }
+        if !world.image().has_lock() {
+            return None;
         }
         let replies = header.notify(Message::Request(request, job.clone())).await.map_or(Vec::new(), |all| all.0);
         if !replies.iter().any(|(_, reply)| *reply == Some(Answer::Yes)) {
