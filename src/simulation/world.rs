@@ -12,6 +12,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::cluster::{Link, Osd, OwnedOp, Watches};
 use super::history::History;
+use super::image::DATA_PREFIX;
+use super::journal::{JOURNAL_PREFIX, JournalLog};
+use super::operator::AskedJob;
 use crate::support::error::{Error, Kind, Result};
 use crate::support::limits::WATCH_TIMEOUT;
 
@@ -19,6 +22,7 @@ thread_local! {
     static CURRENT: RefCell<Option<Rc<World>>> = None.into();
 }
 
+pub type Killer = Rc<dyn Fn()>;
 pub type Action = Box<dyn FnOnce(&World)>;
 
 /// A way in which the cluster can be made to break its promises, to show that the checks notice.
@@ -59,8 +63,13 @@ pub struct World {
     pub superseded: RefCell<BTreeSet<u64>>,
 
     pub history: RefCell<History>,
+    pub journal: RefCell<JournalLog>,
+    /// Every job that the lock's owner has been asked for.
+    pub asked: RefCell<Vec<AskedJob>>,
     /// The device's worker, while it is serving.
     pub worker: Cell<Option<u64>>,
+    /// The latest worker, and what kills it.
+    pub killer: RefCell<Option<(u64, Killer)>>,
     /// Another node has the image, which has no lock, so the device gets no new worker.
     pub is_mapped_elsewhere: Cell<bool>,
     /// What has happened how often.
@@ -80,6 +89,9 @@ impl World {
             stall_rate: random.choice([0, 0, 500, 100]).unwrap(),
             random: random.into(),
             history: History::new().into(),
+            journal: RefCell::default(),
+            asked: RefCell::default(),
+            killer: RefCell::default(),
             defect,
             calm,
             agenda,
@@ -120,6 +132,11 @@ impl World {
     /// A time of up to one of these many milliseconds.
     pub fn pause(&self, limits: &[u64]) -> Duration {
         Duration::from_millis(self.pick(0..self.choose(limits) + 1))
+    }
+
+    /// Whether any operation of this run fails without a cause.
+    pub fn injects_failures(&self) -> bool {
+        self.failure_rate > 0
     }
 
     pub fn has_defect_now(&self, defect: Defect) -> bool {
@@ -204,9 +221,28 @@ impl World {
         self.osd.borrow_mut().write(object, client, sequence, ops)?;
         self.osd.borrow_mut().head_mut(object).into_iter().for_each(|head| head.modified = self.unix_seconds());
         if before.as_deref() != self.osd.borrow().data(object, None) {
-            self.on_change(object, client);
+            self.on_change(object, client, before.as_deref());
         }
+        if let [OwnedOp::Call(call)] = ops {
+            self.on_call(object, client, call);
+        }
+        self.kill_within_step(object, client, ops);
         Ok(())
+    }
+
+    /// A kill at a random time would seldom fall between two steps of a job, or between two entries of a journal.
+    fn kill_within_step(&self, object: &str, client: u64, ops: &[OwnedOp]) {
+        let rate = match ops {
+            _ if self.calm.get() => 0,
+            [OwnedOp::Call(call)] if call.class == c"rbd" && !object.starts_with(DATA_PREFIX) => 12,
+            [OwnedOp::Write(..)] if object.starts_with(JOURNAL_PREFIX) => 100,
+            _ => 0,
+        };
+        let killer = self.killer.borrow().clone();
+        if let Some((_, kill)) = killer.filter(|(worker, _)| *worker == client && self.one_in(rate)) {
+            self.count("kills between steps");
+            kill();
+        }
     }
 
     pub fn is_dead(&self, client: u64) -> bool {

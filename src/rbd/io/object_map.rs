@@ -9,6 +9,7 @@ use futures_util::{StreamExt, stream};
 use tokio::sync::oneshot;
 
 use super::Layout;
+use crate::disk::Objects;
 use crate::rbd::format::{Features, Header, MapObject, MutableMetadata, ObjectState, States};
 use crate::support::error::{Context, Kind, Result};
 
@@ -91,15 +92,20 @@ impl ObjectMap {
         MapObject::new(&self.header, snapshot)?.save(&states).await
     }
 
-    /// Records in the map of every snapshot that the object is about to appear there, by a copy-up.
-    pub async fn mark_in_snapshots(&self, object: u64) -> Result<()> {
+    /// Records in the map of every snapshot that the object is about to appear there, by a copy-up. Gives the state that
+    /// the copy has in the head.
+    pub async fn mark_in_snapshots(&self, object: u64, objects: &dyn Objects) -> Result<ObjectState> {
         let MutableMetadata { features, snapshots, .. } = &self.metadata;
-        for (age, &snapshot) in snapshots.ids.iter().rev().enumerate() {
-            let unchanged = age > 0 && features.has(Features::FAST_DIFF);
-            let state = if unchanged { ObjectState::Unchanged } else { ObjectState::Written };
-            self.mark_in_snapshot(snapshot, object, state).await?;
+        let mut state = ObjectState::Written;
+        for &snapshot in snapshots.ids.iter().rev() {
+            // A shrink that was cut short leaves snapshots that have an object of their own, from which the copy differs.
+            let is_shared =
+                async { Ok(features.has(Features::FAST_DIFF) && !objects.exists_in(object, snapshot).await?) };
+            let (marked, is_shared): (_, Result<_>) =
+                tokio::join!(self.mark_in_snapshot(snapshot, object, state), is_shared);
+            state = if marked.and(is_shared)? { ObjectState::Unchanged } else { ObjectState::Written };
         }
-        Ok(())
+        Ok(state)
     }
 
     /// Gives an object this state in the map of one snapshot, if that lacks it.
@@ -134,8 +140,9 @@ impl ObjectMap {
         if state == ObjectState::Written && self.states.borrow().get(object) == Some(state) {
             return Ok(());
         }
-        if state == ObjectState::Pending {
-            self.states.borrow_mut().set(object..object + 1, state);
+        // An update that fails may have been stored, so the next write must mark the object again.
+        if state != ObjectState::Written {
+            self.states.borrow_mut().set(object..object + 1, ObjectState::Pending);
         }
         let (waiter, stored) = oneshot::channel();
         self.queue.borrow_mut().entry(object).or_insert((state, Vec::new())).1.push(waiter);
