@@ -48,7 +48,7 @@ pub struct JobQueues {
     pub(super) long: Mutex<()>,
     /// For changes of the header. A long job takes it for its last step.
     header: Mutex<()>,
-    /// Since a flatten began. That has skipped objects, or has lost them again, which stay in the image after all.
+    /// Since a flatten or a migration began. That has skipped objects, or has lost them again, which stay in the image after all.
     pub(super) has_shrink_failed: Cell<bool>,
 }
 

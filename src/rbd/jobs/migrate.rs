@@ -1,5 +1,7 @@
 //! `rbd migration execute`, and what a migration asks of a resize.
 
+use nix::errno::Errno;
+
 use super::JobContext;
 use super::flatten::COPIES_AT_ONCE;
 use crate::rbd::format::{HEAD, MapObject};
@@ -16,6 +18,7 @@ impl JobContext {
         if flattens && self.lacks_key().await? {
             bail!(Invalid, "it flattens an encrypted clone, and we have no key; map it with its passphrases");
         }
+        self.queues.has_shrink_failed.set(false);
         // A snapshot may be larger than the head.
         let count = image.layout.object_count(migration.source_size().await?);
         let copy = async |object: u64| {
@@ -24,6 +27,9 @@ impl JobContext {
             image.copy_from_source(object, CopyScope::Source).await
         };
         self.for_each(0..count, count, COPIES_AT_ONCE, copy).await?;
+        // The copies have left out what a shrink was cutting off, so that must have succeeded.
+        let check = async { if self.queues.has_shrink_failed.get() { Err(Errno::ERESTART.into()) } else { Ok(()) } };
+        self.with_header(check).await?;
         match image.encryption.as_ref().filter(|_| flattens) {
             Some(encryption) => encryption.finish_flatten(&**image).await,
             None => Ok(()),
