@@ -333,7 +333,7 @@ def test_an_abort_waits_for_us_and_takes_our_writes_back(name, pool):
 def test_a_format_1_source(name, pool, monkeypatch, tmp_path):
     monkeypatch.setenv("RBD_FORCE_ALLOW_V1", "1")
     history = History(pool, name, flags=["--image-format", "1"]).make_past()
-    history.prepare(f"{name}-new")
+    history.prepare(f"{name}-new", "--image-feature", "exclusive-lock")
     assert "source of a migration" in nbd("serve", name, "--read-only", "--socket", tmp_path / "socket", status=1)
     history.name = f"{name}-new"
     assert_migrates(history)
