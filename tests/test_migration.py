@@ -14,7 +14,7 @@ import rados
 import rbd as librbd
 
 from model import Load, Model
-from support import KIB, MIB, Server, block, lock_holder, nbd, rbd, rbd_json
+from support import KIB, MIB, Server, block, lock_holder, nbd, rbd, rbd_json, wait_for
 from test_encrypted_clones import TWO, UNFORMATTED, Chain
 
 SIZE, OBJECT, PAGE = 2 * MIB, 256 * KIB, 4 * KIB
@@ -229,13 +229,14 @@ def test_jobs_during_a_migration(name, pool):
 
 
 def test_an_object_that_only_a_removed_snapshot_had_stays_away(name, pool):
-    """An OSD remembers which snapshots a removed object has seen, and would refuse the last step of a second copy."""
+    """An OSD remembers which snapshots a trimmed object has seen, and would refuse the last step of a second copy."""
     history = History(pool, name).make_past()
     history.prepare()
     with Server(name, "--cache", "none") as server, history.open() as peer:
-        history.remove_snapshot(peer, "first")
         history.discard(server.connect(), 4 * OBJECT, PAGE)
-        history.snapshot(peer, "third")
+        history.remove_snapshot(peer, "first")
+        command = ["rados", "-p", "rbd", "listsnaps", f"{peer.block_name_prefix()}.{4:016x}"]
+        wait_for(lambda: subprocess.run(command, capture_output=True).returncode)
         history.finish()
     history.assert_stored()
 
