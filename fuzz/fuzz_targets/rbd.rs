@@ -5,8 +5,8 @@
 
 use bytes::Bytes;
 use rados_nbd::internals::{
-    Format1, Job, Layout, Message, MutableMetadata, ObjectState, Replies, RequestId, SnapshotKind, SnapshotRecord,
-    States,
+    Format1, Job, Layout, Message, MigrationState, MutableMetadata, ObjectState, Replies, RequestId, SnapshotKind,
+    SnapshotRecord, States,
 };
 
 /// The outputs of several methods, each behind its length.
@@ -34,7 +34,7 @@ fn use_metadata(metadata: MutableMetadata) {
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let Some((decoder, rest)) = data.split_first() else { return };
     let rest = Bytes::copy_from_slice(rest);
-    match decoder % 6 {
+    match decoder % 7 {
         0 => MutableMetadata::decode(outputs(rest)).into_iter().for_each(use_metadata),
         1 => Format1::decode(rest)
             .and_then(|header| header.mutable_metadata(u64::MAX - 1))
@@ -47,6 +47,9 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
             }
         }),
         5 => SnapshotRecord::decode(outputs(rest)).into_iter().for_each(use_snapshot),
+        6 => MigrationState::decode(rest).iter().filter_map(MigrationState::plan).for_each(|plan| {
+            assert!(plan.snapshots.keys().all(|id| *id <= plan.last_snapshot() && *id < u64::MAX - 1));
+        }),
         3 => {
             Replies::decode(rest).into_iter().for_each(|replies| assert!(replies.watchers().count() <= data.len() / 16))
         }
