@@ -172,7 +172,8 @@ impl Stack {
             return self.close().await.map(|()| false);
         }
         self.qos_remover()();
-        self.cache.close().await.map(|()| true)
+        self.cache.close().await?;
+        self.image.coordinator().retire().await.map(|()| true)
     }
 
     /// Writes everything back, then lets go of the image. An error means that answered writes may be lost.

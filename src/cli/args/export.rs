@@ -45,7 +45,7 @@ pub struct ExportArgs {
     /// The snapshot with this id, which may be one that has no name of its own
     #[arg(long, value_name = "ID")]
     pub snap_id: Option<u64>,
-    /// Take the image's lock now, and lend it only for maintenance, never to another writer
+    /// Take the image's lock now, and give it to nobody
     #[arg(long)]
     pub exclusive: bool,
     #[command(flatten)]

@@ -204,19 +204,20 @@ impl IoCtx for PoolHandle {
 
     async fn allocate_snapshot(&self) -> Result<u64> {
         let (pool, mut id) = (self.clone(), 0);
-        // SAFETY: the context is live, and `id` is a place for the result.
-        let allocate = move || {
+        let allocated = self.client().blocking(move || {
+            // SAFETY: the context is live, and `id` is a place for the result.
             pool.client().check(unsafe { rados_ioctx_selfmanaged_snap_create(pool.handle(), &mut id) }).map(|()| id)
-        };
-        self.client().blocking(allocate).await
+        });
+        allocated.await
     }
 
     async fn release_snapshot(&self, id: u64) -> Result<()> {
         let pool = self.clone();
-        // SAFETY: the context is live.
-        self.client()
-            .blocking(move || pool.client().check(unsafe { rados_ioctx_selfmanaged_snap_remove(pool.handle(), id) }))
-            .await
+        let released = self.client().blocking(move || {
+            // SAFETY: the context is live.
+            pool.client().check(unsafe { rados_ioctx_selfmanaged_snap_remove(pool.handle(), id) })
+        });
+        released.await
     }
 
     async fn roll_back(&self, object: &CStr, snapshot: u64) -> Result<()> {

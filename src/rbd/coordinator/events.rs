@@ -17,6 +17,8 @@ pub enum CoordinatorEvent {
     /// A write is waiting to be allowed.
     WriteWaits(Waiter),
     Close(Waiter),
+    /// The next worker is to take over our lock, and must find nothing of ours in flight.
+    Retire(Waiter),
     /// The last worker has handed over, and left us its lock.
     Handover(Box<RecoveryState>, Waiter),
     Session(SessionEvent),
@@ -34,7 +36,11 @@ impl ImageCoordinator {
         match event {
             CoordinatorEvent::Close(waiter) => {
                 self.closing = Some(waiter);
-                self.jobs.cancel();
+                self.jobs.stop();
+            }
+            CoordinatorEvent::Retire(waiter) => {
+                self.retiring = Some(waiter);
+                self.jobs.stop();
             }
             CoordinatorEvent::WriteWaits(waiter) => {
                 // Nobody announces that a journaled image has been promoted.

@@ -91,6 +91,10 @@ impl Coordinator for CoordinatorHandle {
         Ok(!header.blocklists() || header.cluster().may_blocklist().await?)
     }
 
+    async fn retire(&self) -> Result<()> {
+        self.ask(CoordinatorEvent::Retire).await
+    }
+
     async fn close(&self) -> Result<()> {
         self.ask(CoordinatorEvent::Close).await
     }

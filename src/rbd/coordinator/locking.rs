@@ -69,8 +69,17 @@ impl ImageCoordinator {
         self.header.must_read = true;
         let replayed = replayed?;
         self.refresh().await?;
-        self.image.journal.replace(Some(Journal::open(replayed).await?));
+        self.image.set_journal(Some(Journal::open(replayed).await?));
         self.session.note_journal(&self.image);
+        Ok(())
+    }
+
+    pub(super) async fn close_journal(&mut self) -> Result<()> {
+        if let Some(journal) = self.image.journal() {
+            journal.close().await.unless(Kind::Fenced).context(|| "cannot close the image's journal")?;
+            self.image.set_journal(None);
+            self.session.note_journal(&self.image);
+        }
         Ok(())
     }
 
@@ -79,11 +88,7 @@ impl ImageCoordinator {
         if !self.session.may_hold_lock().await {
             return Ok(());
         }
-        if let Some(journal) = self.image.journal() {
-            journal.close().await.unless(Kind::Fenced).context(|| "cannot close the image's journal")?;
-            self.image.journal.take();
-            self.session.note_journal(&self.image);
-        }
+        self.close_journal().await?;
         self.session.is_owner.set(false);
         self.image.map.take();
         self.tell_sharing(Sharing::Unlocked).await?;

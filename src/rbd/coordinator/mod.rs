@@ -59,8 +59,9 @@ pub struct ImageCoordinator {
     /// The last worker has handed over, and left us its lock.
     handover: Option<(Box<RecoveryState>, Waiter)>,
     jobs: PeerJobs,
-    /// Who has asked us to close the image. That waits for the running jobs.
+    /// Who has asked us to close the image, or to retire. Both wait for the running jobs.
     closing: Option<Waiter>,
+    retiring: Option<Waiter>,
 }
 
 /// Where the coordinator's events arrive.
@@ -99,6 +100,9 @@ impl ImageCoordinator {
             while let Some(event) = next {
                 self.note(event);
                 next = inbox.next_ready();
+            }
+            if let Some(waiter) = self.retiring.take_if(|_| !self.jobs.are_running()) {
+                let _ = waiter.send(self.close_journal().await);
             }
             if let Some(waiter) = self.closing.take_if(|_| !self.jobs.are_running()) {
                 let fence = self.session.lease.fence_error();

@@ -11,7 +11,7 @@ use nix::errno::Errno;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 use tokio::task::spawn_local;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
 use super::ImageCoordinator;
@@ -43,6 +43,7 @@ pub struct PeerJobs {
     running: BTreeMap<RequestId, Rc<JobContext>>,
     answers: BTreeMap<RequestId, (Answer, Instant)>,
     queues: Rc<JobQueues>,
+    is_stopped: bool,
     /// How many jobs keep writes paused, and those among them that wait for the drain.
     pauses: usize,
     drains: Vec<Waiter>,
@@ -58,7 +59,13 @@ impl PeerJobs {
         self.pauses > 0
     }
 
-    pub fn cancel(&self) {
+    /// Cancels those that run, and starts no more.
+    pub fn stop(&mut self) {
+        self.is_stopped = true;
+        self.cancel();
+    }
+
+    fn cancel(&self) {
         self.running.values().for_each(|job| job.is_cancelled.set(true));
     }
 }
@@ -114,7 +121,7 @@ impl ImageCoordinator {
     /// Starts the waiting jobs, unless they would keep the lock from a peer for ever.
     pub(super) fn start_jobs(&mut self) {
         let demand = self.demand();
-        if !self.session.is_owner.get() || !demand.may_own || self.closing.is_some() {
+        if !self.session.is_owner.get() || !demand.may_own || self.jobs.is_stopped {
             self.refuse_jobs(RESTART);
         } else if self.lock.is_owned() && !(self.jobs.are_running() && self.lock.waits_to_release(demand)) {
             for (request, job) in std::mem::take(&mut self.jobs.waiting) {
@@ -160,9 +167,9 @@ async fn run(
     info!("running `{job}` for client.{client}");
     let work = async {
         let result = context.run(&job).await;
-        // Callers grow a file system as soon as they hear of a resize.
-        if let Some(followed) = context.followed.take() {
-            followed.await;
+        // Callers grow a file system as soon as they hear of a resize. A worker that is stopping resizes no device.
+        if let Some(resized) = context.followed.take().filter(|_| matches!(job, Job::Resize { .. })) {
+            while !context.is_cancelled.get() && timeout(PROGRESS_EVERY, resized.clone()).await.is_err() {}
         }
         result
     };
@@ -205,7 +212,7 @@ struct SendOnDrop(UnboundedSender<CoordinatorEvent>, Option<JobEvent>);
 
 impl Drop for SendOnDrop {
     fn drop(&mut self) {
-        let _ = self.1.take().map(|event| self.0.send(CoordinatorEvent::Job(event)));
+        self.1.take().into_iter().for_each(|event| drop(self.0.send(CoordinatorEvent::Job(event))));
     }
 }
 

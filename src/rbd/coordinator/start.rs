@@ -131,6 +131,7 @@ impl ImageCoordinator {
             handover: None,
             jobs: PeerJobs::default(),
             closing: None,
+            retiring: None,
         };
         Ok((this, Inbox { events, session: session_events }))
     }

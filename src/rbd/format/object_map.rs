@@ -28,7 +28,7 @@ pub enum ObjectState {
 }
 
 /// A copy of a map.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct States {
     bits: Vec<u8>,
     count: u64,

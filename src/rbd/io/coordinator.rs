@@ -39,6 +39,11 @@ pub trait Coordinator {
         Ok(true)
     }
 
+    /// Ends the jobs and closes the journal, but keeps the lock for the next worker. Nothing may be dirty or in flight.
+    async fn retire(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Gives up the lock and the watch.
     async fn close(&self) -> Result<()> {
         Ok(())

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use tokio::sync::{Notify, RwLockReadGuard, RwLockWriteGuard};
 
 use super::Image;
+use super::journaled::EVERYTHING;
 use crate::support::error::Result;
 
 /// While this exists, no change is in flight and none begins. The cache above may go on taking writes.
@@ -84,7 +85,7 @@ impl Image {
 
     /// Makes sure that no change which has failed can take effect later.
     pub async fn settle(&self, _: &Blocked<'_>) -> Result<()> {
-        self.redo_failed().await?;
+        self.redo_failed(EVERYTHING).await?;
         self.objects.sync().await
     }
 

@@ -9,10 +9,16 @@ use bytes::Bytes;
 use tokio::sync::Mutex;
 
 use super::Image;
-use crate::disk::{Clear, Disk, Extent};
+use crate::disk::{Clear, Disk, Extent, overlap, total_bytes};
 use crate::rbd::format::JournalEvent;
 use crate::rbd::journal::{Appended, Journal};
 use crate::support::error::Result;
+use crate::support::limits::{KIB, MIB};
+
+/// With this much of failed changes, no other is appended until they have been made. Each counts for `CHANGE_BYTES` more.
+const FAILED_BYTES_MAX: u64 = 4 * MIB;
+const CHANGE_BYTES: u64 = 32 * KIB;
+pub(super) const EVERYTHING: &[Range<u64>] = std::slice::from_ref(&(0..u64::MAX));
 
 /// A change of the image's content.
 #[derive(Clone)]
@@ -40,6 +46,22 @@ impl DataChange {
         }
     }
 
+    fn ranges(&self) -> Vec<Range<u64>> {
+        match self {
+            Self::Write(extents) => extents.iter().map(Extent::range).collect(),
+            Self::Clear(range, _) => vec![range.clone()],
+        }
+    }
+
+    fn touches(&self, ranges: &[Range<u64>]) -> bool {
+        self.ranges().iter().any(|own| ranges.iter().any(|other| overlap(own, other).is_some()))
+    }
+
+    /// The memory that it takes, roughly.
+    fn weight(&self) -> u64 {
+        CHANGE_BYTES + if let Self::Write(extents) = self { total_bytes(extents) } else { 0 }
+    }
+
     /// The cache only lends its data.
     fn copied(self) -> Self {
         let copy = |extent: Extent| Extent { data: Bytes::copy_from_slice(&extent.data), ..extent };
@@ -50,8 +72,8 @@ impl DataChange {
     }
 }
 
-/// The changes that have failed after they were appended. A mirror will make them, so the image must too, before any
-/// later change. They do not overlap, since all were in flight together.
+/// The changes that have failed after they were appended. A mirror will make them, so the image must too, before their
+/// range is read or changed again. So they never overlap.
 #[derive(Default)]
 pub struct FailedChanges {
     changes: RefCell<Vec<(Appended, DataChange)>>,
@@ -64,6 +86,12 @@ impl Image {
         self.journal.borrow().clone()
     }
 
+    /// The failed changes stay in a journal that is closed, for its next owner to replay.
+    pub fn set_journal(&self, journal: Option<Rc<Journal>>) {
+        self.journal.replace(journal);
+        self.failed.changes.take();
+    }
+
     pub(super) async fn make(&self, change: DataChange) -> Result<()> {
         let _unblocked = self.gate.read().await;
         let Some(journal) = self.journal() else { return self.apply_change(change).await };
@@ -72,7 +100,12 @@ impl Image {
     }
 
     async fn make_through(&self, journal: &Rc<Journal>, change: DataChange) -> Result<()> {
-        self.redo_failed().await?;
+        let failed_bytes: u64 = self.failed.changes.borrow().iter().map(|(_, change)| change.weight()).sum();
+        if failed_bytes >= FAILED_BYTES_MAX {
+            self.redo_failed(EVERYTHING).await?;
+        } else if failed_bytes > 0 {
+            self.redo_failed(&change.ranges()).await?;
+        }
         self.wait_for_lease().await?;
         journal.wait_for_room().await?;
         let Some(change) = change.below(self.geometry().size) else { return Ok(()) };
@@ -101,18 +134,23 @@ impl Image {
         }
     }
 
-    pub(super) fn has_failed_changes(&self) -> bool {
-        !self.failed.changes.borrow().is_empty()
+    /// The same as `redo_failed`, for a caller that does not hold the gate.
+    pub(super) async fn catch_up(&self, ranges: &[Range<u64>]) -> Result<()> {
+        if self.failed.changes.borrow().iter().any(|(_, change)| change.touches(ranges)) {
+            let _unblocked = self.gate.read().await;
+            Box::pin(self.redo_failed(ranges)).await?;
+        }
+        Ok(())
     }
 
-    /// The caller holds the gate.
-    pub(super) async fn redo_failed(&self) -> Result<()> {
-        let Some(journal) = self.journal().filter(|_| self.has_failed_changes()) else { return Ok(()) };
+    /// Makes the failed changes that touch `ranges`. The caller holds the gate.
+    pub(super) async fn redo_failed(&self, ranges: &[Range<u64>]) -> Result<()> {
+        let Some(journal) = self.journal() else { return Ok(()) };
         let _redoing = self.failed.redoing.lock().await;
-        let oldest = || self.failed.changes.borrow().first().cloned();
-        while let Some((entries, change)) = oldest() {
+        let next = || self.failed.changes.borrow().iter().find(|(_, change)| change.touches(ranges)).cloned();
+        while let Some((entries, change)) = next() {
             self.apply_when_safe(&journal, &entries, change).await?;
-            self.failed.changes.borrow_mut().remove(0);
+            self.failed.changes.borrow_mut().retain(|(other, _)| *other != entries);
         }
         Ok(())
     }

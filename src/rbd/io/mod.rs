@@ -50,7 +50,7 @@ pub struct Image {
     pub(super) size: Cell<u64>,
     /// The size that a shrink is making room for.
     pub(super) shrinking_to: Cell<Option<u64>>,
-    pub(super) journal: RefCell<Option<Rc<Journal>>>,
+    journal: RefCell<Option<Rc<Journal>>>,
     /// The image has a journal that we are yet to replay, so its objects may be behind.
     pub(super) awaits_replay: Cell<bool>,
     failed: FailedChanges,
@@ -152,11 +152,11 @@ impl Image {
     }
 
     /// An owner that refuses us the lock has replayed the journal itself.
-    async fn wait_for_replay(&self) -> Result<()> {
+    async fn wait_for_replay(&self, range: &Range<u64>) -> Result<()> {
         if self.awaits_replay.get() {
             self.coordinator.wait_until_writable().await.unless(Kind::ReadOnly)?;
         }
-        Ok(())
+        self.catch_up(std::slice::from_ref(range)).await
     }
 
     pub(super) fn check_readable(&self) -> Result<()> {
@@ -183,7 +183,7 @@ impl Disk for Image {
     }
 
     async fn read(&self, range: Range<u64>) -> Result<Bytes> {
-        self.wait_for_replay().await?;
+        self.wait_for_replay(&range).await?;
         self.read_stored(&range).await
     }
 
@@ -199,16 +199,14 @@ impl Disk for Image {
     }
 
     async fn flush(&self) -> Result<()> {
-        if self.has_failed_changes() {
-            let _unblocked = self.gate.read().await;
-            self.redo_failed().await?;
-        }
+        // They were not answered as stored, so a flush does not fail with them.
+        let _ = self.catch_up(journaled::EVERYTHING).await;
         self.objects.sync().await
     }
 
     /// librados cannot tell the holes inside an object, so one that exists counts as data.
     async fn allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {
-        self.wait_for_replay().await?;
+        self.wait_for_replay(&range).await?;
         self.with_parent(async |parent| self.allocation_through(&range, parent).await).await
     }
 

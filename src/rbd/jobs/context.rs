@@ -70,8 +70,8 @@ pub struct JobContext {
 }
 
 /// Whether the step that failed so may have been taken, or may succeed the next time.
-pub(super) fn is_transient(error: &Error) -> bool {
-    error.kind() == Kind::TimedOut || (error.kind() == Kind::Io && error.errno() == Errno::EIO)
+fn is_transient(error: &Error) -> bool {
+    error.kind() == Kind::TimedOut || (error.kind() == Kind::Io && error.errno() == Errno::EIO && !error.is_eio())
 }
 
 impl JobContext {

@@ -16,7 +16,9 @@ impl JobContext {
         let current = self.metadata().features;
         let asked = if asked.among(MAP) == NONE { asked } else { asked.with(MAP) };
         match if enable { asked.without(current) } else { asked.among(current) } {
-            NONE => Ok(()),
+            NONE if enable => Ok(()),
+            // An owner that has died may have got half way.
+            NONE => self.remove_records(asked).await,
             features if !enable => self.disable(features, current.without(features)).await,
             features if MAP.has(features) => self.enable_map(features).await,
             // The options of a new journal are the client's, so librbd takes the lock for that.
@@ -65,7 +67,8 @@ impl JobContext {
             self.stop_mirroring().await?;
         }
 
-        let blocked = self.block().await?;
+        // It is the way out if a change in the journal can never be made.
+        let blocked = if drops_journal { self.image.block_changes().await } else { self.block().await? };
         let disable = async || header.set_features(features, false).await;
         let disable = async {
             let Some(journal) = self.image.journal().filter(|_| drops_journal) else {
@@ -74,12 +77,17 @@ impl JobContext {
             // The feature goes before the journal does, since an image that lacks its journal cannot be written.
             journal.commit_all().await?;
             self.until_answered(disable).await?;
-            self.image.journal.take();
+            self.image.set_journal(None);
             self.until_done(async || journal.close().await).await
         };
         self.unblock_after(blocked, disable).await?;
+        self.remove_records(features).await
+    }
 
-        if drops_journal {
+    /// Removes the objects of features that are off.
+    async fn remove_records(&self, features: Features) -> Result<()> {
+        let header = self.header();
+        if features.has(Features::JOURNALING) {
             self.until_answered(async || JournalHeader::new(header)?.remove().await).await?;
         }
         if features.has(Features::OBJECT_MAP) {

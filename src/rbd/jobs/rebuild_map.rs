@@ -19,7 +19,8 @@ impl JobContext {
     pub(super) async fn correct_map(&self) -> Result<()> {
         let blocked = self.block().await?;
         if self.image.map().is_none() {
-            // It is flagged as invalid, so nobody believes the empty one.
+            // Nobody must believe the empty one.
+            self.header().invalidate_map(HEAD, self.metadata().features).await?;
             self.unblock_after(blocked, self.until_answered(async || self.reset_map(HEAD, self.metadata().size).await))
                 .await?;
         } else {

@@ -5,16 +5,16 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use tracing::{info, warn};
+use nix::errno::Errno;
+use tracing::info;
 
 use super::JobContext;
-use super::context::is_transient;
 use crate::disk::{Clear, Disk, Extent};
 use crate::rbd::format::{Answer, Job, JournalEvent};
 use crate::rbd::io::{DataChange, Image};
 use crate::rbd::journal::JournalReader;
 use crate::rbd::lock::HeaderSession;
-use crate::support::error::{Context, Kind, Result};
+use crate::support::error::{Context, Result};
 use crate::support::limits::MIB;
 
 /// Writes that do not overlap are made together, up to these limits.
@@ -125,20 +125,29 @@ impl JournalReplay {
         self.store_writes().await
     }
 
-    /// A job that is refused has been done already, or was refused the first time too.
     async fn run(&mut self, job: &Job) -> Result<()> {
         self.store_writes().await?;
+        if *job == Job::Flatten && self.context.metadata().parent.is_none() {
+            return Ok(());
+        }
         match self.context.run(job).await {
-            Err(error)
-                if is_transient(&error) || matches!(error.kind(), Kind::Fenced | Kind::Denied | Kind::Unsupported) =>
-            {
-                Err(error).context(|| format!("cannot replay `{job}`"))
-            }
-            Err(error) if !matches!(error.kind(), Kind::Exists | Kind::NotFound | Kind::Busy | Kind::Invalid) => {
-                warn!("`{job}` is in the journal, and is left out: {error}");
-                Ok(())
-            }
-            _ => Ok(()),
+            Err(error) if is_settled(job, error.errno()) => Ok(()),
+            result => result.context(|| format!("cannot replay `{job}`")),
         }
     }
+}
+
+/// Whether a job that is refused so has been done already, or was refused the first time too.
+fn is_settled(job: &Job, errno: Errno) -> bool {
+    use Errno::*;
+    let settled: &[Errno] = match job {
+        Job::CreateSnapshot(..) => &[EEXIST, EDQUOT],
+        Job::Rename(_) | Job::RenameSnapshot { .. } => &[EEXIST, ENOENT],
+        Job::RemoveSnapshot(_) | Job::Protect(_) => &[ENOENT, EBUSY],
+        Job::Unprotect(_) => &[ENOENT, EBUSY, EINVAL],
+        Job::LimitSnapshots(_) => &[ERANGE],
+        Job::SetMetadata(_, None) => &[ENOENT],
+        _ => &[],
+    };
+    settled.contains(&errno)
 }

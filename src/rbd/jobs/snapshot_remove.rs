@@ -2,7 +2,7 @@
 
 use super::JobContext;
 use crate::rbd::format::{
-    Features, HEAD, Header, Job, MapObject, ParentSpec, Protection, SnapshotKind, SnapshotName, SnapshotRecord,
+    Features, HEAD, Header, Job, MapObject, ParentSpec, Protection, SnapshotKind, SnapshotName, SnapshotRecord, States,
 };
 use crate::support::error::{Context, Kind, Result, bail};
 
@@ -57,6 +57,12 @@ pub(super) async fn delete_snapshot(header: &Header, id: u64) -> Result<()> {
         };
         if !absorbed {
             header.invalidate_map(next, metadata.features).await?;
+            // A rebuild that is under way will take that flag off, so nothing may count as unchanged.
+            MapObject::new(header, next)?
+                .absorb(&States::default())
+                .await
+                .unless(Kind::NotFound)
+                .unless(Kind::Invalid)?;
         }
     }
     map.remove().await?;

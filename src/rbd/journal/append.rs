@@ -23,7 +23,7 @@ const BATCH_BYTES: usize = 960 * KIB as usize;
 const WAITING_BYTES_MAX: usize = 8 * MIB as usize;
 
 /// The entries of one change. The journal is not committed past them until it is told that they have been applied.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Appended(Range<u64>);
 
 /// Entries that follow each other in one object.
@@ -47,7 +47,7 @@ struct Column {
     sending: Option<u64>,
 }
 
-pub(super) struct Recorder {
+pub(super) struct AppendQueue {
     pub next: u64,
     /// Each set that has entries which are not committed, with its first.
     pub sets: VecDeque<(u64, u64)>,
@@ -59,7 +59,7 @@ pub(super) struct Recorder {
     failures: (u64, Option<Error>),
 }
 
-impl Recorder {
+impl AppendQueue {
     pub fn new(set: u64, lengths: Vec<u64>) -> Self {
         let columns = lengths.into_iter().map(|length| Column { length, ..Column::default() }).collect();
         Self { next: 0, sets: [(set, 0)].into(), columns, waiting_bytes: 0, needs_flush: false, failures: (0, None) }
@@ -75,10 +75,10 @@ impl Recorder {
 impl Journal {
     /// Appends the events of one change, which must be at least one.
     pub fn append(self: &Rc<Self>, events: impl IntoIterator<Item = JournalEvent>) -> Appended {
-        let first = self.recorder.borrow().next;
+        let first = self.queue.borrow().next;
         events.into_iter().for_each(|event| self.append_event(&event));
         self.unapplied.borrow_mut().insert(first);
-        Appended(first..self.recorder.borrow().next)
+        Appended(first..self.queue.borrow().next)
     }
 
     /// The same for writes, each in as many entries as it needs.
@@ -98,14 +98,14 @@ impl Journal {
 
     /// A mirror commits its own position only at a flush, or after half a minute.
     pub(super) fn append_flush(self: &Rc<Self>) {
-        if self.recorder.borrow().needs_flush {
+        if self.queue.borrow().needs_flush {
             self.applied(&self.append([JournalEvent::Flush]));
         }
     }
 
     /// A number for a job's events that no other job has.
     pub fn job_number(&self) -> u64 {
-        (self.tag << 40) + self.recorder.borrow().next + 1
+        (self.tag << 40) + self.queue.borrow().next + 1
     }
 
     /// Takes note that a change has reached the image's objects.
@@ -114,15 +114,15 @@ impl Journal {
     }
 
     fn append_event(self: &Rc<Self>, event: &JournalEvent) {
-        let recorder = &mut *self.recorder.borrow_mut();
-        let (number, index) = (recorder.next, (recorder.next % self.objects.width()) as usize);
-        let (mut set, mut set_begins) = *recorder.sets.back().expect("the newest set is kept");
-        if recorder.columns[index].length >= self.objects.shape.object_bytes() {
+        let queue = &mut *self.queue.borrow_mut();
+        let (number, index) = (queue.next, (queue.next % self.objects.width()) as usize);
+        let (mut set, mut set_begins) = *queue.sets.back().expect("the newest set is kept");
+        if queue.columns[index].length >= self.objects.shape.object_bytes() {
             (set, set_begins) = (set + 1, number);
-            recorder.sets.push_back((set, set_begins));
-            recorder.columns.iter_mut().for_each(|column| column.length = 0);
+            queue.sets.push_back((set, set_begins));
+            queue.columns.iter_mut().for_each(|column| column.length = 0);
         }
-        let column = &mut recorder.columns[index];
+        let column = &mut queue.columns[index];
         if column.waiting.back().is_none_or(|last| last.set != set || last.data.len() >= BATCH_BYTES) {
             let (first, offset) = (number, column.length);
             column.waiting.push_back(EntryBatch { set, set_begins, first, offset, data: Vec::new() });
@@ -131,9 +131,9 @@ impl Journal {
         let before = batch.data.len();
         event.put_entry(&mut batch.data, EntryId { tag: self.tag, number }, self.objects.now());
         column.length = batch.offset + batch.data.len() as u64;
-        recorder.waiting_bytes += batch.data.len() - before;
-        recorder.next += 1;
-        recorder.needs_flush = matches!(event, JournalEvent::Write(_) | JournalEvent::Discard(..));
+        queue.waiting_bytes += batch.data.len() - before;
+        queue.next += 1;
+        queue.needs_flush = matches!(event, JournalEvent::Write(_) | JournalEvent::Discard(..));
         if !std::mem::replace(&mut column.has_task, true) {
             spawn_local(self.clone().send_column(index));
         }
@@ -143,22 +143,22 @@ impl Journal {
         while let Some(batch) = self.next_batch(index) {
             while let Err(error) = self.send(index, &batch).await {
                 let is_fenced = error.kind() == Kind::Fenced;
-                let count = self.recorder.borrow().failures.0;
-                self.recorder.borrow_mut().failures = (count + 1, Some(error));
+                let count = self.queue.borrow().failures.0;
+                self.queue.borrow_mut().failures = (count + 1, Some(error));
                 self.progress.notify_waiters();
                 if is_fenced {
                     return;
                 }
                 sleep(RETRY_AFTER).await;
             }
-            self.recorder.borrow_mut().waiting_bytes -= batch.data.len();
+            self.queue.borrow_mut().waiting_bytes -= batch.data.len();
             self.progress.notify_waiters();
         }
     }
 
     /// The column's last batch is safe by now.
     fn next_batch(&self, index: usize) -> Option<EntryBatch> {
-        let column = &mut self.recorder.borrow_mut().columns[index];
+        let column = &mut self.queue.borrow_mut().columns[index];
         let batch = column.waiting.pop_front();
         (column.has_task, column.sending) = (batch.is_some(), batch.as_ref().map(|batch| batch.first));
         batch
@@ -166,7 +166,7 @@ impl Journal {
 
     async fn send(&self, index: usize, batch: &EntryBatch) -> Result<()> {
         // A reader leaves a set once it is no longer active, and never looks past the one that is.
-        self.wait(|recorder| recorder.safe_before() >= batch.set_begins).await?;
+        self.wait(|queue| queue.safe_before() >= batch.set_begins).await?;
         let mut active_set = self.active_set.lock().await;
         if *active_set < batch.set {
             self.header.set_active(batch.set).await?;
@@ -178,12 +178,12 @@ impl Journal {
     }
 
     /// Waits until `done`, or until a write to the journal fails.
-    pub(super) async fn wait(&self, done: impl Fn(&Recorder) -> bool) -> Result<()> {
-        let failures = self.recorder.borrow().failures.0;
+    pub(super) async fn wait(&self, done: impl Fn(&AppendQueue) -> bool) -> Result<()> {
+        let failures = self.queue.borrow().failures.0;
         loop {
-            match &*self.recorder.borrow() {
-                recorder if done(recorder) => return Ok(()),
-                Recorder { failures: (count, Some(error)), .. }
+            match &*self.queue.borrow() {
+                queue if done(queue) => return Ok(()),
+                AppendQueue { failures: (count, Some(error)), .. }
                     if *count != failures || error.kind() == Kind::Fenced =>
                 {
                     return Err(error.clone());
@@ -196,11 +196,11 @@ impl Journal {
 
     /// Waits until another change may be appended.
     pub async fn wait_for_room(&self) -> Result<()> {
-        self.wait(|recorder| recorder.waiting_bytes < WAITING_BYTES_MAX).await
+        self.wait(|queue| queue.waiting_bytes < WAITING_BYTES_MAX).await
     }
 
     /// Waits until a change may be applied. After an error its entries are still on their way.
     pub async fn wait_until_safe(&self, entries: &Appended) -> Result<()> {
-        self.wait(|recorder| recorder.safe_before() >= entries.0.end).await
+        self.wait(|queue| queue.safe_before() >= entries.0.end).await
     }
 }

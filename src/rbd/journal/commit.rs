@@ -15,19 +15,18 @@ const COMMIT_EVERY: Duration = Duration::from_secs(1);
 
 impl Journal {
     pub(super) async fn keep_committing(self: Rc<Self>) {
-        let mut trimmed_at = Vec::new();
         loop {
-            let appended = self.recorder.borrow().next;
+            let appended = self.queue.borrow().next;
             sleep(COMMIT_EVERY).await;
             if self.is_closed.get() {
                 return;
             }
-            if self.recorder.borrow().next == appended {
+            if self.queue.borrow().next == appended {
                 self.append_flush();
             }
             match async {
                 self.commit().await?;
-                self.trim_unless_at(&mut trimmed_at).await
+                self.trim_if_committed().await
             }
             .await
             {
@@ -40,8 +39,8 @@ impl Journal {
 
     /// Commits every entry so far, but for those from the first change that has not been applied.
     pub async fn commit_all(&self) -> Result<()> {
-        let end = self.recorder.borrow().next;
-        self.wait(|recorder| recorder.safe_before() >= end).await?;
+        let end = self.queue.borrow().next;
+        self.wait(|queue| queue.safe_before() >= end).await?;
         self.commit().await
     }
 
@@ -58,14 +57,14 @@ impl Journal {
     }
 
     fn advanced(&self, mut position: Vec<EntryPosition>) -> Vec<EntryPosition> {
-        let (mut recorder, width) = (self.recorder.borrow_mut(), self.objects.width());
-        let end = recorder.safe_before().min(self.unapplied.borrow().first().copied().unwrap_or(u64::MAX));
+        let (mut queue, width) = (self.queue.borrow_mut(), self.objects.width());
+        let end = queue.safe_before().min(self.unapplied.borrow().first().copied().unwrap_or(u64::MAX));
         let start = end.saturating_sub(width);
-        while recorder.sets.get(1).is_some_and(|(_, first)| *first <= start) {
-            recorder.sets.pop_front();
+        while queue.sets.get(1).is_some_and(|(_, first)| *first <= start) {
+            queue.sets.pop_front();
         }
         for number in start..end {
-            let (set, _) = recorder.sets.iter().rfind(|(_, first)| *first <= number).expect("its set is kept");
+            let (set, _) = queue.sets.iter().rfind(|(_, first)| *first <= number).expect("its set is kept");
             let entry = EntryPosition { object: set * width + number % width, id: EntryId { tag: self.tag, number } };
             advance(&mut position, entry, width);
         }
@@ -73,11 +72,12 @@ impl Journal {
     }
 
     /// Trims if we have committed since the last time. A mirror that catches up later trims by itself.
-    async fn trim_unless_at(&self, trimmed_at: &mut Vec<EntryPosition>) -> Result<()> {
-        let committed = self.committed.lock().await;
-        if *committed != *trimmed_at && !self.is_closed.get() {
+    async fn trim_if_committed(&self) -> Result<()> {
+        let mut trimmed_at = self.trimmed_at.lock().await;
+        let committed = self.committed.lock().await.clone();
+        if committed != *trimmed_at && !self.is_closed.get() {
             self.trim().await?;
-            trimmed_at.clone_from(&committed);
+            *trimmed_at = committed;
         }
         Ok(())
     }
@@ -99,7 +99,7 @@ impl Journal {
                 needed = needed.min(sets.min().unwrap_or(minimum));
             }
         }
-        for set in minimum..needed {
+        for set in (minimum..needed).take_while(|_| !self.is_closed.get()) {
             self.objects.remove_set(set).await?;
             self.header.set_minimum(set + 1).await?;
         }

@@ -23,7 +23,7 @@ use tokio::task::spawn_local;
 pub use append::Appended;
 pub use reader::JournalReader;
 
-use self::append::Recorder;
+use self::append::AppendQueue;
 use super::format::{EntryPosition, JournalHeader, JournalObjects};
 use crate::support::concurrent::finish_all;
 use crate::support::error::Result;
@@ -34,15 +34,17 @@ pub struct Journal {
     header: JournalHeader,
     objects: JournalObjects,
     tag: u64,
-    recorder: RefCell<Recorder>,
+    queue: RefCell<AppendQueue>,
     /// The first entry of each change that has not been applied.
     unapplied: RefCell<BTreeSet<u64>>,
     /// Fires when entries have become safe, or have failed to.
     progress: Notify,
     /// As the header has it. It is held while that is changed.
     active_set: Mutex<u64>,
-    /// As the header has it. It is held while that is changed, and during a trim.
+    /// As the header has it. It is held while that is changed.
     committed: Mutex<Vec<EntryPosition>>,
+    /// The position at which we have last trimmed. It is held during a trim.
+    trimmed_at: Mutex<Vec<EntryPosition>>,
     is_closed: Cell<bool>,
     warnings: RateLimitedLog,
 }
@@ -61,11 +63,12 @@ impl Journal {
             header,
             objects,
             tag,
-            recorder: Recorder::new(active_set, lengths).into(),
+            queue: AppendQueue::new(active_set, lengths).into(),
             unapplied: RefCell::default(),
             progress: Notify::new(),
             active_set: active_set.into(),
             committed: position.into(),
+            trimmed_at: Mutex::default(),
             is_closed: false.into(),
             warnings: RateLimitedLog::default(),
         });
@@ -78,8 +81,8 @@ impl Journal {
         self.append_flush();
         self.commit_all().await?;
         self.is_closed.set(true);
-        // A trim may be under way.
-        drop(self.committed.lock().await);
+        // A commit or a trim may be under way.
+        drop((self.trimmed_at.lock().await, self.committed.lock().await));
         Ok(())
     }
 }
