@@ -87,7 +87,9 @@ fn rbd_values() -> Vec<Vec<u8>> {
         behind_lengths(5, &[info.versioned(1), new().u8(2), new().u8(1).u64(512)])
     };
     let requests = jobs().into_iter().chain([Job::Sparsify(4096), Job::RebuildMap, Job::Migrate]).map(request);
-    let values = [behind_lengths(0, &outputs), old, replies.0, map.0].into_iter();
+    let plan = new().u8(2).u64(1).bytes("").bytes("old").bytes("id").u32(1).u64(4).u64(5).u64(1 << 30).raw(&[0, 0, 2]);
+    let migration = new().u8(6).raw(&plan.bytes("").u8(0).bytes(r#"{"type": "native"}"#).versioned(3).0);
+    let values = [behind_lengths(0, &outputs), old, replies.0, map.0, migration.0].into_iter();
     values.chain((0..21).map(message)).chain(requests).chain((0..4).map(snapshot)).collect()
 }
 
