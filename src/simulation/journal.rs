@@ -50,6 +50,10 @@ impl JournalLog {
         self.after(self.committed).map(|(_, entry)| entry)
     }
 
+    pub fn ends_within_job(&self) -> bool {
+        self.entries.last_key_value().is_some_and(|(_, entry)| matches!(entry.event, LoggedEvent::Begin(..)))
+    }
+
     pub fn is_committed(&self) -> bool {
         self.uncommitted().next().is_none()
     }

@@ -93,13 +93,13 @@ async fn choose_job(world: &World, header: &Header) -> Result<(Job, &'static str
             let snapshot = &snapshots[world.pick(0..snapshots.len() as u64) as usize];
             (Job::RemoveSnapshot(snapshot.name.clone()), "snapshot removals by the owner")
         }
+        6..10 if image.overlap > 0 => (Job::Flatten, "flattens by the owner"),
         3..7 => {
             let sectors = world.pick(SECTORS_MIN..SECTORS + 1);
             let may_shrink = sectors < image.sectors;
             let kind = if may_shrink { "shrinks by the owner" } else { "growths by the owner" };
             (Job::Resize { size: sectors * SECTOR, may_shrink }, kind)
         }
-        7..9 if image.overlap > 0 => (Job::Flatten, "flattens by the owner"),
         7..11 => (Job::Sparsify(4096), "sparsifications by the owner"),
         11..14 if image.has_map() => (Job::RebuildMap, "map rebuilds by the owner"),
         11..14 => set_features(MAPS),

@@ -235,6 +235,7 @@ impl World {
         let rate = match ops {
             _ if self.calm.get() => 0,
             [OwnedOp::Call(call)] if call.class == c"rbd" && !object.starts_with(DATA_PREFIX) => 12,
+            _ if object.starts_with(JOURNAL_PREFIX) && self.journal.borrow().ends_within_job() => 5,
             [OwnedOp::Write(..)] if object.starts_with(JOURNAL_PREFIX) => 100,
             _ => 0,
         };
