@@ -93,7 +93,7 @@ async fn choose_job(world: &World, header: &Header) -> Result<(Job, &'static str
             let snapshot = &snapshots[world.pick(0..snapshots.len() as u64) as usize];
             (Job::RemoveSnapshot(snapshot.name.clone()), "snapshot removals by the owner")
         }
-        6..10 if image.overlap > 0 => (Job::Flatten, "flattens by the owner"),
+        7..10 if image.overlap > 0 => (Job::Flatten, "flattens by the owner"),
         3..7 => {
             let sectors = world.pick(SECTORS_MIN..SECTORS + 1);
             let may_shrink = sectors < image.sectors;
