@@ -157,6 +157,19 @@ def test_sparsify_frees_zeros(name, pools, open_image, flags):
     assert_object_map_valid(name)
 
 
+def test_a_server_without_the_key_leaves_a_shrink_to_the_client_that_has_it(name, tmp_path):
+    (passphrase := tmp_path / "passphrase").write_text("secret")
+    (header := tmp_path / "header").write_bytes(bytes(32 * MIB))
+    run("/sbin/cryptsetup", "luksFormat", "-q", "--type", "luks2", "--pbkdf", "pbkdf2", "--pbkdf-force-iterations",
+        "1000", header, passphrase)
+    rbd("import", "--no-progress", header, name)
+    with Server(name) as server:
+        server.connect().pwrite(block(1), 24 * MIB - 4 * KIB)
+        rbd("resize", "--no-progress", name, "--size", "8M", "--allow-shrink", "--encryption-passphrase-file", passphrase)
+        assert server.connect().pread(4 * KIB, 24 * MIB - 4 * KIB) == block(1)
+    assert rbd_json("info", name)["size"] == 24 * MIB
+
+
 def test_the_snapshot_limit_holds_and_leaks_nothing(name):
     create(name)
     rbd("snap", "limit", "set", name, "--limit", "1")

@@ -59,7 +59,7 @@ def data_pool(name):
 def fails(server):
     """Clients learn of a pool's flag a little late."""
     with contextlib.suppress(libnbd.Error):
-        return not server.connect().pread(512, 0)
+        return not server.connect().pread(512, 64 * KIB)
     return True
 
 
@@ -145,6 +145,7 @@ def test_a_write_that_fails_after_its_entry_still_reaches_the_image_as_it_does_a
             wait_for(lambda: fails(server))
             assert error_of(lambda: client.pwrite(block(2) * 2, 0)) == "EIO"
         wait_for(lambda: not fails(server))
+        assert client.pread(8 * KIB, 0) == block(2) * 2
         client.pwrite(block(3), 0)
     with open_image(name, read_only=True) as image:
         assert image.read(0, 8 * KIB) == block(3) + block(2)
@@ -178,7 +179,9 @@ def test_a_damaged_journal_is_refused_by_name(name, open_image, tmp_path):
         pool.write(first, b"x", 1000)
     refusal = nbd("serve", f"{name}-copy", "--socket", tmp_path / "socket", status=1)
     assert first in refusal and "checksum" in refusal
-    assert lock_holder(f"{name}-copy") is None
+    rbd("feature", "disable", f"{name}-copy", "journaling")
+    with Server(f"{name}-copy") as server:
+        server.connect().pwrite(block(2), 0)
 
 
 @pytest.mark.ceph16

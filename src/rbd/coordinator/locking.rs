@@ -53,6 +53,7 @@ impl ImageCoordinator {
     /// All that comes between taking the lock and the first write.
     async fn after_acquire(&mut self) -> Result<()> {
         self.stop_requesting();
+        self.image.has_changed.set(false);
         // The last owner may have changed anything.
         (self.header.must_read, self.header.must_load_map) = (true, true);
         self.refresh().await?;

@@ -18,7 +18,7 @@ use super::ImageCoordinator;
 use super::events::{CoordinatorEvent, Waiter};
 use crate::disk::{Event, EventSender};
 use crate::rbd::format::{Answer, Header, Job, Message, RequestId};
-use crate::rbd::jobs::{Followed, Hold, JobContext, JobHost, JobQueues};
+use crate::rbd::jobs::{DeviceResized, Hold, JobContext, JobHost, JobQueues};
 use crate::support::error::{Error, Kind, Result};
 
 /// A peer that hears nothing of its job for 30 s asks for it again.
@@ -33,7 +33,7 @@ pub enum JobEvent {
     Resume,
     Freeze(Waiter),
     Thaw,
-    Refresh(oneshot::Sender<Result<Followed>>),
+    Refresh(oneshot::Sender<Result<DeviceResized>>),
     Reported(RequestId, Answer),
 }
 
@@ -47,7 +47,7 @@ pub struct PeerJobs {
     /// How many jobs keep writes paused, and those among them that wait for the drain.
     pauses: usize,
     drains: Vec<Waiter>,
-    refreshes: Vec<oneshot::Sender<Result<Followed>>>,
+    refreshes: Vec<oneshot::Sender<Result<DeviceResized>>>,
 }
 
 impl PeerJobs {
@@ -109,7 +109,7 @@ impl ImageCoordinator {
     /// Does what the running jobs are waiting for. The header has just been read.
     pub(super) async fn serve_jobs(&mut self) -> Result<()> {
         for waiter in self.jobs.refreshes.drain(..) {
-            let _ = waiter.send(Ok(self.header.resize_followed.clone()));
+            let _ = waiter.send(Ok(self.header.device_resized.clone()));
         }
         if !self.jobs.drains.is_empty() {
             self.cache.send(Event::Drain).await?;
@@ -168,7 +168,7 @@ async fn run(
     let work = async {
         let result = context.run(&job).await;
         // Callers grow a file system as soon as they hear of a resize. A worker that is stopping resizes no device.
-        if let Some(resized) = context.followed.take().filter(|_| matches!(job, Job::Resize { .. })) {
+        if let Some(resized) = context.device_resized.take().filter(|_| matches!(job, Job::Resize { .. })) {
             while !context.is_cancelled.get() && timeout(PROGRESS_EVERY, resized.clone()).await.is_err() {}
         }
         result
@@ -189,6 +189,7 @@ async fn run(
     match result {
         Ok(()) => info!("`{job}` is done"),
         Err(_) if answer == RESTART => info!("`{job}` is left to the lock's next owner"),
+        Err(error) if answer == Answer::No(Errno::EOPNOTSUPP) => info!("`{job}` is left to client.{client}: {error}"),
         Err(error) => warn!("`{job}` of client.{client} has failed: {error}"),
     }
     // A client that has been fenced speaks for the image no more.
@@ -243,7 +244,7 @@ impl JobHost for CoordinatorHost {
         let _ = self.cache.send(Event::Invalidate).await;
     }
 
-    async fn refresh(&self) -> Result<Followed> {
+    async fn refresh(&self) -> Result<DeviceResized> {
         self.ask(JobEvent::Refresh).await
     }
 }

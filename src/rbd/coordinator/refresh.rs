@@ -12,7 +12,7 @@ use super::ImageCoordinator;
 use crate::disk::{Event, Sharing};
 use crate::rados::Notification;
 use crate::rbd::format::MutableMetadata;
-use crate::rbd::jobs::Followed;
+use crate::rbd::jobs::DeviceResized;
 use crate::rbd::lock::LockEvent;
 use crate::support::error::Result;
 
@@ -29,7 +29,7 @@ pub struct HeaderView {
     /// The metadata has changed, or the lock has, since the object map was loaded.
     pub must_load_map: bool,
     /// Ends when the layers above have followed the latest resize.
-    pub resize_followed: Followed,
+    pub device_resized: DeviceResized,
     /// Notifications to answer after the next refresh.
     pub unanswered: Vec<Notification>,
 }
@@ -37,13 +37,13 @@ pub struct HeaderView {
 impl HeaderView {
     /// `metadata` was read before the watch began, so it must be read again.
     pub fn new(metadata: MutableMetadata) -> Self {
-        let resize_followed = async {}.boxed_local().shared();
+        let device_resized = async {}.boxed_local().shared();
         Self {
             metadata,
             must_read: true,
             must_drain: false,
             must_load_map: true,
-            resize_followed,
+            device_resized,
             unanswered: Vec::new(),
         }
     }
@@ -65,7 +65,7 @@ impl ImageCoordinator {
             let metadata = self.session.read_header().await?;
             if metadata != self.header.metadata {
                 // A job of ours has followed its own change.
-                if self.session.followed.borrow().as_ref() != Some(&metadata) {
+                if self.session.map_metadata.borrow().as_ref() != Some(&metadata) {
                     (self.header.must_drain, self.header.must_load_map) = (true, true);
                 }
                 log_snapshots(&self.header.metadata, &metadata);
@@ -73,7 +73,7 @@ impl ImageCoordinator {
             }
             if std::mem::replace(&mut self.header.metadata, metadata).size != self.header.metadata.size {
                 let (follower, followed) = oneshot::channel();
-                self.header.resize_followed = followed.map(drop).boxed_local().shared();
+                self.header.device_resized = followed.map(drop).boxed_local().shared();
                 self.cache.send(Event::Resized(follower)).await?;
             } else if self.sharing != Sharing::Exclusive {
                 // A rollback changes the data and nothing else.
@@ -96,7 +96,7 @@ impl ImageCoordinator {
         for notification in self.header.unanswered.drain(..) {
             let watch = self.session.watch.clone();
             spawn_local(
-                timeout(FOLLOW_TIME_MAX, self.header.resize_followed.clone())
+                timeout(FOLLOW_TIME_MAX, self.header.device_resized.clone())
                     .map(move |_| watch.acknowledge(&notification, &[])),
             );
         }

@@ -91,7 +91,7 @@ impl ImageCoordinator {
                 image: image.clone(),
                 metadata: metadata.clone().into(),
                 reading: Default::default(),
-                followed: Default::default(),
+                map_metadata: Default::default(),
                 data: data.clone(),
                 watch,
                 lease,

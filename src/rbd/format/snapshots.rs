@@ -145,15 +145,21 @@ impl Header {
         self.snapshots_by_id(&[id]).await.map(|mut records| records.remove(0))
     }
 
-    /// All of them, newest first.
-    pub async fn snapshots(&self) -> Result<Vec<SnapshotRecord>> {
+    /// Those of `ids` that still exist, in that order.
+    pub async fn snapshots_among(&self, ids: &[u64]) -> Result<Vec<SnapshotRecord>> {
+        let mut ids = ids.to_vec();
         loop {
-            let ids = self.mutable_metadata(HEAD).await?.snapshots.ids;
-            // One may be removed in between.
             if let Some(records) = self.snapshots_by_id(&ids).await.unless(Kind::NotFound)? {
                 return Ok(records);
             }
+            let left = self.mutable_metadata(HEAD).await?.snapshots.ids;
+            ids.retain(|id| left.contains(id));
         }
+    }
+
+    /// All of them, newest first.
+    pub async fn snapshots(&self) -> Result<Vec<SnapshotRecord>> {
+        self.snapshots_among(&self.mutable_metadata(HEAD).await?.snapshots.ids).await
     }
 
     /// The one called `name`.

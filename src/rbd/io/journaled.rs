@@ -94,6 +94,7 @@ impl Image {
 
     pub(super) async fn make(&self, change: DataChange) -> Result<()> {
         let _unblocked = self.gate.read().await;
+        self.has_changed.set(true);
         let Some(journal) = self.journal() else { return self.apply_change(change).await };
         // Its state is large, and most images do not need it.
         Box::pin(self.make_through(&journal, change)).await
@@ -129,6 +130,9 @@ impl Image {
     pub async fn apply_change(&self, change: DataChange) -> Result<()> {
         match change.below(self.geometry().size) {
             Some(DataChange::Write(extents)) => self.write_extents(extents).await,
+            Some(DataChange::Clear(range, how)) if how != Clear::Provision && self.is_mirrored_by_snapshots() => {
+                Box::pin(self.clear_for_mirror(&range)).await
+            }
             Some(DataChange::Clear(range, how)) => self.clear_objects(self.layout.objects(&range), how).await,
             None => Ok(()),
         }

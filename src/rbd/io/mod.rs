@@ -11,6 +11,7 @@ mod journaled;
 mod layout;
 mod meters;
 mod migration;
+mod mirrored;
 mod object_map;
 mod open;
 mod parent;
@@ -38,6 +39,7 @@ use self::exclusion::ObjectLocks;
 use self::journaled::FailedChanges;
 use self::meters::ObjectMeters;
 use self::migration::Migration;
+use self::mirrored::MirrorSnapshots;
 use self::parent::Parent;
 use super::journal::Journal;
 use crate::disk::{Clear, Disk, Durability, Extent, Geometry, ImageEncryption, Objects, Run};
@@ -56,7 +58,10 @@ pub struct Image {
     journal: RefCell<Option<Rc<Journal>>>,
     /// The image has a journal that we are yet to replay, so its objects may be behind.
     pub(super) awaits_replay: Cell<bool>,
+    /// Whether a client of ours has changed anything since we took the lock.
+    pub(super) has_changed: Cell<bool>,
     failed: FailedChanges,
+    mirror_snapshots: MirrorSnapshots,
     /// Every change shares it, and a job that blocks them takes it.
     gate: RwLock<()>,
     object_locks: ObjectLocks,
@@ -92,7 +97,9 @@ impl Image {
             shrinking_to: Cell::default(),
             journal: RefCell::default(),
             awaits_replay: Cell::default(),
+            has_changed: Cell::default(),
             failed: FailedChanges::default(),
+            mirror_snapshots: MirrorSnapshots::default(),
             gate: RwLock::default(),
             object_locks: ObjectLocks::default(),
             map: RefCell::default(),

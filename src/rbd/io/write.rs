@@ -10,7 +10,7 @@ use crate::support::concurrent::{finish_all, for_each_bounded};
 use crate::support::error::Result;
 
 /// How many objects one request clears at a time.
-const CLEARS_IN_FLIGHT_MAX: usize = 64;
+pub(super) const CLEARS_IN_FLIGHT_MAX: usize = 64;
 
 impl Image {
     pub(super) async fn write_extents(&self, extents: Vec<Extent>) -> Result<()> {
@@ -25,7 +25,7 @@ impl Image {
         Ok(())
     }
 
-    async fn change(&self, object: u64, change: Change) -> Result<()> {
+    pub(super) async fn change(&self, object: u64, change: Change) -> Result<()> {
         let _shared = self.object_locks.share(object).await;
         self.change_held(object, change).await
     }

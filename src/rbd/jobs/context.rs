@@ -19,8 +19,12 @@ use crate::support::error::{Error, Kind, Result};
 /// How many objects a job works on at a time, as librbd does by default.
 pub(super) const OBJECTS_AT_ONCE: usize = 10;
 
+/// What a LUKS header begins with, and what that of a clone does if its parent has another key or none.
+pub(super) const LUKS: &[u8] = b"LUKS\xba\xbe";
+pub(super) const LUKS_CLONE: &[u8] = b"RBDL\xba\xbe";
+
 /// Ends when the device has followed the latest resize.
-pub type Followed = Shared<LocalBoxFuture<'static, ()>>;
+pub type DeviceResized = Shared<LocalBoxFuture<'static, ()>>;
 
 /// Keeps something as it is until it is dropped.
 pub type Hold = Box<dyn std::any::Any>;
@@ -38,7 +42,7 @@ pub trait JobHost {
     async fn invalidate(&self);
 
     /// Returns once the cache knows the header as it is now.
-    async fn refresh(&self) -> Result<Followed>;
+    async fn refresh(&self) -> Result<DeviceResized>;
 }
 
 /// The jobs of one image take turns here.
@@ -66,7 +70,7 @@ pub struct JobContext {
     /// The lock is wanted elsewhere, so a long job stops at the next object.
     pub is_cancelled: Cell<bool>,
     /// Set once it has changed the header.
-    pub followed: RefCell<Option<Followed>>,
+    pub device_resized: RefCell<Option<DeviceResized>>,
 }
 
 /// Whether the step that failed so may have been taken, or may succeed the next time.
@@ -82,8 +86,8 @@ impl JobContext {
         host: Option<Box<dyn JobHost>>,
         queues: Rc<JobQueues>,
     ) -> Self {
-        let (pause, progress, is_cancelled, followed) = Default::default();
-        Self { session, image, host, queues, pause, progress, is_cancelled, followed }
+        let (pause, progress, is_cancelled, device_resized) = Default::default();
+        Self { session, image, host, queues, pause, progress, is_cancelled, device_resized }
     }
 
     /// Whether the image is no longer ours.
@@ -99,13 +103,18 @@ impl JobContext {
         self.session.metadata.borrow().clone()
     }
 
+    /// Whether the image begins with `magic` although we have no key. The asking client may have one.
+    pub(super) async fn lacks_key_for(&self, magic: &[u8]) -> Result<bool> {
+        Ok(self.image.encryption.is_none() && self.image.read_stored(&(0..magic.len() as u64)).await? == magic)
+    }
+
     /// Runs the only change of the header. The next begins only once the cache has seen this one, or it could miss a
     /// shrink that a growth has undone.
     pub(super) async fn with_header(&self, change: impl Future<Output = Result<()>>) -> Result<()> {
         let _turn = self.queues.header.lock().await;
         let result = change.await;
         if let Some(host) = &self.host {
-            self.followed.replace(Some(host.refresh().await?));
+            self.device_resized.replace(Some(host.refresh().await?));
         }
         // A failure here costs no more than a replay of the job.
         if let Some(journal) = self.image.journal() {

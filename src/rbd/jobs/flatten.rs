@@ -3,13 +3,12 @@
 use nix::errno::Errno;
 
 use super::JobContext;
+use super::context::LUKS_CLONE;
 use crate::rbd::format::{Features, Job, MutableMetadata};
 use crate::support::error::{Context, Result, bail};
 
 /// Half of what the image copies up at a time, so that writes find room too.
 pub(super) const COPIES_AT_ONCE: usize = 4;
-/// What the LUKS header of a clone begins with, if its parent has another key or none.
-const ENCRYPTED_CLONE: &[u8] = b"RBDL\xba\xbe";
 
 impl JobContext {
     pub(super) async fn flatten(&self) -> Result<()> {
@@ -17,7 +16,7 @@ impl JobContext {
             bail!(Invalid, "the image has no parent");
         };
         image.check_readable()?;
-        if self.lacks_key().await? {
+        if self.lacks_key_for(LUKS_CLONE).await? {
             // The client then takes the lock, and uses its own keys.
             return Err(Errno::EOPNOTSUPP).context(|| "the clone is encrypted, and we have no key");
         }
@@ -32,12 +31,6 @@ impl JobContext {
             encryption.finish_flatten(&**image).await?;
         }
         self.with_header(self.detach()).await
-    }
-
-    /// Whether the parent's data would have to be encrypted anew, and we cannot do that.
-    pub(super) async fn lacks_key(&self) -> Result<bool> {
-        let magic = 0..ENCRYPTED_CLONE.len() as u64;
-        Ok(self.image.encryption.is_none() && self.image.read_stored(&magic).await? == ENCRYPTED_CLONE)
     }
 
     /// Only this is in the journal. The copies change no content, and the journal could not be trimmed during them.

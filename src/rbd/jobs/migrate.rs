@@ -3,6 +3,7 @@
 use nix::errno::Errno;
 
 use super::JobContext;
+use super::context::LUKS_CLONE;
 use super::flatten::COPIES_AT_ONCE;
 use crate::rbd::format::{HEAD, MapObject};
 use crate::rbd::io::CopyScope;
@@ -15,7 +16,7 @@ impl JobContext {
         image.check_readable()?;
         let Some(migration) = image.migration() else { bail!(Invalid, "the image has no migration to execute") };
         let flattens = self.metadata().parent.is_none() && !image.ancestors().is_empty();
-        if flattens && self.lacks_key().await? {
+        if flattens && self.lacks_key_for(LUKS_CLONE).await? {
             bail!(Invalid, "it flattens an encrypted clone, and we have no key; map it with its passphrases");
         }
         self.queues.has_shrink_failed.set(false);

@@ -20,7 +20,7 @@ mod snapshot_edit;
 mod snapshot_remove;
 mod sparsify;
 
-pub use context::{Followed, Hold, JobContext, JobHost, JobQueues};
+pub use context::{DeviceResized, Hold, JobContext, JobHost, JobQueues};
 pub use create::{CreateOptions, create, create_like};
 pub use remove::{check_removable, remove_data};
 pub use replay::replay_journal;

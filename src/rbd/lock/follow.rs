@@ -38,6 +38,9 @@ impl HeaderSession {
         if !image.read_only && image.journal().is_none() {
             note_demotion(&self.header, &mut metadata).await?;
         }
+        if !image.read_only && !self.header.is_format_1() {
+            image.find_mirror_snapshots(&self.header, &metadata.snapshots).await?;
+        }
         let had_map = self.metadata.borrow().features.has(Features::OBJECT_MAP);
         if metadata.features.has(Features::OBJECT_MAP) && !had_map && !image.read_only && !self.lease.is_valid() {
             // It was built while we were away, and the writes that have waited for us will not be in it.
@@ -69,20 +72,24 @@ impl HeaderSession {
     /// Loads the map of a snapshot, or of the head once we own its lock, for the header as last read.
     pub async fn load_map(&self, _: &Blocked<'_>) -> Result<()> {
         let (image, header, metadata) = (self.open_image()?, &self.header, self.metadata.borrow().clone());
-        self.followed.take();
-        let has_locked_map = image.map.take().is_some();
-        if self.snapshot != HEAD {
-            image.map.replace(ObjectMap::of_snapshot(header, self.snapshot, &metadata, image.layout).await?);
+        self.map_metadata.take();
+        // The old one stays until then, so that a job never takes a failure here for an image without a map.
+        let map = if self.snapshot != HEAD {
+            ObjectMap::of_snapshot(header, self.snapshot, &metadata, image.layout).await?
         } else if self.is_owner.get() && metadata.features.has(Features::OBJECT_MAP) {
-            if !has_locked_map {
+            if image.map().is_none() {
                 MapObject::new(header, HEAD)?.lock().await.context(|| "cannot lock the object map")?;
             }
-            match ObjectMap::load(header, HEAD, &metadata, image.layout).await? {
-                Some(map) => drop(image.map.replace(Some(map))),
-                None => self.invalidate_map(&metadata).await?,
+            let map = ObjectMap::load(header, HEAD, &metadata, image.layout).await?;
+            if map.is_none() {
+                self.invalidate_map(&metadata).await?;
             }
-        }
-        self.followed.replace(Some(metadata));
+            map
+        } else {
+            None
+        };
+        image.map.replace(map);
+        self.map_metadata.replace(Some(metadata));
         Ok(())
     }
 

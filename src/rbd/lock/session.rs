@@ -44,7 +44,7 @@ pub struct HeaderSession {
     /// Held while the header is read and applied, so that no older reading wins.
     pub reading: Mutex<()>,
     /// The metadata that the object map was last loaded for. No change that knew an older one is in flight.
-    pub followed: RefCell<Option<MutableMetadata>>,
+    pub map_metadata: RefCell<Option<MutableMetadata>>,
     pub data: Rc<DataObjects>,
     pub watch: Rc<dyn Watch>,
     pub lease: Rc<Lease>,
