@@ -165,7 +165,8 @@ def test_a_server_without_the_key_leaves_a_shrink_to_the_client_that_has_it(name
     rbd("import", "--no-progress", header, name)
     with Server(name) as server:
         server.connect().pwrite(block(1), 24 * MIB - 4 * KIB)
-        rbd("resize", "--no-progress", name, "--size", "8M", "--allow-shrink", "--encryption-passphrase-file", passphrase)
+        rbd("resize", "--no-progress", name, "--size", "8M", "--allow-shrink",
+            "--encryption-passphrase-file", passphrase)
         assert server.connect().pread(4 * KIB, 24 * MIB - 4 * KIB) == block(1)
     assert rbd_json("info", name)["size"] == 24 * MIB
 

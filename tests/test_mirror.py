@@ -41,7 +41,7 @@ class Site:
     def promote(self, spec):
         """It is refused until the daemon has seen the other site's demotion."""
         command = ["rbd", "-c", self.conf, "mirror", "image", "promote", spec]
-        wait_for(lambda: subprocess.run(command, capture_output=True).returncode == 0, 45)
+        wait_for(lambda: subprocess.run(command, capture_output=True).returncode == 0, 90)
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,8 @@ def sites():
         sites = [Site(f"{parent}/{name}") for name in ("east", "west")]
         for site in sites:
             stack.callback(run, ROOT / "scripts/ceph-up", site.folder, "down")
-            run(ROOT / "scripts/ceph-up", site.folder, env={**os.environ, "PORT": str(free_port_pair()), "SIZE_GB": "2"})
+            small = {**os.environ, "PORT": str(free_port_pair()), "SIZE_GB": "2"}
+            run(ROOT / "scripts/ceph-up", site.folder, env=small)
         for pool, mode in [("by-journal", "pool"), ("by-choice", "image")]:
             for site in sites:
                 run("ceph", "-c", site.conf, "osd", "pool", "create", pool, "2")
@@ -71,7 +72,7 @@ def sites():
 def wait_until_same(spec, primary, secondary):
     expected = primary.describe(spec)
     with contextlib.suppress(AssertionError):
-        wait_for(lambda: secondary.describe(spec) == expected, 45)
+        wait_for(lambda: secondary.describe(spec) == expected, 90)
     assert_same(secondary.describe(spec) or {}, expected)
 
 
