@@ -74,8 +74,10 @@ fn break_dead_lock(world: &World) {
 /// Cuts off the worker of an image without a lock. As in Kubernetes, another node may map it once nobody watches it.
 async fn cut_without_lock(world: &World, worker: u64, client: u64) {
     let seconds = world.choose(&[3, 26, 35, 90, 90]);
-    // The command that has disabled the lock, or one beside it, may be taken for another node.
-    if world.watches.borrow().clients().any(|other| other != worker) {
+    // Just after the lock was disabled, a command's watch or the worker's own late unlock looks like another node.
+    let locker = world.osd.borrow().locker(HEADER, "rbd_lock");
+    let is_unlock_due = locker.is_some_and(|locker| locker.address == worker.to_string());
+    if is_unlock_due || world.watches.borrow().clients().any(|other| other != worker) {
         world.displaced.borrow_mut().insert(worker);
     }
     world.cut(worker, Duration::from_secs(seconds));
