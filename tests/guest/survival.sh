@@ -6,7 +6,7 @@ source "$GUEST_TESTS/writing.sh"
 
 test_kills_on_a_paused_cluster_lose_nothing() {
   local features image device attach
-  for features in exclusive-lock,object-map ''; do
+  for features in exclusive-lock,object-map exclusive-lock,journaling,layering ''; do
     image=killed${#features}
     : >log
     nbd create "$image" --size 16M --object-size 1M --image-feature "$features"
@@ -35,7 +35,7 @@ test_kills_on_a_paused_cluster_lose_nothing() {
 
 test_restart_under_a_mounted_file_system() {
   local device supervisor before
-  nbd create upgraded --size 100M
+  nbd create upgraded --size 100M --image-feature exclusive-lock,object-map,journaling
   mkdir bin
   cp "$(command -v nbd)" bin/
   device=$(bin/nbd map upgraded --exclusive)

@@ -121,8 +121,10 @@ impl ImageCoordinator {
     /// Starts the waiting jobs, unless they would keep the lock from a peer for ever.
     pub(super) fn start_jobs(&mut self) {
         let demand = self.demand();
-        if !self.session.is_owner.get() || !demand.may_own || self.jobs.is_stopped {
+        if !self.session.is_owner.get() || !demand.may_own {
             self.refuse_jobs(RESTART);
+        } else if self.jobs.is_stopped {
+            // Their clients ask again when the lock changes hands.
         } else if self.lock.is_owned() && !(self.jobs.are_running() && self.lock.waits_to_release(demand)) {
             for (request, job) in std::mem::take(&mut self.jobs.waiting) {
                 let host = CoordinatorHost { sender: self.sender.clone(), cache: self.cache.clone() };
