@@ -228,6 +228,17 @@ def test_jobs_during_a_migration(name, pool):
     history.assert_stored()
 
 
+def test_a_shrink_after_a_new_snapshot_removes_what_it_has_copied_for_that(name, pool):
+    history = History(pool, name).make_past()
+    history.prepare()
+    with Server(name, "--cache", "none"), history.open() as peer:
+        history.snapshot(peer, "third")
+        history.resize(peer, OBJECT)
+        history.finish()
+        history.resize(peer, SIZE)
+    history.assert_stored()
+
+
 def test_an_object_that_only_a_removed_snapshot_had_stays_away(name, pool):
     """An OSD remembers which snapshots a trimmed object has seen, and would refuse the last step of a second copy."""
     history = History(pool, name).make_past()

@@ -93,7 +93,7 @@ def test_the_copy_is_identical_in_both_directions(sites, mode):
             ("snap", "create", f"{spec}@{seed}"), ("resize", spec, "--size", "16M"), ("snap", "create", f"{spec}@x"),
             ("resize", spec, "--size", "8M", "--allow-shrink"), ("snap", "rename", f"{spec}@x", f"{spec}@y"),
             ("snap", "rm", f"{spec}@y"),
-            ("image-meta", "set", spec, "turn", seed), ("snap", "protect", f"{spec}@{seed}"),
+            ("sparsify", spec), ("image-meta", "set", spec, "turn", seed), ("snap", "protect", f"{spec}@{seed}"),
         ]):
             exercise(server, model, seed + turn, rounds=1)
             site.rbd(*command)

@@ -7,6 +7,11 @@ use async_trait::async_trait;
 use super::Disk;
 use crate::support::error::Result;
 
+/// What a LUKS header begins with.
+pub const LUKS: &[u8] = b"LUKS\xba\xbe";
+/// The same in a clone whose parent has another key, or none.
+pub const LUKS_CLONE: &[u8] = b"RBDL\xba\xbe";
+
 /// The encryption of one image in a chain of clones. The image itself only ever sees cipher text.
 #[async_trait(?Send)]
 pub trait ImageEncryption {

@@ -17,7 +17,7 @@ use std::ops::Range;
 use async_trait::async_trait;
 use bytes::Bytes;
 
-pub use encrypted::ImageEncryption;
+pub use encrypted::{ImageEncryption, LUKS, LUKS_CLONE};
 pub use events::{Event, EventReceiver, EventSender, QuiesceHook, Sharing};
 pub use identity::{Identity, Lookup};
 pub use objects::{Change, IfAbsent, Objects, any_exists};

@@ -5,12 +5,10 @@
 
 use bytes::Bytes;
 
-use crate::disk::{Disk, Durability, Extent};
+use crate::disk::{Disk, Durability, Extent, LUKS, LUKS_CLONE};
 use crate::support::error::Result;
 
-const LUKS: &[u8] = b"LUKS\xba\xbe";
-const CLONE: &[u8] = b"RBDL\xba\xbe";
-/// The same two in LUKS2's second copy of the header.
+/// The two magics in LUKS2's second copy of the header.
 const SECOND_LUKS: &[u8] = b"SKUL\xba\xbe";
 const SECOND_CLONE: &[u8] = b"LDBR\xba\xbe";
 /// The magic, the version, and in LUKS2 the length of one copy.
@@ -34,9 +32,9 @@ impl HeaderFront {
         }
         let front = disk.read(0..FRONT_BYTES).await?;
         let (magic, version, length) = (&front[..6], &front[6..8], &front[8..]);
-        Ok([LUKS, CLONE].contains(&magic).then(|| Self {
+        Ok([LUKS, LUKS_CLONE].contains(&magic).then(|| Self {
             is_luks1: version == [0, 1],
-            is_clone: magic == CLONE,
+            is_clone: magic == LUKS_CLONE,
             second_copy: u64::from_be_bytes(length.try_into().expect("eight bytes are left")),
         }))
     }

@@ -130,7 +130,7 @@ impl Image {
     pub async fn apply_change(&self, change: DataChange) -> Result<()> {
         match change.below(self.geometry().size) {
             Some(DataChange::Write(extents)) => self.write_extents(extents).await,
-            Some(DataChange::Clear(range, how)) if how != Clear::Provision && self.is_mirrored_by_snapshots() => {
+            Some(DataChange::Clear(range, how)) if how != Clear::Provision && self.mirror_snapshot().is_some() => {
                 Box::pin(self.clear_for_mirror(&range)).await
             }
             Some(DataChange::Clear(range, how)) => self.clear_objects(self.layout.objects(&range), how).await,

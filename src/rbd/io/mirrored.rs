@@ -39,8 +39,9 @@ impl Image {
         Ok(())
     }
 
-    pub(super) fn is_mirrored_by_snapshots(&self) -> bool {
-        !self.mirror_snapshots.ids.borrow().is_empty()
+    /// The newest snapshot for `rbd-mirror`, if the image is mirrored by snapshots.
+    pub fn mirror_snapshot(&self) -> Option<u64> {
+        self.mirror_snapshots.ids.borrow().iter().max().copied()
     }
 
     pub(super) async fn clear_for_mirror(&self, range: &Range<u64>) -> Result<()> {

@@ -20,6 +20,8 @@ pub struct Parent {
     view: Rc<dyn Disk>,
     /// The parent shows through below this offset.
     pub(super) overlap: u64,
+    /// The same as the child's header has it, before the parent's size and encryption are taken into account.
+    recorded_overlap: u64,
 }
 
 impl Parent {
@@ -30,7 +32,7 @@ impl Parent {
         };
         let current = image.parent.borrow().clone();
         let parent = match current.filter(|current| current.spec.as_ref() == Some(&spec)) {
-            Some(current) if current.overlap == overlap => return Ok(Some(current)),
+            Some(current) if current.recorded_overlap == overlap => return Ok(Some(current)),
             Some(current) => current.image.clone(),
             None => {
                 // It is found by ids, since it may have been renamed or trashed, and its snapshot deleted.
@@ -41,16 +43,23 @@ impl Parent {
                 Box::pin(opened).await.context(|| format!("cannot open its parent {spec}"))?
             }
         };
+        let recorded_overlap = overlap;
         let (view, overlap) = match &image.encryption {
             Some(encryption) => encryption.view_parent(parent.clone(), overlap),
             None => (parent.clone() as Rc<dyn Disk>, overlap.min(parent.geometry().size)),
         };
-        Ok(Some(Rc::new(Self { spec: Some(spec), overlap, image: parent, view })))
+        Ok(Some(Rc::new(Self { spec: Some(spec), overlap, recorded_overlap, image: parent, view })))
     }
 
     /// A migration's source, which stores its bytes as the destination does.
     pub fn of_source(image: Rc<Image>, overlap: u64) -> Self {
-        Self { spec: None, overlap: overlap.min(image.size.get()), view: image.clone(), image }
+        Self {
+            spec: None,
+            overlap: overlap.min(image.size.get()),
+            recorded_overlap: overlap,
+            view: image.clone(),
+            image,
+        }
     }
 
     /// The part of `range` that shows through.

@@ -19,10 +19,6 @@ use crate::support::error::{Error, Kind, Result};
 /// How many objects a job works on at a time, as librbd does by default.
 pub(super) const OBJECTS_AT_ONCE: usize = 10;
 
-/// What a LUKS header begins with, and what that of a clone does if its parent has another key or none.
-pub(super) const LUKS: &[u8] = b"LUKS\xba\xbe";
-pub(super) const LUKS_CLONE: &[u8] = b"RBDL\xba\xbe";
-
 /// Ends when the device has followed the latest resize.
 pub type DeviceResized = Shared<LocalBoxFuture<'static, ()>>;
 

@@ -3,7 +3,7 @@
 use nix::errno::Errno;
 
 use super::JobContext;
-use super::context::LUKS_CLONE;
+use crate::disk::LUKS_CLONE;
 use crate::rbd::format::{Features, Job, MutableMetadata};
 use crate::support::error::{Context, Result, bail};
 
@@ -26,10 +26,6 @@ impl JobContext {
             _ => image.fill_from_parent(object).await,
         };
         self.for_each_object(image.layout.object_count(overlap), COPIES_AT_ONCE, copy).await?;
-        // In a replay this has been done, before the job was recorded.
-        if let Some(encryption) = image.encryption.as_ref().filter(|_| self.host.is_some()) {
-            encryption.finish_flatten(&**image).await?;
-        }
         self.with_header(self.detach()).await
     }
 
@@ -38,6 +34,10 @@ impl JobContext {
         let MutableMetadata { parent: Some((parent, _)), features, .. } = self.metadata() else { return Ok(()) };
         if self.queues.has_shrink_failed.get() {
             return Err(Errno::ERESTART.into());
+        }
+        // In a replay this has been done, before the job was recorded.
+        if let Some(encryption) = self.image.encryption.as_ref().filter(|_| self.host.is_some()) {
+            encryption.finish_flatten(&*self.image).await?;
         }
         let header = self.header();
         // Without deep-flatten the snapshots keep the parent, and the last of them detaches it.

@@ -3,8 +3,8 @@
 use nix::errno::Errno;
 
 use super::JobContext;
-use super::context::LUKS_CLONE;
 use super::flatten::COPIES_AT_ONCE;
+use crate::disk::LUKS_CLONE;
 use crate::rbd::format::{HEAD, MapObject};
 use crate::rbd::io::CopyScope;
 use crate::support::error::{Result, bail};
@@ -16,8 +16,13 @@ impl JobContext {
         image.check_readable()?;
         let Some(migration) = image.migration() else { bail!(Invalid, "the image has no migration to execute") };
         let flattens = self.metadata().parent.is_none() && !image.ancestors().is_empty();
-        if flattens && self.lacks_key_for(LUKS_CLONE).await? {
-            bail!(Invalid, "it flattens an encrypted clone, and we have no key; map it with its passphrases");
+        // In another layout, one object can get both the source's data and its parent's.
+        let copies_parent = flattens || (!image.ancestors().is_empty() && migration.source_layout() != image.layout);
+        if copies_parent && self.lacks_key_for(LUKS_CLONE).await? {
+            bail!(
+                Invalid,
+                "it copies from an encrypted clone's parent, and we have no key; map it with its passphrases"
+            );
         }
         self.queues.has_shrink_failed.set(false);
         // A snapshot may be larger than the head.

@@ -3,7 +3,8 @@
 use nix::errno::Errno;
 
 use super::JobContext;
-use super::context::{LUKS, LUKS_CLONE, OBJECTS_AT_ONCE};
+use super::context::OBJECTS_AT_ONCE;
+use crate::disk::{LUKS, LUKS_CLONE};
 use crate::rbd::format::{Features, HEAD, Job, MapObject};
 use crate::support::error::{Context, Result, bail};
 use crate::support::limits::{IMAGE_BYTES_MAX, MAPPED_OBJECTS_MAX};
@@ -22,9 +23,9 @@ impl JobContext {
             bail!(Invalid, "it would shrink the image, which needs --allow-shrink");
         }
         // A client with the key means the size without the header, and can do the job itself. We go by the plain size
-        // only where rbd-nbd would have the lock too, and never cut anything off for it unless we must keep the lock.
-        let may_leave = self.host.is_some() && !self.session.exclusive.get();
-        if may_leave && (size < metadata.size || !self.image.has_changed.get()) {
+        // only to grow the image, and only where rbd-nbd would have the lock too.
+        let is_idle = !self.image.has_changed.get() && !self.session.exclusive.get();
+        if self.host.is_some() && (size < metadata.size || is_idle) {
             for magic in [LUKS, LUKS_CLONE] {
                 if self.lacks_key_for(magic).await? {
                     return Err(Errno::EOPNOTSUPP).context(|| "the image is encrypted, and we have no key");

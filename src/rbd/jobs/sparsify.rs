@@ -25,6 +25,12 @@ impl JobContext {
         }
         // Any change would make a copy that was cut short look finished.
         self.image.copy_from_source(object, CopyScope::Source).await?;
+        // `rbd-mirror` would miss zeros that have been written since its last snapshot, if they became a hole.
+        if let Some(snapshot) = self.image.mirror_snapshot()
+            && self.session.data.stat(object, snapshot).await? != self.session.data.stat(object, HEAD).await?
+        {
+            return Ok(());
+        }
         // An empty object hides the data of the parent, or of the source.
         let may_remove = self.image.parent_behind(object).is_none() && !is_migrating;
         let map = self.image.map();

@@ -49,7 +49,7 @@ impl Image {
 
     /// Makes an object independent of the migration's source, if there is one, in the head and in every snapshot.
     pub async fn copy_from_source(&self, object: u64, scope: CopyScope) -> Result<()> {
-        let Some(migration) = self.migration().filter(|it| !it.is_settled(object)) else { return Ok(()) };
+        let Some(migration) = self.migration().filter(|it| !it.is_copied(object)) else { return Ok(()) };
         let copy = async {
             self.check_readable()?;
             match self.copy_history(&migration, object, scope).await {
@@ -80,7 +80,7 @@ impl Image {
         // librbd marks some maps after the last step, and may have died before.
         let is_unmarked = self.map().is_some_and(|map| map.may_lack(object));
         if data.has_seen(object, plan.last_snapshot()).await? && !(is_unmarked && self.objects.exists(object).await?) {
-            migration.settle(object);
+            migration.note_copied(object);
             return Ok(());
         }
         // The source's head is what the first of the later snapshots has.
@@ -100,7 +100,7 @@ impl Image {
             let _room = self.copy_ups.take_room().await;
             self.take_steps(migration, object, revisions.iter().zip(&history)).await?;
         }
-        migration.settle(object);
+        migration.note_copied(object);
         Ok(())
     }
 
@@ -137,7 +137,7 @@ impl Image {
             is_written |= !changes.is_empty();
             // Each map is marked no sooner than it must be: librbd reads what the head's says is there, finished or not.
             let holders = if revision.id == HEAD { before.sequence + 1..=HEAD } else { revision.id..=revision.id };
-            let head = (revision.id == HEAD).then_some((&HEAD, self.geometry().size));
+            let head = (revision.id == HEAD).then_some((&HEAD, self.size.get()));
             for (&id, size) in migration.sizes.range(holders).map(|(id, size)| (id, *size)).chain(head) {
                 if content.is_some() && object < self.layout.object_count(size) {
                     self.mark_copied(object, id, is_written).await?;

@@ -19,12 +19,12 @@ use std::rc::Rc;
 pub use copy::CopyScope;
 
 use self::source::MigrationSource;
-use super::{Image, Parent};
+use super::{Image, Layout, Parent};
 use crate::rbd::format::{DataObjects, HEAD, Header, MigrationPlan, MutableMetadata, SnapshotKind};
 use crate::support::error::{Context, Kind, Result};
 
-/// Bounds the memory for settled objects, at some 2 MiB. One that is forgotten is examined again.
-const SETTLED_WORDS_MAX: usize = 1 << 16;
+/// Bounds the memory for copied objects, at some 2 MiB. One that is forgotten is examined again.
+const COPIED_WORDS_MAX: usize = 1 << 16;
 
 /// An image's view of its migration. A new one replaces it whenever the header is read.
 pub struct Migration {
@@ -39,7 +39,7 @@ pub struct Migration {
     /// The size of each snapshot that the image has now, by id.
     sizes: BTreeMap<u64, u64>,
     /// One bit for each object that is known to need nothing more from the source.
-    settled: RefCell<BTreeMap<u64, u64>>,
+    copied: RefCell<BTreeMap<u64, u64>>,
     /// Counts the queries that have gone on to the source.
     pub(super) fallbacks: Cell<u64>,
     is_over: Cell<bool>,
@@ -71,14 +71,19 @@ impl Migration {
             false => since.fold(plan.overlap.min(metadata.size), |overlap, (_, size)| overlap.min(*size)),
         };
         let behind = Parent::of_source(source.image.clone(), overlap);
-        let (header, data, (settled, fallbacks, is_over)) = (header.clone(), data.clone(), Default::default());
-        Ok(Some(Rc::new(Self { header, data, snapshot, plan, source, behind, sizes, settled, fallbacks, is_over })))
+        let (header, data, (copied, fallbacks, is_over)) = (header.clone(), data.clone(), Default::default());
+        Ok(Some(Rc::new(Self { header, data, snapshot, plan, source, behind, sizes, copied, fallbacks, is_over })))
     }
 
     /// The most that the source has had, in any revision.
     pub async fn source_size(&self) -> Result<u64> {
         let revisions = self.source.revisions(&self.plan).await?;
         Ok(revisions.iter().map(|revision| revision.image.size.get()).max().unwrap_or(0))
+    }
+
+    /// How the source is laid out.
+    pub fn source_layout(&self) -> Layout {
+        self.source.image.layout
     }
 
     /// Whether the source has been there until now. If not, the image no longer has this migration.
@@ -107,16 +112,16 @@ impl Migration {
         self.fallbacks.update(|count| count + 1);
     }
 
-    fn is_settled(&self, object: u64) -> bool {
-        self.settled.borrow().get(&(object / 64)).is_some_and(|word| word >> (object % 64) & 1 == 1)
+    fn is_copied(&self, object: u64) -> bool {
+        self.copied.borrow().get(&(object / 64)).is_some_and(|word| word >> (object % 64) & 1 == 1)
     }
 
-    fn settle(&self, object: u64) {
-        let mut settled = self.settled.borrow_mut();
-        if settled.len() >= SETTLED_WORDS_MAX {
-            settled.clear();
+    fn note_copied(&self, object: u64) {
+        let mut copied = self.copied.borrow_mut();
+        if copied.len() >= COPIED_WORDS_MAX {
+            copied.clear();
         }
-        *settled.entry(object / 64).or_default() |= 1 << (object % 64);
+        *copied.entry(object / 64).or_default() |= 1 << (object % 64);
     }
 
     /// Whether the object, if it exists, has the right data. If not, the source does. A reader may lack the right to call
@@ -125,7 +130,7 @@ impl Migration {
         if self.plan.snapshots.contains_key(&self.snapshot) {
             return Ok(false);
         }
-        if !self.has_snapshots() || self.is_settled(object) {
+        if !self.has_snapshots() || self.is_copied(object) {
             return Ok(true);
         }
         // Only the last step and later changes set it apart from the last snapshot. Another client may be making either,
@@ -138,7 +143,7 @@ impl Migration {
             }
             let before = std::mem::replace(&mut ours, self.data.own_stat(object).await?);
             if ours == before || earlier.replace(last) == Some(last) {
-                self.settle(object);
+                self.note_copied(object);
                 return Ok(true);
             }
         }
