@@ -184,6 +184,20 @@ def test_a_damaged_journal_is_refused_by_name(name, open_image, tmp_path):
         server.connect().pwrite(block(2), 0)
 
 
+def test_damage_that_shows_after_a_takeover_fails_requests_until_the_journal_is_given_up(name):
+    create(name)
+    with Server(name) as dying, Server(name) as server:
+        address = lock_holder(name)["address"]
+        with rados.Rados(conffile="") as connection, connection.open_ioctx("rbd") as pool:
+            pool.write_full(f"journal_data.{pool.get_pool_id()}.{rbd_json('info', name)['id']}.0", b"x" * 100)
+        dying.kill()
+        evict(address)
+        assert error_of(lambda: server.connect().pread(512, 0)) == "EIO"
+        assert "is damaged" in server.log() and "rbd feature disable" in server.log()
+        rbd("feature", "disable", name, "journaling")
+        server.connect().pwrite(block(1), 0)
+
+
 @pytest.mark.ceph16
 def test_journaling_comes_and_goes_under_load_and_librbd_takes_turns(name, open_image):
     rbd("create", name, "--size", "32M")

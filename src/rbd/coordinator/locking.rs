@@ -59,7 +59,14 @@ impl ImageCoordinator {
         self.refresh().await?;
         self.load_map().await?;
         if self.header.metadata.features.has(Features::JOURNALING) && self.demand().may_own {
-            self.open_journal().await.context(|| "cannot open the image's journal")?;
+            self.open_journal().await.context(|| "cannot open the image's journal").map_err(|error| {
+                match error.kind() {
+                    Kind::Invalid | Kind::NotFound => {
+                        error.advise("`rbd feature disable IMAGE journaling` gives it up")
+                    }
+                    _ => error,
+                }
+            })?;
         }
         Ok(())
     }

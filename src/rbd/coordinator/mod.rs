@@ -161,7 +161,13 @@ impl ImageCoordinator {
         };
         let _ = self.cache.send(event).await;
         self.fail_jobs(&error);
-        if ends_waiting(&error) {
+        // A journal that is damaged stays so.
+        let is_damaged = self.image.awaits_replay.get()
+            && self.lock.is_held_unused()
+            && matches!(error.kind(), Kind::Invalid | Kind::NotFound | Kind::Unsupported);
+        if is_damaged {
+            self.answer_writers(&Err(Error::new(Kind::Io, error)));
+        } else if ends_waiting(&error) {
             self.answer_writers(&Err(error));
         }
         self.refuse_snapshots();
