@@ -11,6 +11,7 @@
 
 mod bench;
 mod cli;
+mod commit_log;
 mod directory;
 mod disk;
 mod layers;
@@ -39,6 +40,7 @@ pub use support::error::{Error, Kind, Result};
 #[doc(hidden)]
 pub mod internals {
     pub use crate::bench::{Client, Requester, pair, serve};
+    pub use crate::commit_log::{LogContent, LogFile, LogHeader, LogWriter, Record};
     pub use crate::disk::{Clear, Disk, Durability, Event, EventSender, Extent, Geometry, Run, Sharing};
     pub use crate::layers::cache::{Cache, DirtyFileReader, Mode, SlotIndex, Slots, Tuning};
     pub use crate::nbd::protocol::{Command, Decoder, Export, Frame, Handshake, Outcome, Query, Reply, Session};

@@ -25,6 +25,8 @@ pub enum Event {
     Pause,
     /// Pause, and answer once nothing is dirty or in flight.
     Drain,
+    /// Answer once all that is dirty now has been stored. Writes and later events go on meanwhile.
+    WriteBack,
     /// Admit writes.
     Resume,
     /// Forget clean data.

@@ -11,6 +11,7 @@ mod objects;
 mod range_lock;
 mod ranges;
 mod recovery;
+mod write_ahead;
 
 use std::ops::Range;
 
@@ -24,6 +25,7 @@ pub use objects::{Change, IfAbsent, Objects, any_exists};
 pub use range_lock::{RangeGuard, RangeLock};
 pub use ranges::{blocks, concat, overlap, relative, split};
 pub use recovery::{ClientId, LockRecord, RecoveryLog, RecoveryState, TakeoverCause};
+pub use write_ahead::WriteAheadLog;
 
 use crate::support::error::{Result, bail};
 use crate::support::limits::MIB;
@@ -165,6 +167,12 @@ pub trait Disk {
     #[doc(hidden)]
     async fn prefetch(&self, _range: Range<u64>) -> Result<()> {
         Ok(())
+    }
+
+    /// The log that makes writes stable before they are written back, while there is one.
+    #[doc(hidden)]
+    fn write_ahead_log(&self) -> Option<&dyn WriteAheadLog> {
+        None
     }
 
     /// Asks for the right to write. It returns after [`Event::Resume`], or with the reason why none is coming.

@@ -14,7 +14,7 @@
 //! lease                   whether a change may be sent now
 //! ```
 //!
-//! This folder may use `rados`, `disk` and `support`. Only `store`, `stack` and the simulation may use it.
+//! This folder may use `commit_log`, `rados`, `disk` and `support`. Only `store`, `stack` and the simulation may use it.
 
 mod coordinator;
 pub mod format;

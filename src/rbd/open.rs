@@ -22,6 +22,8 @@ pub struct Opened {
     pub events: EventReceiver,
     /// Ceph's options for it, and where to read them again. The directory store has none.
     pub settings: Option<(Settings, SettingsSource)>,
+    /// An earlier owner may have left commits in a local log. Only taking the lock shows whether they can be replayed.
+    pub may_have_commits: bool,
 }
 
 /// Opens `spec`, or the image that `access` identifies.
@@ -44,8 +46,8 @@ pub async fn open(cluster: &'static dyn Cluster, spec: &Spec, access: Access) ->
     let source = SettingsSource(catalog, header.clone());
     let settings = Some((source.read().await?, source));
     let client = header.client_id()?;
-    let (image, events) = ImageCoordinator::start(header, snapshot, access).await?;
-    Ok(Opened { image, identity, client, events, settings })
+    let (image, events, may_have_commits) = ImageCoordinator::start(header, snapshot, spec, access).await?;
+    Ok(Opened { image, identity, client, events, settings, may_have_commits })
 }
 
 /// The header of the image that `spec` names.

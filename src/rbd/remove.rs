@@ -3,6 +3,7 @@
 use super::coordinator::{Access, ImageCoordinator};
 use super::format::{Catalog, HEAD, SettingsSource};
 use super::jobs::{check_removable, remove_data};
+use crate::commit_log::CommitOptions;
 use crate::rados::Cluster;
 use crate::support::error::{Context, Kind, Result, bail};
 use crate::support::spec::Spec;
@@ -31,7 +32,8 @@ pub async fn remove(
         if trash == TrashPolicy::Honour && settings.flag(c"rbd_move_to_trash_on_remove")? {
             bail!(Unsupported, "rbd_move_to_trash_on_remove is set, and only `rbd rm` can move it to the trash");
         }
-        let (image, events) = ImageCoordinator::start(header.clone(), HEAD, Access::default()).await?;
+        let access = Access { commit: CommitOptions { may_discard: true, ..Default::default() }, ..Access::default() };
+        let (image, events, _) = ImageCoordinator::start(header.clone(), HEAD, spec, access).await?;
         drop(events);
         let removed = remove_data(&header, &image, progress).await;
         removed.and(image.close().await)?;

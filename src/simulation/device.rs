@@ -114,7 +114,8 @@ pub async fn open_stack(
 ) -> Result<Stack> {
     let (store, spec, cache_bytes) =
         (Store::Ceph(Options::default()), "rbd/disk".parse()?, Some(world.choose(&[96 << 10, 256 << 10])));
-    let config = Config { store, spec, read_only: false, exclusive: false, cache_mode, cache_bytes };
+    let config =
+        Config { store, spec, read_only: false, exclusive: false, cache_mode, cache_bytes, commit: Default::default() };
     let opened = rbd::open(connect(client), &config.spec, access).await?;
     Stack::over(opened, &config, false, |tuning| slots(tuning.bytes)).await
 }

@@ -18,6 +18,7 @@ use tokio::time::timeout;
 
 pub use self::embed::serve;
 pub use self::memory::budget;
+use crate::commit_log::CommitOptions;
 use crate::disk::Disk;
 use crate::disk::{ClientId, RecoveryState};
 use crate::layers::cache::{Cache, Mode, Slots, Tuning};
@@ -49,12 +50,20 @@ pub struct Config {
     pub cache_mode: Mode,
     /// For dirty and clean data together, if the user has said.
     pub cache_bytes: Option<u64>,
+    /// Where flushed writes are. Release b501713 does not say.
+    #[serde(default)]
+    pub commit: CommitOptions,
 }
 
 impl Config {
     /// How a first server opens the image.
     pub fn access(&self) -> Access {
-        Access { read_only: self.read_only, exclusive: self.exclusive, ..Access::default() }
+        Access {
+            read_only: self.read_only,
+            exclusive: self.exclusive,
+            commit: self.commit.clone(),
+            ..Access::default()
+        }
     }
 }
 
@@ -98,7 +107,7 @@ impl Stack {
 
     /// The same for a plain image that is open. With `exclusive` it waits for the lock.
     pub async fn over(
-        Opened { image, identity, client, events, settings }: Opened,
+        Opened { image, identity, client, events, settings, may_have_commits }: Opened,
         config: &Config,
         exclusive: bool,
         slots: impl FnOnce(&mut Tuning) -> Result<Slots>,
@@ -112,6 +121,10 @@ impl Stack {
             let slots = slots(&mut tuning)?;
             let cache = Cache::start(image.clone(), events, tuning, slots);
             memory::fit(&image, &cache);
+            if may_have_commits {
+                // An owner that keeps the lock has dealt with them.
+                image.wait_until_writable().await.unless(Kind::ReadOnly)?;
+            }
             if exclusive { image.wait_until_writable().await.map(|()| cache) } else { Ok(cache) }
         };
         match cache.await.context(|| format!("cannot open {}", config.spec)) {

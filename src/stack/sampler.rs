@@ -22,6 +22,8 @@ impl Stack {
             store: image.meters().tallies(),
             extents: image.meters().extents(),
             cache: cache.status(),
+            commit: image.commit_status(),
+            commits: requests.commits(),
             lock: Some(image.coordinator().lock_state().into()),
             // The lowest layer that waits is why the others do.
             waiting: (image.stall().or_else(|| image.coordinator().wait_reason()).or_else(|| cache.wait_reason()))

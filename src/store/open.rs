@@ -4,6 +4,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use super::{Decryption, Store};
+use crate::commit_log::CommitMode;
 use crate::directory::{ImageFolder, ImageHeader};
 use crate::disk::{ClientId, EventSender, Identity, Lookup};
 use crate::layers::crypt::Encryption;
@@ -29,6 +30,9 @@ pub async fn open(
             bail!(Invalid, "the device has writes to recover, and this is read-only");
         }
         match store {
+            Store::Directory(_) if access.commit.mode != CommitMode::Data && !access.read_only => {
+                bail!(Unsupported, "--commit {} needs a journal, and a directory store has none", access.commit.mode)
+            }
             Store::Directory(root) => {
                 let peek = async || {
                     let folder = ImageFolder::locate(root, spec)?;
@@ -106,7 +110,14 @@ async fn in_directory(root: &Path, spec: &Spec, access: Access) -> Result<Opened
     if let Some(recovery) = &mut recovery {
         recovery.replay(&image, &client).await?;
     }
-    Ok(Opened { image: image.into(), identity, client, events: EventSender::alone(), settings: None })
+    Ok(Opened {
+        image: image.into(),
+        identity,
+        client,
+        events: EventSender::alone(),
+        settings: None,
+        may_have_commits: false,
+    })
 }
 
 pub(super) fn directory_identity(root: &Path, spec: &Spec, id: &str) -> Result<Identity> {

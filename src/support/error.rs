@@ -63,6 +63,11 @@ impl Error {
         if self.message.ends_with(&step) { self } else { self.reworded(format_args!("{self}{step}")) }
     }
 
+    /// Puts what was being done in front of the cause.
+    pub(crate) fn within(self, doing: impl Display) -> Self {
+        self.reworded(format_args!("{doing}: {self}"))
+    }
+
     fn reworded(&self, message: impl Display) -> Self {
         Self { message: message.to_string().into(), ..self.clone() }
     }
@@ -155,10 +160,7 @@ pub trait Context<T> {
 
 impl<T, E: Into<Error>> Context<T> for Result<T, E> {
     fn context<M: Display>(self, doing: impl FnOnce() -> M) -> Result<T> {
-        self.map_err(|cause| {
-            let cause: Error = cause.into();
-            cause.reworded(format_args!("{}: {cause}", doing()))
-        })
+        self.map_err(|cause| cause.into().within(doing()))
     }
 
     fn unless(self, kind: Kind) -> Result<Option<T>> {

@@ -38,6 +38,15 @@ pub const SMALL_CACHE_BELOW: u64 = 64 * MIB;
 /// The largest `--cache-size`.
 pub const CACHE_BYTES_MAX: u64 = 64 << 30;
 
+/// The default `--commit-log-size`. A commit of 4 KiB takes 8 KiB of it, and one of 512 bytes takes 4 KiB.
+pub const COMMIT_LOG_BYTES: u64 = 32 * MIB;
+/// The smallest.
+pub const COMMIT_LOG_BYTES_MIN: u64 = MIB;
+/// The largest. A replay reads all of it into memory.
+pub const COMMIT_LOG_BYTES_MAX: u64 = 256 * MIB;
+/// No flush is answered from the local log while that has an older commit which the journal lacks.
+pub const COMMIT_LAG_MAX: Duration = Duration::from_secs(5);
+
 /// The largest image: the kernel and NBD clients count bytes in a signed 64-bit number.
 pub const IMAGE_BYTES_MAX: u64 = i64::MAX as u64;
 /// The most objects that Ceph's object map can describe.

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::krbd::Krbd;
 use super::{Node, Volume};
+use crate::commit_log::CommitMode;
 use crate::layers::crypt::Encryption;
 use crate::mapping::{self, MapRequest, Target};
 use crate::nbd::kernel::{self, BLOCK_BYTES, Device, process};
@@ -98,8 +99,10 @@ impl Attachment {
 
     pub fn create(node: &Node, how: &Attach) -> Result<Self> {
         let (Attach { config, encryption, log, .. }, mut krbd) = (how, None);
+        let has_log = config.commit.mode != CommitMode::Data && !config.read_only;
         let driver = match how.driver {
-            Driver::Auto if encryption.is_some() || config.store.directory().is_some() => Driver::Nbd,
+            Driver::Krbd if has_log => bail!(Invalid, "krbd has no --commit; leave out --driver krbd"),
+            Driver::Auto if encryption.is_some() || has_log || config.store.directory().is_some() => Driver::Nbd,
             Driver::Krbd if encryption.is_some() => bail!(Invalid, "krbd does not decrypt; leave out --driver krbd"),
             driver => driver,
         };

@@ -5,9 +5,11 @@ use std::path::PathBuf;
 
 use clap::Args;
 
+use super::commit::CommitArgs;
 use super::encryption::EncryptionArgs;
 use super::state::StateArgs;
 use super::values::cache_size;
+use crate::commit_log::CommitOptions;
 use crate::layers::cache::Mode;
 use crate::stack::Config;
 use crate::store::Store;
@@ -50,6 +52,8 @@ pub struct ExportArgs {
     pub exclusive: bool,
     #[command(flatten)]
     pub cache: CacheArgs,
+    #[command(flatten)]
+    pub commit: CommitArgs,
 }
 
 #[derive(Args)]
@@ -69,14 +73,16 @@ impl ExportArgs {
     /// Returns what to open and where to log.
     pub fn resolve(self, store: Store, default_log: log::Destination) -> Result<(Config, log::Destination)> {
         let spec = self.spec.with_snap_id(self.snap_id)?.in_pool(|| store.default_pool())?;
-        let config = Config { exclusive: self.exclusive, ..self.cache.config(store, spec, self.read_only) };
+        let (exclusive, commit) = (self.exclusive, self.commit.resolve()?);
+        let config = Config { exclusive, commit, ..self.cache.config(store, spec, self.read_only) };
         Ok((config, self.cache.log(default_log)?))
     }
 }
 
 impl CacheArgs {
     pub fn config(&self, store: Store, spec: Spec, read_only: bool) -> Config {
-        Config { store, spec, read_only, exclusive: false, cache_mode: self.cache, cache_bytes: self.cache_size }
+        let (cache_mode, cache_bytes) = (self.cache, self.cache_size);
+        Config { store, spec, read_only, exclusive: false, cache_mode, cache_bytes, commit: CommitOptions::default() }
     }
 
     pub fn log(&self, default: log::Destination) -> Result<log::Destination> {

@@ -4,6 +4,7 @@
 //! flags into the types of the folders below. They run no command and print nothing.
 
 pub mod bench;
+mod commit;
 pub mod device;
 mod encryption;
 pub mod export;

@@ -1,22 +1,32 @@
 //! Parsers for the values of flags.
 
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::Duration;
 
 use crate::mapping;
 use crate::nbd::kernel::{self, BLOCK_BYTES, Device};
 use crate::support::error::{Result, bail};
-use crate::support::limits::{CACHE_BYTES_MAX, CACHE_BYTES_MIN, PAYLOAD_BYTES_MAX};
+use crate::support::limits::{
+    CACHE_BYTES_MAX, CACHE_BYTES_MIN, COMMIT_LOG_BYTES_MAX, COMMIT_LOG_BYTES_MIN, KIB, PAYLOAD_BYTES_MAX,
+};
 use crate::support::spec::{human_size, parse_size};
 
-pub fn cache_size(text: &str) -> Result<u64> {
-    match parse_size(text, 1)? {
-        bytes @ CACHE_BYTES_MIN..=CACHE_BYTES_MAX => Ok(bytes),
-        bytes => {
-            let [bytes, least, most] = [bytes, CACHE_BYTES_MIN, CACHE_BYTES_MAX].map(human_size);
-            bail!(Invalid, "{bytes} is not between {least} and {most}; `--cache none` turns the cache off")
-        }
+fn size_within(text: &str, allowed: RangeInclusive<u64>, advice: &str) -> Result<u64> {
+    let bytes = parse_size(text, 1)?;
+    if !allowed.contains(&bytes) {
+        let [bytes, least, most] = [bytes, *allowed.start(), *allowed.end()].map(human_size);
+        bail!(Invalid, "{bytes} is not between {least} and {most}{advice}");
     }
+    Ok(bytes)
+}
+
+pub fn cache_size(text: &str) -> Result<u64> {
+    size_within(text, CACHE_BYTES_MIN..=CACHE_BYTES_MAX, "; `--cache none` turns the cache off")
+}
+
+pub fn commit_log_size(text: &str) -> Result<u64> {
+    size_within(text, COMMIT_LOG_BYTES_MIN..=COMMIT_LOG_BYTES_MAX, "").map(|bytes| bytes.next_multiple_of(4 * KIB))
 }
 
 pub fn seconds(text: &str) -> Result<Duration> {

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
+use super::commit::CommitArgs;
 use super::encryption::EncryptionArgs;
 use super::export::CacheArgs;
 use super::state::StateArgs;
@@ -57,6 +58,8 @@ pub struct MountArgs {
     pub driver: Driver,
     #[command(flatten)]
     pub cache: CacheArgs,
+    #[command(flatten)]
+    pub commit: CommitArgs,
     #[command(flatten)]
     pub encryption: EncryptionArgs,
     #[command(flatten)]

@@ -8,7 +8,7 @@ use crate::cli::args::store::StoreArgs;
 use crate::cli::args::volume::{MountArgs, ProvisionArgs};
 use crate::cli::host::host;
 use crate::cli::output::{note, print};
-use crate::stack::event_loop;
+use crate::stack::{Config, event_loop};
 use crate::support::error::{Result, bail};
 use crate::support::log;
 use crate::support::spec::Spec;
@@ -38,6 +38,7 @@ pub fn mount(store: StoreArgs, mut args: MountArgs) -> Result<()> {
     volume.fs_type = args.fs_type.or(volume.fs_type);
     volume.options.extend(args.options);
     let config = args.cache.config(volume.store.clone(), volume.spec.clone(), volume.is_read_only());
+    let config = Config { commit: args.commit.resolve()?, ..config };
     let (encryption, log) = (args.encryption.resolve()?, usable_log(args.cache.log(log::Destination::System)?));
     let how = Attach { driver: args.driver, config, encryption, log };
     let device =

@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::rc::Rc;
 
+use tokio::task::spawn_local;
+
 use super::Cache;
 use super::policy::Policy;
 use crate::disk::{Event, EventReceiver};
@@ -13,6 +15,11 @@ const EVERYTHING: Range<u64> = 0..u64::MAX;
 impl Cache {
     pub(super) async fn follow(self: Rc<Self>, mut events: EventReceiver) {
         while let Some((event, answer)) = events.recv().await {
+            if let Event::WriteBack = event {
+                let this = self.clone();
+                spawn_local(async move { answer.send(this.apply(event).await) });
+                continue;
+            }
             let _ = answer.send(self.apply(event).await);
             self.progress.notify_waiters();
             self.work.notify_one();
@@ -23,6 +30,7 @@ impl Cache {
         match event {
             Event::Pause => self.state().open = false,
             Event::Drain => self.drain().await?,
+            Event::WriteBack => self.commit_answered().await?,
             Event::Resume => self.state().open = true,
             Event::Invalidate => self.state().forget(&EVERYTHING),
             Event::Sharing(sharing) => {

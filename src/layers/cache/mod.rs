@@ -2,7 +2,8 @@
 //!
 //! A write is copied into `dirty` pages and answered. The `writeback` task later sends each object's pages to the disk
 //! below as one batch. A batch that the disk has taken is *committed*. A read comes from `clean` pages or from the disk,
-//! with the dirty pages laid over it. `policy` says how far the cache may go, given who else uses the image.
+//! with the dirty pages laid over it. `policy` says how far the cache may go, given who else uses the image. Over a
+//! disk with a log, `write_ahead` appends each write at once, and a flush waits for no batch.
 //!
 //! One thread owns all of it. `dirty` and `clean` are plain structures that never wait. `read`, `write`, `writeback` and
 //! `events` do wait, and never hold the state across an `await`. This folder may use `disk` and `support`.
@@ -19,6 +20,7 @@ mod status;
 #[cfg(test)]
 mod tests;
 mod write;
+mod write_ahead;
 mod writeback;
 
 use std::cell::{RefCell, RefMut};
@@ -41,6 +43,7 @@ use self::clean::{Clean, ReadAhead, RegionPrefetch};
 use self::dirty::{Dirty, DirtyThrottle};
 use self::page::PAGE_BYTES;
 use self::policy::Policy;
+use self::write_ahead::LogPositions;
 use self::writeback::WritebackQueue;
 use crate::disk::RangeLock;
 use crate::disk::{Clear, Disk, Durability, EventReceiver, Extent, Geometry, Run, Sharing, overlap};
@@ -105,6 +108,7 @@ struct CacheState {
     awaits_room: bool,
     /// Flushes have asked for all batches numbered below this.
     flushed_before: u64,
+    log_positions: LogPositions,
     /// How many write-backs have failed, and the latest cause.
     failures: Option<(u64, Error)>,
     fenced: Option<Error>,
@@ -160,6 +164,7 @@ impl Cache {
             direct_writes: 0,
             awaits_room: false,
             flushed_before: 0,
+            log_positions: LogPositions::new(),
             failures: None,
             fenced: None,
             closed: false,
@@ -286,7 +291,10 @@ impl Disk for Cache {
     }
 
     async fn flush(&self) -> Result<()> {
-        self.flush_answered().await
+        match self.disk.write_ahead_log() {
+            Some(log) => self.commit_logged(log).await,
+            None => self.store_answered().await,
+        }
     }
 
     async fn allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {

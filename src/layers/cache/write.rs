@@ -46,11 +46,16 @@ impl<'a> PendingChange<'a> {
             }
             cache.state().check()?;
         }
-        if self.range.end > cache.disk.geometry().size {
-            bail!(NoSpace, "the image has shrunk");
-        }
+        self.check_size()?;
         cache.state().admitted += 1;
         self.admitted = true;
+        Ok(())
+    }
+
+    fn check_size(&self) -> Result<()> {
+        if self.range.end > self.cache.disk.geometry().size {
+            bail!(NoSpace, "the image has shrunk");
+        }
         Ok(())
     }
 }
@@ -90,7 +95,7 @@ impl Cache {
         let is_aligned = range.start.is_multiple_of(SECTOR_BYTES) && range.end.is_multiple_of(SECTOR_BYTES);
         let is_large = range.end - range.start >= DIRECT_BYTES_MIN.max(self.state().dirty.span_bytes / 8);
         let mut pending = PendingChange::take(self, &range).await?;
-        let may_stage = is_aligned && !(is_large && must_wait());
+        let may_stage = is_aligned && !(is_large && must_wait() && self.disk.write_ahead_log().is_none());
         let staged = if may_stage { self.stage(&mut pending, &extent, must_wait).await? } else { None };
         let Some(commits) = staged else {
             return self
@@ -98,6 +103,11 @@ impl Cache {
                 .await;
         };
         drop((pending, extent));
+        match self.disk.write_ahead_log() {
+            Some(_) if self.state().is_writethrough_forced => return self.commit_answered().await,
+            Some(log) if must_wait() => return self.commit_logged(log).await,
+            _ => {}
+        }
         // No part of it may be left to send once it has failed.
         finish_all(commits.into_iter().map(async |commit| commit.await.expect("a batch answers its waiters"))).await?;
         match durability {
@@ -127,13 +137,23 @@ impl Cache {
                 self.check_fenced(self.disk.wait_for_lease().await)?;
                 continue;
             }
-            let answer = if must_wait() { AnswerTime::OnCommit } else { AnswerTime::Early };
+            let log = self.disk.write_ahead_log();
+            if let Some(log) = log.filter(|log| !log.has_room()) {
+                self.check_fenced(log.wait_for_room().await)?;
+                continue;
+            }
+            pending.check_size()?;
+            let answer = if must_wait() && log.is_none() { AnswerTime::OnCommit } else { AnswerTime::Early };
             let mut state = self.state();
             if state.is_too_large(pages) || !state.dirty.accepts(&pending.range, answer) {
                 return Ok(None);
             }
             if state.dirty.slots.reserve(pages) {
-                let commits = state.dirty.stage(extent, answer);
+                let mut commits = Vec::new();
+                match log {
+                    Some(log) => state.stage_logged(log, extent),
+                    None => commits = state.dirty.stage(extent, answer),
+                }
                 state.rebalance();
                 self.work.notify_one();
                 return Ok(Some(commits));
@@ -158,6 +178,9 @@ impl Cache {
             pending.admit(data.is_some()).await?;
         }
         let range = &pending.range;
+        if self.disk.write_ahead_log().is_some() {
+            self.write_back_range(range).await?;
+        }
         self.state().dirty.hold(range);
         self.state().direct_writes += usize::from(data.is_some());
         let result = match self.wait(|state| !state.dirty.is_sealed(range)).await {
@@ -177,8 +200,9 @@ impl Cache {
         result
     }
 
-    /// Makes stable what has been answered so far. Later writes are not waited for, unless they share a batch.
-    pub(super) async fn flush_answered(&self) -> Result<()> {
+    /// Writes back what has been answered so far, and makes it stable. Later writes are not waited for, unless they
+    /// share a batch.
+    pub async fn store_answered(&self) -> Result<()> {
         self.commit_answered().await?;
         self.check_fenced(self.disk.flush().await)
     }
@@ -187,18 +211,21 @@ impl Cache {
     pub(super) async fn commit_answered(&self) -> Result<()> {
         let barrier = self.state().dirty.barrier();
         self.state().flushed_before = barrier;
-        self.work.notify_one();
-        self.wait(|state| state.dirty.has_committed(barrier)).await
+        self.start_write_back();
+        self.wait(|state| state.dirty.has_committed(barrier)).await?;
+        self.release_log();
+        Ok(())
     }
 
     /// Stops admitting changes, and makes stable all that were admitted.
     pub(super) async fn drain(&self) -> Result<()> {
         self.state().open = false;
         self.state().draining = true;
-        self.work.notify_one();
+        self.start_write_back();
         let drained = self.wait(|state| state.admitted == 0 && state.dirty.is_empty()).await;
         self.state().draining = false;
         drained?;
+        self.release_log();
         self.check_fenced(self.disk.flush().await)
     }
 }

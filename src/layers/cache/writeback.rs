@@ -71,7 +71,12 @@ impl CacheState {
     }
 
     fn age_max(&self) -> Duration {
-        if self.policy.writes == WriteMode::Back { self.dirty_age_max } else { Duration::ZERO }
+        // What a log has is stable already.
+        if self.policy.writes == WriteMode::Back || !self.log_positions.is_empty() {
+            self.dirty_age_max
+        } else {
+            Duration::ZERO
+        }
     }
 
     /// Picks the next batch to send, and counts it as in flight.
@@ -141,6 +146,7 @@ impl Cache {
     pub(super) async fn write_back(self: Rc<Self>) {
         let mut timer = pin!(sleep_until(Instant::now()));
         while !self.state().closed {
+            self.release_log();
             let now = Instant::now();
             while let Some((id, extents, load)) = self.state().start_batch(now) {
                 spawn_local(self.clone().send(id, extents, load));
@@ -159,7 +165,10 @@ impl Cache {
     }
 
     async fn send(self: Rc<Self>, id: BatchId, extents: Vec<Extent>, load: BatchLoad) {
-        let result = self.check_fenced(self.disk.write(extents, Durability::OnFlush).await);
+        let result = self.check_fenced(match self.disk.write_ahead_log() {
+            Some(log) => log.write_back(extents).await,
+            None => self.disk.write(extents, Durability::OnFlush).await,
+        });
         self.state().finish(id, load, result);
         self.progress.notify_waiters();
         self.work.notify_one();

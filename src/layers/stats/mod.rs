@@ -2,7 +2,7 @@
 //!
 //! [`Metered`] is the layer that times clients' requests. A server only counts, and sends a [`Sample`] of its counters
 //! to whoever connects. Rates and percentiles come from the difference between two samples, so each reader can have its
-//! own interval. This folder may use `disk`, `support` and the cache's status.
+//! own interval. This folder may use `disk`, `support`, and the status of the cache and of commits.
 
 mod exports;
 mod requests;
@@ -16,6 +16,7 @@ pub use exports::Exports;
 pub use requests::{Metered, Requests};
 pub use socket::{StatsSocket, fetch};
 
+use crate::commit_log::CommitStatus;
 use crate::layers::cache;
 use crate::support::meter::{Tally, Wait};
 
@@ -40,6 +41,10 @@ pub struct Sample {
     pub extents: u64,
     /// The cache's state and counters.
     pub cache: cache::Status,
+    /// How flushes are answered.
+    pub commit: CommitStatus,
+    /// Flushes and FUA requests together.
+    pub commits: Tally,
     /// `held`, `exclusive`, `released`, `lost`, or `none` if there is none to hold.
     pub lock: Option<String>,
     /// Why requests are waiting, if they are.

@@ -22,6 +22,8 @@ pub struct Requests {
     write_zeroes: Meter,
     block_status: Meter,
     cache: Meter,
+    /// Flushes and FUA requests, which their commands count too.
+    commits: Meter,
     last_error: RefCell<Option<Error>>,
 }
 
@@ -40,6 +42,11 @@ impl Requests {
         meters.map(|(name, meter)| (name.into(), meter.tally())).into()
     }
 
+    /// The counts of flushes and FUA requests together.
+    pub fn commits(&self) -> Tally {
+        self.commits.tally()
+    }
+
     /// The latest error that was sent to a client.
     pub fn last_error(&self) -> Option<Error> {
         self.last_error.borrow().clone()
@@ -53,6 +60,21 @@ impl Requests {
             result => {
                 running.end(bytes, result).inspect_err(|error| drop(self.last_error.replace(Some(error.clone()))))
             }
+        }
+    }
+
+    /// The same for a request that may be a commit.
+    async fn time_change(
+        &self,
+        meter: &Meter,
+        bytes: u64,
+        durability: Durability,
+        request: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
+        let commit = (durability == Durability::Now).then(|| self.commits.start());
+        match (self.time(meter, bytes, request).await, commit) {
+            (result, Some(commit)) => commit.end(0, result),
+            (result, None) => result,
         }
     }
 }
@@ -71,16 +93,16 @@ impl Disk for Metered {
     }
 
     async fn write(&self, extents: Vec<Extent>, durability: Durability) -> Result<()> {
-        self.1.time(&self.1.write, total_bytes(&extents), self.0.write(extents, durability)).await
+        self.1.time_change(&self.1.write, total_bytes(&extents), durability, self.0.write(extents, durability)).await
     }
 
     async fn clear(&self, range: Range<u64>, how: Clear, durability: Durability) -> Result<()> {
         let meter = if how == Clear::Discard { &self.1.trim } else { &self.1.write_zeroes };
-        self.1.time(meter, range.end - range.start, self.0.clear(range, how, durability)).await
+        self.1.time_change(meter, range.end - range.start, durability, self.0.clear(range, how, durability)).await
     }
 
     async fn flush(&self) -> Result<()> {
-        self.1.time(&self.1.flush, 0, self.0.flush()).await
+        self.1.time_change(&self.1.flush, 0, Durability::Now, self.0.flush()).await
     }
 
     async fn allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {

@@ -14,7 +14,6 @@ use tracing::{error, warn};
 
 use super::Worker;
 use super::resize::stop_resizing;
-use crate::disk::Disk;
 use crate::layers::cache::Cache;
 use crate::mapping::messages::{WorkerCommand, WorkerExit, WorkerReport};
 use crate::mapping::state::MappingRecord;
@@ -133,7 +132,7 @@ impl Worker {
         };
         if is_wanted() {
             warn!("the socket to the kernel has broken; `dmesg` may say why");
-            cache.flush().await?;
+            cache.store_answered().await?;
             if is_wanted() {
                 drop(self.log.take());
                 raise(Signal::SIGKILL)?;
@@ -149,7 +148,7 @@ impl Worker {
 }
 
 async fn flush_within(cache: &Cache, time: Duration) -> Result<()> {
-    match tokio::time::timeout(time, cache.flush()).await {
+    match tokio::time::timeout(time, cache.store_answered()).await {
         Ok(flushed) => flushed.context(|| "its writes cannot be stored"),
         Err(_) => bail!(TimedOut, "the store did not take its writes within {time:?}"),
     }

@@ -30,7 +30,9 @@ impl ImageCoordinator {
     pub(super) fn publish_status(&self, failure: Option<&Error>) {
         let mut status = self.status.borrow_mut();
         status.has_lock_feature = self.needs_lock() && self.session.snapshot == HEAD;
+        let refusal = failure.filter(|error| self.is_refusal(error));
         status.wait = match failure {
+            Some(_) if refusal.is_some() => None,
             Some(error) => Some(Wait::new("paused", format_args!("writes are paused: {error}"))),
             None if self.quiesce.stops_writes() => Some(Wait::new("snapshot", "another client is taking a snapshot")),
             None if self.jobs.stop_writes() => {
@@ -39,7 +41,7 @@ impl ImageCoordinator {
             None if self.writers.is_empty() => None,
             None => Some(Wait::new("lock", "another client has the image's lock; `rbd lock ls` shows which")),
         };
-        match self.check_writable() {
+        match refusal.cloned().map_or_else(|| self.check_writable(), Err) {
             Err(refusal) if !self.image.read_only => status.refusal = Some(refusal),
             // A lock that was refused is not asked for again until the next write.
             _ if self.needs_lock() && !self.session.is_owner.get() => {}

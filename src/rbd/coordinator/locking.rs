@@ -7,10 +7,18 @@ use super::ImageCoordinator;
 use crate::disk::{ClientId, Event, RecoveryState, Sharing};
 use crate::rbd::format::{Features, HEAD, MapObject};
 use crate::rbd::jobs::replay_journal;
-use crate::rbd::journal::Journal;
+use crate::rbd::journal::{Journal, JournalReader};
 use crate::rbd::lease::ends_waiting;
 use crate::rbd::lock::{Demand, LockAction, LockEvent};
-use crate::support::error::{Context, Kind, Result};
+use crate::support::error::{Context, Error, Kind, Result};
+
+fn advise_on_journal(error: Error) -> Error {
+    let error = error.within("cannot open the image's journal");
+    match error.kind() {
+        Kind::Invalid | Kind::NotFound => error.advise("`rbd feature disable IMAGE journaling` gives it up"),
+        _ => error,
+    }
+}
 
 impl ImageCoordinator {
     pub(super) fn demand(&self) -> Demand {
@@ -59,27 +67,31 @@ impl ImageCoordinator {
         self.refresh().await?;
         self.load_map().await?;
         if self.header.metadata.features.has(Features::JOURNALING) && self.demand().may_own {
-            self.open_journal().await.context(|| "cannot open the image's journal").map_err(|error| {
-                match error.kind() {
-                    Kind::Invalid | Kind::NotFound => {
-                        error.advise("`rbd feature disable IMAGE journaling` gives it up")
-                    }
-                    _ => error,
-                }
-            })?;
+            self.open_journal().await?;
         }
         Ok(())
     }
 
     async fn open_journal(&mut self) -> Result<()> {
+        let (mut replayed, header) = (self.replay().await?, self.session.header.clone());
+        let mut left = self.commit_plan.find_left(&header, Some(&replayed)).await?;
+        if left.has_unsent() {
+            left.append_to(replayed).await?;
+            replayed = self.replay().await?;
+        }
+        self.commit_plan.remove_left(&header, left).await?;
+        let journal = Journal::open(replayed, &self.commit_plan).await.map_err(advise_on_journal)?;
+        self.image.set_journal(Some(journal));
+        self.session.note_journal(&self.image);
+        Ok(())
+    }
+
+    async fn replay(&mut self) -> Result<JournalReader> {
         let replayed = replay_journal(&self.session, &self.image).await;
         // It may have held jobs.
         self.header.must_read = true;
-        let replayed = replayed?;
-        self.refresh().await?;
-        self.image.set_journal(Some(Journal::open(replayed).await?));
-        self.session.note_journal(&self.image);
-        Ok(())
+        let replayed = replayed.map_err(advise_on_journal)?;
+        self.refresh().await.map(|()| replayed)
     }
 
     pub(super) async fn close_journal(&mut self) -> Result<()> {

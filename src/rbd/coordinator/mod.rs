@@ -30,6 +30,7 @@ use self::refresh::HeaderView;
 use super::RETRY_AFTER;
 use super::format::{Features, HEAD};
 use super::io::Image;
+use super::journal::CommitPlan;
 use super::lease::ends_waiting;
 use super::lock::{HeaderSession, LockEvent, LockMachine, SessionEvent};
 use crate::disk::{Event, EventSender, RecoveryState, Sharing};
@@ -43,6 +44,7 @@ pub struct ImageCoordinator {
     sender: UnboundedSender<CoordinatorEvent>,
     status: Rc<RefCell<LockStatus>>,
 
+    commit_plan: CommitPlan,
     header: HeaderView,
     lock: LockMachine,
     quiesce: Quiesce,
@@ -148,6 +150,7 @@ impl ImageCoordinator {
 
     /// Pauses writes or ends all I/O, answers whoever would wait in vain, and says when to try again.
     async fn fail(&mut self, error: Error) -> Option<Instant> {
+        let is_refused = self.is_refusal(&error);
         let event = if error.kind() == Kind::Fenced {
             self.tell_lock(LockEvent::Fenced);
             self.session.is_owner.set(false);
@@ -156,16 +159,13 @@ impl ImageCoordinator {
             self.is_polling_watchers.set(false);
             Event::Fenced(error.clone())
         } else {
-            self.session.warnings.warn(format_args!("writes are paused: {error}"));
+            let effect = if is_refused { "requests fail" } else { "writes are paused" };
+            self.session.warnings.warn(format_args!("{effect}: {error}"));
             Event::Pause
         };
         let _ = self.cache.send(event).await;
         self.fail_jobs(&error);
-        // A journal that is damaged stays so.
-        let is_damaged = self.image.awaits_replay.get()
-            && self.lock.is_held_unused()
-            && matches!(error.kind(), Kind::Invalid | Kind::NotFound | Kind::Unsupported);
-        if is_damaged {
+        if is_refused {
             self.answer_writers(&Err(Error::new(Kind::Io, error)));
         } else if ends_waiting(&error) {
             self.answer_writers(&Err(error));
@@ -173,6 +173,13 @@ impl ImageCoordinator {
         self.refuse_snapshots();
         self.answer_updates();
         self.session.lease.fence_error().is_none().then(|| Instant::now() + RETRY_AFTER)
+    }
+
+    /// Whether the journal is damaged, or lacks commits that cannot be replayed. Waiting mends neither.
+    fn is_refusal(&self, error: &Error) -> bool {
+        self.image.awaits_replay.get()
+            && self.lock.is_held_unused()
+            && matches!(error.kind(), Kind::Invalid | Kind::NotFound | Kind::Unsupported)
     }
 
     fn answer_writers(&mut self, answer: &Result<()>) {

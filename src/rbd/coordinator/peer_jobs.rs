@@ -238,6 +238,10 @@ impl JobHost for CoordinatorHost {
         self.hold(JobEvent::Freeze, JobEvent::Thaw).await
     }
 
+    async fn write_back(&self) -> Result<()> {
+        self.cache.send(Event::WriteBack).await
+    }
+
     async fn drain(&self) -> Result<Hold> {
         self.hold(JobEvent::Drain, JobEvent::Resume).await
     }

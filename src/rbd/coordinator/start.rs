@@ -15,14 +15,17 @@ use super::peer_jobs::PeerJobs;
 use super::quiesce::Quiesce;
 use super::refresh::HeaderView;
 use super::{ImageCoordinator, Inbox};
+use crate::commit_log::{CommitMode, CommitOptions, LogFiles, LogStorage};
 use crate::disk::{
     EventReceiver, EventSender, ImageEncryption, LockRecord, Lookup, QuiesceHook, RecoveryState, Sharing,
 };
 use crate::rbd::format::{Features, Header, Message};
 use crate::rbd::io::{Image, open_objects};
+use crate::rbd::journal::CommitPlan;
 use crate::rbd::lease::Lease;
 use crate::rbd::lock::{HeaderSession, LockMachine, note_demotion};
 use crate::support::error::{Error, Kind, Result, bail};
+use crate::support::spec::Spec;
 
 const POLL_WATCHERS_EVERY: Duration = Duration::from_secs(2);
 
@@ -43,15 +46,27 @@ pub struct Access {
     pub recovery: Option<RecoveryState>,
     /// Where to keep whether we hold the lock.
     pub lock_record: Option<LockRecord>,
+    /// Where flushed writes are to be.
+    pub commit: CommitOptions,
+    /// Where commit logs are, unless in this machine's files.
+    pub log_storage: Option<Rc<dyn LogStorage>>,
+    /// We take the place of a device's worker without anybody asking, so the options were accepted before.
+    pub is_replacement: bool,
 }
 
 impl ImageCoordinator {
-    /// Opens the image. The lock is taken if it is free.
-    pub async fn start(header: Header, snapshot: u64, mut access: Access) -> Result<(Rc<Image>, EventReceiver)> {
-        let recovery = access.recovery.take();
-        let (mut this, inbox) = Self::new(header, snapshot, access).await?;
+    /// Opens the image. The lock is taken if it is free. It also says whether a commit log may have been left.
+    pub async fn start(
+        header: Header,
+        snapshot: u64,
+        spec: &Spec,
+        mut access: Access,
+    ) -> Result<(Rc<Image>, EventReceiver, bool)> {
+        let (recovery, storage) = (access.recovery.take(), access.log_storage.take().unwrap_or(Rc::new(LogFiles)));
+        let commit_plan = CommitPlan::new(access.commit.clone(), storage, &header.identity(snapshot).await?, spec);
+        let (mut this, inbox, may_have_commits) = Self::new(header, snapshot, access, commit_plan).await?;
         let (session, has_writes) = (this.session.clone(), recovery.as_ref().is_some_and(|it| it.writes.is_some()));
-        if let Err((error, has_cut_off)) = this.make_ready(recovery).await {
+        if let Err((error, has_cut_off)) = this.make_ready(recovery, may_have_commits).await {
             // Our lock and our watch are the next worker's proof, and a free lock would let others write at once.
             let must_stay = has_writes || (!has_cut_off && session.may_hold_lock().await);
             if !must_stay || error.kind() == Kind::Fenced {
@@ -65,10 +80,15 @@ impl ImageCoordinator {
         spawn_local(poll_watchers(session, this.sender.clone(), this.is_polling_watchers.clone()));
         this.publish_status(None);
         spawn_local(this.run(inbox));
-        Ok((image, events))
+        Ok((image, events, may_have_commits))
     }
 
-    async fn new(header: Header, snapshot: u64, access: Access) -> Result<(Self, Inbox)> {
+    async fn new(
+        header: Header,
+        snapshot: u64,
+        access: Access,
+        commit_plan: CommitPlan,
+    ) -> Result<(Self, Inbox, bool)> {
         let lease = Rc::new(Lease::new(header.cluster()));
         let header = header.with_lease(lease.clone());
         let mut metadata = header.mutable_metadata(snapshot).await?;
@@ -79,6 +99,8 @@ impl ImageCoordinator {
         if access.exclusive && !metadata.features.has(Features::EXCLUSIVE_LOCK) {
             bail!(Unsupported, "--exclusive needs the exclusive-lock feature; `rbd feature enable` turns it on");
         }
+        let is_new_writer = !access.read_only && !access.is_replacement;
+        let may_have_commits = is_new_writer && commit_plan.check(&header, metadata.features).await?;
         let (layout, data) = open_objects(&header, snapshot, &metadata).await?;
         let (watch, notifications) = header.watch()?;
         let ((sender, events), (session_sender, session_events)) = (unbounded_channel(), unbounded_channel());
@@ -110,6 +132,7 @@ impl ImageCoordinator {
                 CoordinatorHandle { session: session.clone(), sender: sender.clone(), status: Rc::clone(&status) };
             Image::new(data, layout, metadata.size, access.read_only, Box::new(handle))
                 .with_encryption(access.encryption)
+                .with_commit_mode(if access.read_only { CommitMode::Data } else { access.commit.mode })
         });
         let session = shared.expect("it was made with the image");
         spawn_local(NotifyHandler { session: session.clone(), coordinator: sender.clone() }.run(notifications));
@@ -120,6 +143,7 @@ impl ImageCoordinator {
             cache: EventSender::channel().0,
             sender,
             status,
+            commit_plan,
             header: HeaderView::new(metadata),
             lock: LockMachine::new(Instant::now(), access.hook.is_some()),
             quiesce: Quiesce::new(access.hook),
@@ -133,18 +157,26 @@ impl ImageCoordinator {
             closing: None,
             retiring: None,
         };
-        Ok((this, Inbox { events, session: session_events }))
+        Ok((this, Inbox { events, session: session_events }, may_have_commits))
     }
 
     /// No event is heard before this is done, so no other client gets the lock or a snapshot in the middle of a
     /// recovery. An error comes with whether the earlier workers, if there were any to replace, have been cut off.
-    async fn make_ready(&mut self, recovery: Option<RecoveryState>) -> Result<(), (Error, bool)> {
+    async fn make_ready(
+        &mut self,
+        recovery: Option<RecoveryState>,
+        may_have_commits: bool,
+    ) -> Result<(), (Error, bool)> {
         let mut has_cut_off = true;
         let ready = async {
             self.session.renew().await?;
             spawn_local(self.session.clone().keep_renewing());
             spawn_local(self.session.clone().suspend_when_cut_off());
             self.image.check_readable()?;
+            if may_have_commits && !self.header.metadata.features.has(Features::JOURNALING) {
+                let (plan, header) = (&self.commit_plan, &self.session.header);
+                plan.remove_left(header, plan.find_left(header, None).await?).await?;
+            }
             let Some(mut recovery) = recovery else { return self.reconcile().await };
             let me = self.session.header.client_id()?;
             self.take_over(&mut recovery, &me).await.inspect_err(|_| has_cut_off = false)?;

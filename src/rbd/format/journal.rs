@@ -12,7 +12,7 @@ use bytes::{Buf, Bytes};
 
 use super::codec::{Decode, Encoder, object_name};
 use super::journal_event::ENTRY_OVERHEAD_BYTES;
-use super::{EntryId, Header, SnapshotName};
+use super::{EntryId, Header, LogPosition, SnapshotName};
 use crate::rados::{Call, IoCtx, ReadPolicy, ThrottleClass, View, WriteOp};
 use crate::support::concurrent::finish_all;
 use crate::support::error::{Context, Kind, Result, bail};
@@ -112,6 +112,27 @@ impl JournalClient {
     }
 }
 
+/// What one owner of the lock has put before its entries.
+pub struct JournalTag {
+    /// Later ones have higher numbers.
+    pub number: u64,
+    /// Whether its entries were made in this cluster.
+    pub is_local: bool,
+    /// Where its first entry is in a local commit log, if it is in one.
+    pub source: Option<LogPosition>,
+}
+
+impl JournalTag {
+    /// Reads one from the front of `data`.
+    pub fn decode(data: &mut Bytes) -> Result<Self> {
+        let mut tag = data.take_versioned()?;
+        let (number, _class, mut data) = (tag.try_get_u64_le()?, tag.try_get_u64_le()?, tag.take_bytes()?);
+        let (cluster, _predecessors_cluster) = (data.take_bytes()?, data.take_bytes()?);
+        let _predecessor = (data.try_get_u8()?, data.try_get_u64_le()?, data.try_get_u64_le()?);
+        Ok(Self { number, is_local: cluster.is_empty(), source: LogPosition::decode(data) })
+    }
+}
+
 /// A journal's header.
 #[derive(Clone)]
 pub struct JournalHeader {
@@ -123,6 +144,11 @@ impl JournalHeader {
     /// The image's.
     pub fn new(header: &Header) -> Result<Self> {
         Ok(Self { header: header.clone(), object: object_name(format!("journal.{}", header.id))? })
+    }
+
+    /// The header of the image itself.
+    pub fn image(&self) -> &Header {
+        &self.header
     }
 
     async fn get<const N: usize>(&self, methods: [&'static CStr; N]) -> Result<[Bytes; N]> {
@@ -140,7 +166,7 @@ impl JournalHeader {
     /// Creates the journal, with the image as its client and this cluster as the primary.
     pub async fn create(&self, shape: JournalShape) -> Result<()> {
         self.change(Encoder::new().u8(shape.order).u8(shape.width).u64(shape.pool as u64).journal(c"create")).await?;
-        self.allocate_tag(NEW_TAG_CLASS, None).await?;
+        self.allocate_tag(NEW_TAG_CLASS, None, None).await?;
         // The first class is 0, and nobody has asked for a resync.
         let data = Encoder::new().u32(IMAGE_CLIENT).u64(0).u8(0).versioned(2);
         self.change(Encoder::new().bytes("").bytes(data.0).journal(c"client_register")).await
@@ -234,32 +260,32 @@ impl JournalHeader {
             .map(drop)
     }
 
-    /// Whether this cluster may write to the image: the newest tag names no other cluster, and was not demoted.
-    pub async fn is_primary(&self) -> Result<bool> {
-        let (class, mut newest) = (self.image_client().await?.tag_class()?, None::<(u64, Bytes)>);
+    /// The image's tags, oldest first, from that of its commit position on or earlier.
+    pub async fn tags(&self) -> Result<Vec<JournalTag>> {
+        let (class, mut tags) = (self.image_client().await?.tag_class()?, Vec::<JournalTag>::new());
         loop {
-            let after = newest.as_ref().map_or(0, |(tag, _)| *tag);
+            let after = tags.last().map_or(0, |tag| tag.number);
             let call = Encoder::new().u64(after).u64(ITEMS_PER_CALL).bytes("").u8(1).u64(class).journal(c"tag_list");
-            let mut page = self.query(call).await?.take_list(|list| {
-                let mut tag = list.take_versioned()?;
-                let (number, _class) = (tag.try_get_u64_le()?, tag.try_get_u64_le()?);
-                Ok((number, tag.take_bytes()?.take_bytes()?))
-            })?;
+            let page = self.query(call).await?.take_list(JournalTag::decode)?;
             let is_last = (page.len() as u64) < ITEMS_PER_CALL;
-            newest = page.pop().or(newest);
-            match &newest {
-                Some((_, cluster)) if is_last => return Ok(cluster.is_empty()),
-                None => bail!(Invalid, "it has no tag"),
-                Some(_) => {}
+            tags.extend(page);
+            if is_last {
+                return Ok(tags);
             }
         }
     }
 
-    /// Begins a tag of this cluster, whose entries follow `last`.
-    pub async fn allocate_tag(&self, class: u64, last: Option<EntryId>) -> Result<u64> {
+    /// Whether this cluster may write to the image: the newest tag names no other cluster, and was not demoted.
+    pub async fn is_primary(&self) -> Result<bool> {
+        self.tags().await?.pop().map_or_else(|| bail!(Invalid, "it has no tag"), |newest| Ok(newest.is_local))
+    }
+
+    /// Begins a tag of this cluster, whose entries follow `last`, and are a local log's records if `source` is given.
+    pub async fn allocate_tag(&self, class: u64, last: Option<EntryId>, source: Option<LogPosition>) -> Result<u64> {
         let [mut tag] = self.get([c"get_next_tag_tid"]).await?;
         let (tag, id) = (tag.try_get_u64_le()?, last.unwrap_or_default());
         let data = Encoder::new().bytes("").bytes("").u8(last.is_some().into()).u64(id.tag).u64(id.number);
+        let data = source.into_iter().fold(data, |data, source| source.encode(data));
         self.change(Encoder::new().u64(tag).u64(class).bytes(data.0).journal(c"tag_create")).await.map(|()| tag)
     }
 

@@ -7,6 +7,7 @@
 mod catalog;
 mod children;
 mod codec;
+mod commit_log;
 mod data;
 mod features;
 mod format1;
@@ -33,6 +34,7 @@ pub use catalog::{Catalog, NewImage};
 pub use codec::Decode;
 #[cfg(any(test, feature = "internals"))]
 pub use codec::Encoder;
+pub use commit_log::{LogMarker, LogPosition};
 pub use data::DataObjects;
 pub use features::Features;
 #[cfg(feature = "internals")]

@@ -46,7 +46,7 @@ impl DataChange {
         }
     }
 
-    fn ranges(&self) -> Vec<Range<u64>> {
+    pub(super) fn ranges(&self) -> Vec<Range<u64>> {
         match self {
             Self::Write(extents) => extents.iter().map(Extent::range).collect(),
             Self::Clear(range, _) => vec![range.clone()],
@@ -78,6 +78,12 @@ impl DataChange {
 pub struct FailedChanges {
     changes: RefCell<Vec<(Appended, DataChange)>>,
     redoing: Mutex<()>,
+}
+
+impl FailedChanges {
+    pub(super) fn exist(&self) -> bool {
+        !self.changes.borrow().is_empty()
+    }
 }
 
 impl Image {

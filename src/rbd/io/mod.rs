@@ -17,6 +17,7 @@ mod open;
 mod parent;
 mod read;
 mod write;
+mod write_ahead;
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
@@ -42,7 +43,8 @@ use self::migration::Migration;
 use self::mirrored::MirrorSnapshots;
 use self::parent::Parent;
 use super::journal::Journal;
-use crate::disk::{Clear, Disk, Durability, Extent, Geometry, ImageEncryption, Objects, Run};
+use crate::commit_log::CommitMode;
+use crate::disk::{Clear, Disk, Durability, Extent, Geometry, ImageEncryption, Objects, Run, WriteAheadLog};
 use crate::support::error::{Context, Error, Kind, Result, bail};
 
 /// The head or a snapshot of an image, in either store.
@@ -56,6 +58,8 @@ pub struct Image {
     /// The size that a shrink is making room for.
     pub(super) shrinking_to: Cell<Option<u64>>,
     journal: RefCell<Option<Rc<Journal>>>,
+    /// The one that was asked for.
+    commit_mode: CommitMode,
     /// The image has a journal that we are yet to replay, so its objects may be behind.
     pub(super) awaits_replay: Cell<bool>,
     /// Whether a client of ours has changed anything since we took the lock.
@@ -96,6 +100,7 @@ impl Image {
             size: size.into(),
             shrinking_to: Cell::default(),
             journal: RefCell::default(),
+            commit_mode: CommitMode::Data,
             awaits_replay: Cell::default(),
             has_changed: Cell::default(),
             failed: FailedChanges::default(),
@@ -116,6 +121,11 @@ impl Image {
     /// The same image, under this encryption.
     pub fn with_encryption(self, encryption: Option<Rc<dyn ImageEncryption>>) -> Self {
         Self { encryption, ..self }
+    }
+
+    /// The same image, with flushes answered in this way while it has a journal.
+    pub fn with_commit_mode(self, commit_mode: CommitMode) -> Self {
+        Self { commit_mode, ..self }
     }
 
     /// Gives up the lock and the watch. Nothing may be dirty or in flight. It fails if we turn out to be fenced.
@@ -226,6 +236,10 @@ impl Disk for Image {
     async fn allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {
         self.wait_for_replay(&range).await?;
         self.with_parent(async |parent| self.allocation_through(&range, parent).await).await
+    }
+
+    fn write_ahead_log(&self) -> Option<&dyn WriteAheadLog> {
+        self.writes_ahead().then_some(self)
     }
 
     async fn wait_until_writable(&self) -> Result<()> {

@@ -31,6 +31,9 @@ pub trait JobHost {
     /// Runs the quiesce hook, if there is one.
     async fn freeze(&self) -> Result<Hold>;
 
+    /// Stores the writes that have been answered so far.
+    async fn write_back(&self) -> Result<()>;
+
     /// Stops admitting writes, and stores all that were answered.
     async fn drain(&self) -> Result<Hold>;
 
@@ -114,6 +117,9 @@ impl JobContext {
         }
         // A failure here costs no more than a replay of the job.
         if let Some(journal) = self.image.journal() {
+            if let Some(host) = self.host.as_ref().filter(|_| self.image.writes_ahead()) {
+                let _ = host.write_back().await;
+            }
             let _ = journal.commit_all().await;
         }
         result
@@ -143,6 +149,14 @@ impl JobContext {
     pub(super) async fn block(&self) -> Result<Blocked<'_>> {
         let blocked = self.image.block_changes().await;
         self.image.settle(&blocked).await.map(|()| blocked)
+    }
+
+    /// The same at a moment when nothing is dirty. Most is stored before writes pause.
+    pub(super) async fn block_drained(&self) -> Result<Blocked<'_>> {
+        let Some(host) = &self.host else { return self.block().await };
+        host.write_back().await?;
+        let _paused = host.drain().await?;
+        self.block().await
     }
 
     /// Runs `change`, and lets changes go on once they follow the header and the object map as it has left them.

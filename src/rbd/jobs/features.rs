@@ -67,8 +67,12 @@ impl JobContext {
             self.stop_mirroring().await?;
         }
 
-        // It is the way out if a change in the journal can never be made.
-        let blocked = if drops_journal { self.image.block_changes().await } else { self.block().await? };
+        let blocked = match drops_journal {
+            true if self.image.writes_ahead() => self.block_drained().await?,
+            // It is the way out if a change in the journal can never be made.
+            true => self.image.block_changes().await,
+            false => self.block().await?,
+        };
         let disable = async || header.set_features(features, false).await;
         let disable = async {
             let Some(journal) = self.image.journal().filter(|_| drops_journal) else {
@@ -76,6 +80,7 @@ impl JobContext {
             };
             // The feature goes before the journal does, since an image that lacks its journal cannot be written.
             journal.commit_all().await?;
+            journal.end_log().await?;
             self.until_answered(disable).await?;
             self.image.set_journal(None);
             self.until_done(async || journal.close().await).await

@@ -64,7 +64,9 @@ impl JobContext {
 
     /// The objects go first, so that a later growth finds zeros there.
     async fn shrink(&self, job: &Job, old: u64, size: u64) -> Result<()> {
-        let (blocked, layout) = (self.block().await?, self.image.layout);
+        // A write that is in the journal before the shrink must not reach its object after it.
+        let blocked = if self.image.writes_ahead() { self.block_drained().await? } else { self.block().await? };
+        let layout = self.image.layout;
         let recorded = self.record_ahead(job).await?;
         self.image.shrinking_to.set(Some(size));
         drop(blocked);

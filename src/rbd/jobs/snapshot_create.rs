@@ -86,12 +86,7 @@ impl JobContext {
         name: &SnapshotName,
         flags: SnapshotFlags,
     ) -> Result<()> {
-        let paused = match &self.host {
-            Some(host) => Some(host.drain().await?),
-            None => None,
-        };
-        let blocked = self.block().await?;
-        drop(paused);
+        let blocked = self.block_drained().await?;
         let map = self.image.map().filter(|_| !flags.skips_map());
         let add = async || loop {
             // The map first, so that the snapshot never lacks one.

@@ -1,16 +1,18 @@
 //! Appending: entries get their numbers and places at once, and are sent in batches.
 //!
 //! Each column of objects has one write in flight, and gathers what arrives meanwhile. A write that fails is sent again
-//! until it succeeds, since a reader stops at the first missing entry.
+//! until it succeeds, since a reader stops at the first missing entry. Entries that nobody waits for gather for a moment.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::rc::Rc;
+use std::time::Duration;
 
 use tokio::task::spawn_local;
 use tokio::time::sleep;
 
 use super::Journal;
+use super::local_log::record_of;
 use crate::disk::{Extent, relative};
 use crate::rbd::RETRY_AFTER;
 use crate::rbd::format::{EntryId, JournalEvent, WRITE_OVERHEAD_BYTES};
@@ -21,6 +23,9 @@ use crate::support::limits::{KIB, MIB};
 const BATCH_BYTES: usize = 960 * KIB as usize;
 /// No change is appended while this much is not safe yet.
 const WAITING_BYTES_MAX: usize = 8 * MIB as usize;
+/// Entries that nobody waits for are sent after this time, or once they take this much.
+const GATHER_TIME: Duration = Duration::from_millis(20);
+const GATHERED_BYTES_MAX: usize = 2 * MIB as usize;
 
 /// The entries of one change. The journal is not committed past them until it is told that they have been applied.
 #[derive(Clone, PartialEq, Eq)]
@@ -53,6 +58,8 @@ pub(super) struct AppendQueue {
     pub sets: VecDeque<(u64, u64)>,
     columns: Vec<Column>,
     waiting_bytes: usize,
+    /// The entries from this one on are gathering, and take this much.
+    gathered: (u64, usize),
     /// Whether a write or a discard has been appended since the last flush.
     needs_flush: bool,
     /// How many writes have failed, and the latest cause.
@@ -62,7 +69,12 @@ pub(super) struct AppendQueue {
 impl AppendQueue {
     pub fn new(set: u64, lengths: Vec<u64>) -> Self {
         let columns = lengths.into_iter().map(|length| Column { length, ..Column::default() }).collect();
-        Self { next: 0, sets: [(set, 0)].into(), columns, waiting_bytes: 0, needs_flush: false, failures: (0, None) }
+        let (next, waiting_bytes, gathered, needs_flush, failures) = Default::default();
+        Self { next, sets: [(set, 0)].into(), columns, waiting_bytes, gathered, needs_flush, failures }
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.waiting_bytes < WAITING_BYTES_MAX
     }
 
     /// All entries below this one are safe.
@@ -78,22 +90,58 @@ impl Journal {
         let first = self.queue.borrow().next;
         events.into_iter().for_each(|event| self.append_event(&event));
         self.unapplied.borrow_mut().insert(first);
+        self.send_now();
         Appended(first..self.queue.borrow().next)
     }
 
     /// The same for writes, each in as many entries as it needs.
     pub fn append_writes(self: &Rc<Self>, extents: &[Extent]) -> Appended {
+        self.append(extents.iter().flat_map(|extent| self.write_events(extent)))
+    }
+
+    /// Appends a write that the cache keeps, and gives its first entry. It is not sent at once.
+    pub fn append_ahead(self: &Rc<Self>, extent: &Extent) -> u64 {
+        let first = self.queue.borrow().next;
+        self.write_events(extent).for_each(|event| self.append_event(&event));
+        let gathered = self.queue.borrow().gathered;
+        match gathered {
+            (_, bytes) if bytes >= GATHERED_BYTES_MAX => self.send_now(),
+            (gathered, _) if gathered == first => self.gathering.notify_one(),
+            _ => {}
+        }
+        first
+    }
+
+    /// Sends what has gathered for long enough, until the journal is closed.
+    pub(super) async fn keep_sending(self: Rc<Self>) {
+        while !self.is_closed.get() {
+            self.gathering.notified().await;
+            sleep(GATHER_TIME).await;
+            self.send_now();
+        }
+    }
+
+    /// Ends the gathering of the entries so far.
+    pub fn send_now(self: &Rc<Self>) {
+        let queue = &mut *self.queue.borrow_mut();
+        queue.gathered = (queue.next, 0);
+        for (index, column) in queue.columns.iter_mut().enumerate() {
+            if !column.waiting.is_empty() && !std::mem::replace(&mut column.has_task, true) {
+                spawn_local(self.clone().send_column(index));
+            }
+        }
+    }
+
+    fn write_events<'a>(&self, extent: &'a Extent) -> impl Iterator<Item = JournalEvent> + use<'a> {
         let bytes_max = self.objects.event_bytes_max().saturating_sub(WRITE_OVERHEAD_BYTES).max(512);
         // A crash between two entries must not tear a sector. A mirror is faster with whole pages.
         let unit = if bytes_max > 4 * KIB { 4 * KIB } else { 512 };
         let bytes_max = bytes_max / unit * unit;
-        self.append(extents.iter().flat_map(|extent| {
-            let Range { start, end } = extent.range();
-            (start..end).step_by(bytes_max as usize).map(move |offset| {
-                let data = extent.data.slice(relative(&(offset..end.min(offset + bytes_max)), start));
-                JournalEvent::Write(Extent { offset, data })
-            })
-        }))
+        let Range { start, end } = extent.range();
+        (start..end).step_by(bytes_max as usize).map(move |offset| {
+            let data = extent.data.slice(relative(&(offset..end.min(offset + bytes_max)), start));
+            JournalEvent::Write(Extent { offset, data })
+        })
     }
 
     /// A mirror commits its own position only at a flush, or after half a minute.
@@ -113,7 +161,7 @@ impl Journal {
         self.unapplied.borrow_mut().remove(&entries.0.start);
     }
 
-    fn append_event(self: &Rc<Self>, event: &JournalEvent) {
+    fn append_event(&self, event: &JournalEvent) {
         let queue = &mut *self.queue.borrow_mut();
         let (number, index) = (queue.next, (queue.next % self.objects.width()) as usize);
         let (mut set, mut set_begins) = *queue.sets.back().expect("the newest set is kept");
@@ -132,11 +180,10 @@ impl Journal {
         event.put_entry(&mut batch.data, EntryId { tag: self.tag, number }, self.objects.now());
         column.length = batch.offset + batch.data.len() as u64;
         queue.waiting_bytes += batch.data.len() - before;
+        queue.gathered.1 += batch.data.len() - before;
         queue.next += 1;
         queue.needs_flush = matches!(event, JournalEvent::Write(_) | JournalEvent::Discard(..));
-        if !std::mem::replace(&mut column.has_task, true) {
-            spawn_local(self.clone().send_column(index));
-        }
+        self.log().inspect(|log| log.push(record_of(event)));
     }
 
     async fn send_column(self: Rc<Self>, index: usize) {
@@ -158,9 +205,12 @@ impl Journal {
 
     /// The column's last batch is safe by now.
     fn next_batch(&self, index: usize) -> Option<EntryBatch> {
-        let column = &mut self.queue.borrow_mut().columns[index];
-        let batch = column.waiting.pop_front();
+        let queue = &mut *self.queue.borrow_mut();
+        let column = &mut queue.columns[index];
+        let is_due = column.waiting.front().is_some_and(|batch| batch.first < queue.gathered.0);
+        let batch = is_due.then(|| column.waiting.pop_front()).flatten();
         (column.has_task, column.sending) = (batch.is_some(), batch.as_ref().map(|batch| batch.first));
+        self.log().inspect(|log| log.note_safe(queue.safe_before()));
         batch
     }
 
@@ -196,7 +246,18 @@ impl Journal {
 
     /// Waits until another change may be appended.
     pub async fn wait_for_room(&self) -> Result<()> {
-        self.wait(|queue| queue.waiting_bytes < WAITING_BYTES_MAX).await
+        self.wait(AppendQueue::has_room).await
+    }
+
+    /// Whether one may.
+    pub fn has_room(&self) -> bool {
+        self.queue.borrow().has_room()
+    }
+
+    /// Waits until all entries so far are safe. It lets them gather first.
+    pub async fn wait_for_appended(&self) -> Result<()> {
+        let end = self.queue.borrow().next;
+        self.wait(|queue| queue.safe_before() >= end).await
     }
 
     /// Waits until a change may be applied. After an error its entries are still on their way.

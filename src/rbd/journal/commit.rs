@@ -24,7 +24,9 @@ impl Journal {
             if self.queue.borrow().next == appended {
                 self.append_flush();
             }
+            self.log().inspect(|log| log.checkpoint());
             match async {
+                self.end_failed_log().await?;
                 self.commit().await?;
                 self.trim_if_committed().await
             }
@@ -38,9 +40,9 @@ impl Journal {
     }
 
     /// Commits every entry so far, but for those from the first change that has not been applied.
-    pub async fn commit_all(&self) -> Result<()> {
-        let end = self.queue.borrow().next;
-        self.wait(|queue| queue.safe_before() >= end).await?;
+    pub async fn commit_all(self: &Rc<Self>) -> Result<()> {
+        self.send_now();
+        self.wait_for_appended().await?;
         self.commit().await
     }
 
@@ -58,7 +60,8 @@ impl Journal {
 
     fn advanced(&self, mut position: Vec<EntryPosition>) -> Vec<EntryPosition> {
         let (mut queue, width) = (self.queue.borrow_mut(), self.objects.width());
-        let end = queue.safe_before().min(self.unapplied.borrow().first().copied().unwrap_or(u64::MAX));
+        let waiting = [self.unapplied.borrow().first().copied(), self.oldest_dirty.get()];
+        let end = waiting.into_iter().flatten().fold(queue.safe_before(), u64::min);
         let start = end.saturating_sub(width);
         while queue.sets.get(1).is_some_and(|(_, first)| *first <= start) {
             queue.sets.pop_front();

@@ -7,11 +7,16 @@
 //! - *Safe*: it and all before it are in the journal's objects. Only now may the change be applied.
 //! - *Committed*: it and all before it have been applied, and `commit` has recorded that. No owner replays it.
 //!
+//! With `--commit local`, `local_log` copies entries that are not safe yet to a file when they are flushed. After a
+//! crash, `unsent` appends again those that the journal never got.
+//!
 //! This folder may use `format`. It knows nothing of how an event is applied.
 
 mod append;
 mod commit;
+mod local_log;
 mod reader;
+mod unsent;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
@@ -21,10 +26,12 @@ use tokio::sync::{Mutex, Notify};
 use tokio::task::spawn_local;
 
 pub use append::Appended;
+pub use local_log::CommitPlan;
 pub use reader::JournalReader;
 
 use self::append::AppendQueue;
-use super::format::{EntryPosition, JournalHeader, JournalObjects};
+use self::local_log::LocalLog;
+use super::format::{EntryPosition, JournalHeader, JournalObjects, LogPosition};
 use crate::support::concurrent::finish_all;
 use crate::support::error::Result;
 use crate::support::log::RateLimitedLog;
@@ -37,6 +44,11 @@ pub struct Journal {
     queue: RefCell<AppendQueue>,
     /// The first entry of each change that has not been applied.
     unapplied: RefCell<BTreeSet<u64>>,
+    /// The first entry whose write the cache still has to write back.
+    pub oldest_dirty: Cell<Option<u64>>,
+    local: RefCell<LocalLog>,
+    /// Fires when entries have begun to gather.
+    gathering: Notify,
     /// Fires when entries have become safe, or have failed to.
     progress: Notify,
     /// As the header has it. It is held while that is changed.
@@ -51,36 +63,52 @@ pub struct Journal {
 
 impl Journal {
     /// Commits what `replayed` has given, which must be all and must have been applied, and begins a tag.
-    pub async fn open(replayed: JournalReader) -> Result<Rc<Self>> {
+    pub async fn open(replayed: JournalReader, plan: &CommitPlan) -> Result<Rc<Self>> {
+        let (local, marker) = plan.create_log().await;
+        let source = marker.as_ref().map(|marker| LogPosition { log: marker.log, position: 0 });
+        let journal = Self::begin_tag(replayed, source).await?;
+        if let Some(marker) = marker {
+            journal.header.image().set_log_marker(&marker).await?;
+        }
+        journal.local.replace(local);
+        spawn_local(journal.clone().keep_sending());
+        spawn_local(journal.clone().keep_committing());
+        Ok(journal)
+    }
+
+    async fn begin_tag(replayed: JournalReader, source: Option<LogPosition>) -> Result<Rc<Self>> {
         let JournalReader { header, objects, active_set, position, client, .. } = replayed;
         if position != client.position {
             header.commit(&position).await?;
         }
         let lengths = finish_all(objects.of_set(active_set).map(|object| objects.length(object))).await?;
-        let tag = header.allocate_tag(client.tag_class()?, position.first().map(|last| last.id)).await?;
+        let tag = header.allocate_tag(client.tag_class()?, position.first().map(|last| last.id), source).await?;
         header.announce();
-        let journal = Rc::new(Self {
+        Ok(Rc::new(Self {
             header,
             objects,
             tag,
             queue: AppendQueue::new(active_set, lengths).into(),
             unapplied: RefCell::default(),
+            oldest_dirty: Cell::default(),
+            local: RefCell::default(),
+            gathering: Notify::new(),
             progress: Notify::new(),
             active_set: active_set.into(),
             committed: position.into(),
             trimmed_at: Mutex::default(),
             is_closed: false.into(),
             warnings: RateLimitedLog::default(),
-        });
-        spawn_local(journal.clone().keep_committing());
-        Ok(journal)
+        }))
     }
 
     /// Leaves the next owner nothing to replay. No change may be in flight.
     pub async fn close(self: &Rc<Self>) -> Result<()> {
         self.append_flush();
         self.commit_all().await?;
+        self.end_log().await?;
         self.is_closed.set(true);
+        self.gathering.notify_one();
         // A commit or a trim may be under way.
         drop((self.trimmed_at.lock().await, self.committed.lock().await));
         Ok(())

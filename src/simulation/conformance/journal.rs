@@ -3,10 +3,11 @@
 use std::ffi::CStr;
 
 use nix::errno::Errno;
+use uuid::Uuid;
 
 use super::{Suite, errno, kind};
 use crate::rados::{View, WriteOp};
-use crate::rbd::format::{Encoder, EntryId, EntryPosition, Header, JournalHeader, JournalShape};
+use crate::rbd::format::{Encoder, EntryId, EntryPosition, Header, JournalHeader, JournalShape, LogPosition};
 use crate::support::error::{Kind, Result};
 
 impl Suite {
@@ -18,9 +19,12 @@ impl Suite {
         let objects = journal.objects().await?;
         assert!(objects.shape == shape && journal.is_unused().await? && journal.is_primary().await?);
 
-        assert_eq!(journal.allocate_tag(0, None).await?, 1);
-        assert_eq!(kind(journal.allocate_tag(1, None).await), Some(Kind::Invalid));
-        let demotion = |tag: u64| Encoder::new().u64(tag).u64(0).bytes(Encoder::new().bytes("<orphan>").0);
+        assert_eq!(journal.allocate_tag(0, None, Some(LogPosition { log: Uuid::max(), position: 7 })).await?, 1);
+        let source = journal.tags().await?.pop().and_then(|tag| tag.source);
+        assert_eq!(source.map(|source| (source.log, source.position)), Some((Uuid::max(), 7)));
+        assert_eq!(kind(journal.allocate_tag(1, None, None).await), Some(Kind::Invalid));
+        let orphan = Encoder::new().bytes("<orphan>").bytes("").u8(0).u64(0).u64(0);
+        let demotion = |tag: u64| Encoder::new().u64(tag).u64(0).bytes(&orphan.0);
         for (tag, error) in [(1, Some(Errno::EEXIST)), (3, Some(Errno::ESTALE)), (2, None)] {
             assert_eq!(errno(self.call_journal(demotion(tag), c"tag_create").await), error);
         }

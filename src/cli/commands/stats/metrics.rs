@@ -53,6 +53,11 @@ fn describe(series: &mut Series, ServerSample { sample, restarts, .. }: &ServerS
     series.gauge("cache_dirty_age_seconds", "The age of the oldest unstored write.", cache.dirty_age_seconds);
     series.counter("cache_hits", "Reads that were answered from memory or by a read ahead.", cache.hits);
     series.counter("cache_misses", "Reads that were not.", cache.misses);
+    let commit = &sample.commit;
+    series.with(&[("mode", &commit.mode.to_string())]).gauge("commit_info", "Where flushed writes are.", 1.0);
+    series.gauge("commit_lag_bytes", "Commits that only the local log has.", commit.lag_bytes as f64);
+    series.gauge("commit_lag_seconds", "The age of the oldest of them.", commit.lag_seconds);
+    series.histogram("commit", "flushes and FUA requests", &sample.commits);
     series.counter("store_extents", "Extents in all writes to the store.", sample.extents);
     for (command, tally) in &sample.requests {
         series.with(&[("command", command)]).tally("request", "clients' requests", tally);
@@ -102,7 +107,7 @@ impl Series<'_> {
         self.add(format!("{name}_total"), help, MetricType::COUNTER, |metric| metric.set_counter(counter));
     }
 
-    fn tally(&mut self, name: &str, what: &str, tally: &Tally) {
+    fn histogram(&mut self, name: &str, what: &str, tally: &Tally) {
         let bucket = |micros: u64| {
             let mut bucket = Bucket::default();
             bucket.set_upper_bound(micros as f64 / 1e6);
@@ -115,6 +120,10 @@ impl Series<'_> {
         histogram.set_sample_sum(tally.seconds);
         let (duration, help) = (format!("{name}_duration_seconds"), format!("The latency of {what}."));
         self.add(duration, &help, MetricType::HISTOGRAM, |metric| metric.set_histogram(histogram));
+    }
+
+    fn tally(&mut self, name: &str, what: &str, tally: &Tally) {
+        self.histogram(name, what, tally);
         self.counter(&format!("{name}_bytes"), &format!("The bytes of {what}."), tally.bytes);
         self.counter(&format!("{name}_errors"), &format!("Failures of {what}."), tally.errors);
         self.gauge(&format!("{name}_in_flight"), &format!("Unanswered {what}."), tally.in_flight as f64);

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::collect::ServerSample;
+use crate::commit_log::CommitStatus;
 use crate::layers::stats::Sample;
 use crate::mapping::Restarts;
 use crate::support::meter::{Tally, Wait};
@@ -24,6 +25,7 @@ pub struct IntervalReport {
     pub lock: Option<String>,
     pub restarts: Restarts,
     pub cache: CacheReport,
+    pub commit: Option<CommitReport>,
     pub extents_per_write: Option<f64>,
     pub requests: BTreeMap<String, Rates>,
     pub store: BTreeMap<String, Rates>,
@@ -38,6 +40,13 @@ pub struct CacheReport {
     pub dirty_bytes: u64,
     pub dirty_age_seconds: Option<f64>,
     pub hit_rate: Option<f64>,
+}
+
+#[derive(Serialize)]
+pub struct CommitReport {
+    #[serde(flatten)]
+    pub status: CommitStatus,
+    pub latency_us: Option<LatencyPercentiles>,
 }
 
 #[derive(Serialize)]
@@ -122,6 +131,10 @@ impl IntervalReport {
                 dirty_age_seconds: is_served.then_some(now.cache.dirty_age_seconds),
                 hit_rate: ratio(hits, hits + now.cache.misses.saturating_sub(before.cache.misses)),
             },
+            commit: is_served.then(|| CommitReport {
+                status: now.commit.clone(),
+                latency_us: LatencyPercentiles::of(&now.commits.since(&before.commits)),
+            }),
             extents_per_write: ratio(
                 now.extents.saturating_sub(before.extents),
                 writes(now).saturating_sub(writes(before)),

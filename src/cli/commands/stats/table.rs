@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use indicatif::{HumanCount, HumanDuration};
 
-use super::report::{CacheReport, IntervalReport, Rates};
+use super::report::{CacheReport, CommitReport, IntervalReport, Rates};
 use crate::cli::output::{columns, figure};
+use crate::commit_log::CommitMode;
 use crate::support::limits::MIB;
 use crate::support::spec::human_size;
 
@@ -49,6 +50,7 @@ fn status_lines(report: &IntervalReport) -> String {
                 report.extents_per_write.map(|extents| format!("{extents:.1} extents per write")),
             ]),
         ),
+        ("commit", report.commit.as_ref().map(commit_line)),
         ("lock", report.lock.clone()),
         (
             "restarts",
@@ -61,6 +63,17 @@ fn status_lines(report: &IntervalReport) -> String {
     let lines = status_lines.map(|(label, text)| text.map(|text| format!("{label:12}{text}\n")).unwrap_or_default());
     let uptime = uptime.map(|time| format!(", up {}", HumanDuration(time))).unwrap_or_default();
     format!("{} on {}: {}{uptime}\n{}", report.image, report.endpoint(), report.state, lines.concat())
+}
+
+fn commit_line(CommitReport { status, latency_us }: &CommitReport) -> String {
+    let lag = format!("{} only in the local log, for {:.2} s", human_size(status.lag_bytes), status.lag_seconds);
+    let parts = [
+        Some(status.mode.to_string()),
+        status.reason.as_ref().map(|reason| format!("since {reason}")),
+        (status.mode == CommitMode::Local || status.lag_bytes > 0).then_some(lag),
+        latency_us.as_ref().map(|it| format!("p50 {} µs, p99 {} µs", HumanCount(it.p50), HumanCount(it.p99))),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
 fn operations(report: &IntervalReport) -> String {

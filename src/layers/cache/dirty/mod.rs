@@ -77,7 +77,7 @@ pub struct Dirty {
     by_age: BTreeMap<BatchId, Instant>,
     /// The open batches, by their count of pages.
     by_size: BTreeSet<(usize, BatchId)>,
-    /// The open batches that have waiters.
+    /// The open batches that somebody waits for.
     awaited: BTreeSet<BatchId>,
     holds: Vec<Range<u64>>,
 }
@@ -108,6 +108,18 @@ impl Dirty {
 
     pub fn has_committed(&self, barrier: u64) -> bool {
         self.uncommitted.keys().next().is_none_or(|oldest| oldest.number >= barrier)
+    }
+
+    /// Whether a batch is still open or sealed.
+    pub fn contains(&self, id: BatchId) -> bool {
+        self.uncommitted.contains_key(&id)
+    }
+
+    /// Gives the batches that have a page in `range`, and makes them due.
+    pub fn make_urgent(&mut self, range: &Range<u64>) -> Vec<BatchId> {
+        let ids: Vec<_> = self.batches(range).filter(|batch| batch.touches(range)).map(|batch| batch.id).collect();
+        self.awaited.extend(ids.iter().filter(|id| self.by_age.contains_key(id)));
+        ids
     }
 
     /// When the oldest batch was opened.

@@ -1,0 +1,199 @@
+//! Finds the commits that an earlier owner has left in its local log alone, and appends them to the journal.
+//!
+//! That is right only if nobody has changed the image since. Every change goes through the journal, under its owner's
+//! tag, and a log's tags name it. So the journal must end in one of those tags, or just before one. The tag also says
+//! which record its first entry is, which gives the first record that the journal lacks. The entries that are appended
+//! here get such a tag too, so a crash at any point leaves the next owner the same proof.
+
+use std::path::{Path, PathBuf};
+
+use tokio::time::sleep;
+use tracing::{info, warn};
+use uuid::Uuid;
+
+use super::{CommitPlan, Journal, JournalReader};
+use crate::commit_log::{CommitMode, LogContent, LogFile, Record, Unsent};
+use crate::rbd::RETRY_AFTER;
+use crate::rbd::format::{Features, Header, JournalEvent, LogMarker, LogPosition};
+use crate::support::error::{Context, Kind, Result, bail};
+use crate::support::spec::human_size;
+
+/// What an earlier owner has left.
+#[derive(Default)]
+pub struct LeftLogs {
+    has_marker: bool,
+    files: Vec<Box<dyn LogFile>>,
+    /// The records to append, and where the first is.
+    unsent: Option<(LogPosition, Unsent)>,
+}
+
+impl CommitPlan {
+    /// Refuses options that cannot work, and says whether an earlier owner may have left commits.
+    pub async fn check(&self, header: &Header, features: Features) -> Result<bool> {
+        let mode = self.options.mode;
+        if mode != CommitMode::Data && !features.has(Features::JOURNALING) {
+            let lacking = if features.has(Features::EXCLUSIVE_LOCK) { "" } else { "exclusive-lock " };
+            let command = format!("rbd feature enable {} {lacking}journaling", self.name);
+            bail!(Unsupported, "--commit {mode} needs the journaling feature; `{command}` turns it on");
+        }
+        let mut may_have_commits = self.marker(header).await?.is_some();
+        if let Some(dir) = &self.options.dir {
+            let unusable = || format!("cannot keep a commit log in {}", dir.display());
+            if mode == CommitMode::Local {
+                self.storage.prepare(dir).await.unless(Kind::NoSpace).context(unusable)?;
+            }
+            for (path, found) in self.storage.list(dir).await.context(unusable)? {
+                if Some(&path) == self.path().as_ref() {
+                    may_have_commits = true;
+                } else if found.is_some_and(|found| found.name == self.name) {
+                    warn!("{} is the commit log of another image of this name, and is not replayed", path.display());
+                }
+            }
+        }
+        self.may_discard.set(self.options.may_discard && may_have_commits);
+        Ok(may_have_commits)
+    }
+
+    async fn marker(&self, header: &Header) -> Result<Option<LogMarker>> {
+        let marker = if header.is_format_1() { None } else { header.log_marker().await? };
+        Ok(marker.filter(|marker| marker.image == self.image))
+    }
+
+    /// Commits are lost for this reason. That is an error unless the user has agreed.
+    fn lose(&self, reason: impl std::fmt::Display) -> Result<()> {
+        if !self.may_discard.get() {
+            bail!(Invalid, "{reason}; --discard-commits gives them up");
+        }
+        warn!("{reason}; they are given up");
+        Ok(())
+    }
+
+    /// Looks at the log in our folder, and at the one that the image names. `replayed` is at the journal's end, unless
+    /// the image has none.
+    pub async fn find_left(&self, header: &Header, replayed: Option<&JournalReader>) -> Result<LeftLogs> {
+        let mut marker = self.marker(header).await?;
+        let mut left = LeftLogs { has_marker: marker.is_some(), ..LeftLogs::default() };
+        if let Some(path) = self.path() {
+            self.examine(&path, &mut marker, replayed, &mut left).await?;
+        }
+        // Whoever can write to the image has chosen this path, so it must at least have a log's name.
+        let is_other =
+            |path: &PathBuf| path.ends_with(format!("{}.log", self.image)) && Some(path) != self.path().as_ref();
+        if let Some(path) = marker.as_ref().map(|marker| marker.path.clone()).filter(is_other) {
+            self.examine(&path, &mut marker, replayed, &mut left).await?;
+        }
+        if let Some(LogMarker { host, path, .. }) = marker {
+            self.lose(format_args!(
+                "the log {path:?} on the host {host:?} may have commits that the image lacks, and is not here; \
+                 map the image there first, or give the log's folder as --commit-dir"
+            ))?;
+        }
+        Ok(left)
+    }
+
+    /// Takes `marker` if the file is the log that it names.
+    async fn examine(
+        &self,
+        path: &Path,
+        marker: &mut Option<LogMarker>,
+        replayed: Option<&JournalReader>,
+        left: &mut LeftLogs,
+    ) -> Result<()> {
+        let log = format!("the commit log {}", path.display());
+        let (file, data) = match self.storage.open(path).await {
+            Ok(opened) => opened,
+            Err(error) if error.kind() == Kind::Busy => bail!(Invalid, "cannot open {log}: {error}"),
+            Err(error) if error.kind() == Kind::NotFound => return Ok(()),
+            // The image's metadata says whether that matters.
+            Err(error) => {
+                warn!("cannot read {log}: {error}");
+                return Ok(());
+            }
+        };
+        left.files.push(file);
+        let content = match LogContent::parse(&data) {
+            Ok(content) if content.header.image == self.image => content,
+            Ok(LogContent { header, .. }) => {
+                bail!(Invalid, "{log} is that of another image, {}; move it away", header.name)
+            }
+            Err(error) if error.kind() == Kind::Unsupported => return Err(error).context(|| log),
+            Err(error) => return self.lose(format_args!("{log} is damaged, and may have had commits: {error}")),
+        };
+        let id = content.header.id;
+        let is_named = marker.take_if(|marker| marker.log == id).is_some();
+        let first_missing = match replayed {
+            Some(replayed) => first_missing(replayed, id).await?.filter(|first| *first >= content.safe_before()),
+            None => None,
+        };
+        let unsent = content.unsent(first_missing.unwrap_or(content.safe_before()));
+        let holds = format!("{log} holds {} of commits", human_size(unsent.bytes()));
+        match first_missing {
+            _ if unsent.is_empty() => {}
+            None => self.lose(format_args!(
+                "another client has changed the image or its journal since {holds} that the image may lack"
+            ))?,
+            Some(_) if !is_named => self.lose(format_args!("another client has gone on without them, but {holds}"))?,
+            Some(position) => {
+                if unsent.is_damaged {
+                    let intact = human_size(unsent.bytes());
+                    self.lose(format_args!(
+                        "{log} is damaged, and has lost the commits that follow its first {intact}"
+                    ))?;
+                }
+                left.unsent = Some((LogPosition { log: id, position }, unsent)).filter(|it| !it.1.records.is_empty());
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes what was left, once it is replayed or given up.
+    pub async fn remove_left(&self, header: &Header, left: LeftLogs) -> Result<()> {
+        if left.has_marker {
+            header.remove_log_marker().await?;
+        }
+        for file in left.files {
+            file.remove().await.unwrap_or_else(|error| warn!("cannot remove the last commit log: {error}"));
+        }
+        self.may_discard.set(false);
+        Ok(())
+    }
+}
+
+/// The position of a log's first record that the journal lacks, unless the journal has gone on without that log.
+async fn first_missing(replayed: &JournalReader, log: Uuid) -> Result<Option<u64>> {
+    let last = replayed.position.first().map(|last| last.id);
+    let tags = replayed.header.tags().await?.into_iter().filter(|tag| last.is_none_or(|last| tag.number >= last.tag));
+    let mut sources = tags.filter_map(|tag| Some((tag.number, tag.source.filter(|source| source.log == log)?)));
+    Ok(sources.next().map(|(tag, source)| {
+        let entries = last.filter(|last| last.tag == tag).map_or(0, |last| last.number.saturating_add(1));
+        source.position.saturating_add(entries)
+    }))
+}
+
+impl LeftLogs {
+    /// Whether there is anything to append.
+    pub fn has_unsent(&self) -> bool {
+        self.unsent.is_some()
+    }
+
+    /// Appends it, for another replay to apply.
+    pub async fn append_to(&mut self, replayed: JournalReader) -> Result<()> {
+        let Some((source, unsent)) = self.unsent.take() else { return Ok(()) };
+        let (journal, bytes) = (Journal::begin_tag(replayed, Some(source)).await?, unsent.bytes());
+        let entries = journal.append(unsent.records.into_iter().map(|record| match record {
+            Record::Write(extent) => JournalEvent::Write(extent),
+            Record::Discard(range) => JournalEvent::Discard(range, 0),
+            Record::Nothing => JournalEvent::Flush,
+        }));
+        // No other tag may begin while these are on their way.
+        while let Err(error) = journal.wait_until_safe(&entries).await {
+            if error.kind() == Kind::Fenced {
+                return Err(error);
+            }
+            journal.warnings.warn(format_args!("cannot append the commit log to the journal: {error}"));
+            sleep(RETRY_AFTER).await;
+        }
+        info!("recovered {} of commits", human_size(bytes));
+        Ok(())
+    }
+}
