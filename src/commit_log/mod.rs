@@ -17,5 +17,5 @@ mod writer;
 pub use format::{LogHeader, Record};
 pub use options::{CommitMode, CommitOptions, CommitStatus};
 pub use reader::{LogContent, Unsent};
-pub use storage::{LogFile, LogFiles, LogStorage};
+pub use storage::{LogFile, LogFiles, LogStorage, in_time};
 pub use writer::LogWriter;

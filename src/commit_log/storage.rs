@@ -5,11 +5,13 @@ use std::io::Read;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use nix::fcntl::{OFlag, PosixFadviseAdvice, posix_fadvise};
 use nix::sys::statfs::{FsType, OVERLAYFS_SUPER_MAGIC, TMPFS_MAGIC, statfs};
+use tokio::time::timeout;
 
 use super::format::{BLOCK_BYTES, LogHeader};
 use crate::support::error::{Context, Kind, Result, bail};
@@ -17,6 +19,13 @@ use crate::support::limits::{COMMIT_LOG_BYTES_MAX, MIB};
 use crate::support::system::off_loop;
 
 const RAMFS_MAGIC: FsType = FsType(0x8584_58f6_u32 as _);
+/// A disk that takes longer over any step has failed.
+const DISK_TIME_MAX: Duration = Duration::from_secs(20);
+
+/// Runs a step on a disk that may hang.
+pub async fn in_time<T>(step: impl Future<Output = Result<T>>) -> Result<T> {
+    timeout(DISK_TIME_MAX, step).await.unwrap_or_else(|_| bail!(TimedOut, "its disk does not answer"))
+}
 
 /// A place for logs. Each method is durable once it has returned.
 #[async_trait(?Send)]
@@ -30,7 +39,7 @@ pub trait LogStorage {
     /// A log and all its bytes. It fails with `Busy` while another process has it open.
     async fn open(&self, path: &Path) -> Result<(Box<dyn LogFile>, Bytes)>;
 
-    /// Makes a log with no frames, in one step. There must be none at `path`.
+    /// Makes a log with no frames, in one step. It replaces any that is at `path`.
     async fn create(&self, path: &Path, header: &LogHeader) -> Result<Box<dyn LogFile>>;
 }
 

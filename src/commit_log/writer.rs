@@ -7,17 +7,14 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 use tokio::task::spawn_local;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 use tracing::error;
 use uuid::Uuid;
 
 use super::format::{BLOCK_BYTES, FrameHeader, LogHeader, Record, frame_bytes};
-use super::storage::LogFile;
+use super::storage::{LogFile, in_time};
 use crate::support::error::{Error, Kind, Result};
 use crate::support::limits::COMMIT_LAG_MAX;
-
-/// A disk that takes longer over a write or a removal has failed.
-const DISK_TIME_MAX: Duration = Duration::from_secs(10);
 
 /// A frame with records that are not safe elsewhere yet.
 struct LiveFrame {
@@ -55,10 +52,6 @@ pub struct LogWriter {
     state: RefCell<RingState>,
     /// Fires when a write has ended.
     written: Notify,
-}
-
-async fn in_time(operation: impl Future<Output = Result<()>>) -> Result<()> {
-    timeout(DISK_TIME_MAX, operation).await.unwrap_or_else(|_| Err(Error::new(Kind::TimedOut, "its disk hangs")))
 }
 
 impl LogWriter {

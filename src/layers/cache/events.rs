@@ -30,7 +30,7 @@ impl Cache {
         match event {
             Event::Pause => self.state().open = false,
             Event::Drain => self.drain().await?,
-            Event::WriteBack => self.commit_answered().await?,
+            Event::WriteBack => self.write_back_answered().await?,
             Event::Resume => self.state().open = true,
             Event::Invalidate => self.state().forget(&EVERYTHING),
             Event::Sharing(sharing) => {

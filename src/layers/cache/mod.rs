@@ -43,7 +43,7 @@ use self::clean::{Clean, ReadAhead, RegionPrefetch};
 use self::dirty::{Dirty, DirtyThrottle};
 use self::page::PAGE_BYTES;
 use self::policy::Policy;
-use self::write_ahead::LogPositions;
+use self::write_ahead::KeptLog;
 use self::writeback::WritebackQueue;
 use crate::disk::RangeLock;
 use crate::disk::{Clear, Disk, Durability, EventReceiver, Extent, Geometry, Run, Sharing, overlap};
@@ -108,7 +108,7 @@ struct CacheState {
     awaits_room: bool,
     /// Flushes have asked for all batches numbered below this.
     flushed_before: u64,
-    log_positions: LogPositions,
+    kept: KeptLog,
     /// How many write-backs have failed, and the latest cause.
     failures: Option<(u64, Error)>,
     fenced: Option<Error>,
@@ -164,7 +164,7 @@ impl Cache {
             direct_writes: 0,
             awaits_room: false,
             flushed_before: 0,
-            log_positions: LogPositions::new(),
+            kept: KeptLog::default(),
             failures: None,
             fenced: None,
             closed: false,

@@ -58,7 +58,7 @@ impl Cache {
     async fn free_slots(self: Rc<Self>) {
         // Later writes take the lowest slots. A failure is for the next flush to report.
         let barrier = self.state().dirty.barrier();
-        let committed = timeout(RECLAIM_TIME_MAX, self.commit_answered()).await;
+        let committed = timeout(RECLAIM_TIME_MAX, self.write_back_answered()).await;
         let mut state = self.state();
         if !matches!(committed, Ok(Ok(()))) {
             state.stuck_before = barrier;

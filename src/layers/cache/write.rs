@@ -84,7 +84,7 @@ impl CacheState {
 
     fn has_room_for(&self, pages: u64) -> bool {
         let used = self.dirty.slots.used();
-        used < self.dirty_limit() && used + pages <= self.dirty_capacity()
+        used < self.dirty_limit() && used + pages <= self.dirty_capacity() && !self.kept.is_full()
     }
 }
 
@@ -104,7 +104,7 @@ impl Cache {
         };
         drop((pending, extent));
         match self.disk.write_ahead_log() {
-            Some(_) if self.state().is_writethrough_forced => return self.commit_answered().await,
+            Some(_) if self.state().is_writethrough_forced => return self.write_back_answered().await,
             Some(log) if must_wait() => return self.commit_logged(log).await,
             _ => {}
         }
@@ -203,18 +203,16 @@ impl Cache {
     /// Writes back what has been answered so far, and makes it stable. Later writes are not waited for, unless they
     /// share a batch.
     pub async fn store_answered(&self) -> Result<()> {
-        self.commit_answered().await?;
+        self.write_back_answered().await?;
         self.check_fenced(self.disk.flush().await)
     }
 
     /// The same, but the disk below is not asked to flush.
-    pub(super) async fn commit_answered(&self) -> Result<()> {
+    pub(super) async fn write_back_answered(&self) -> Result<()> {
         let barrier = self.state().dirty.barrier();
         self.state().flushed_before = barrier;
         self.start_write_back();
-        self.wait(|state| state.dirty.has_committed(barrier)).await?;
-        self.release_log();
-        Ok(())
+        self.wait(|state| state.dirty.has_committed(barrier)).await
     }
 
     /// Stops admitting changes, and makes stable all that were admitted.
@@ -225,7 +223,6 @@ impl Cache {
         let drained = self.wait(|state| state.admitted == 0 && state.dirty.is_empty()).await;
         self.state().draining = false;
         drained?;
-        self.release_log();
         self.check_fenced(self.disk.flush().await)
     }
 }

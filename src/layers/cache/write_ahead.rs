@@ -7,26 +7,62 @@ use super::dirty::AnswerTime;
 use super::{Cache, CacheState};
 use crate::disk::{Extent, WriteAheadLog};
 use crate::support::error::Result;
+use crate::support::limits::MIB;
 
-/// The writes that have opened a batch which may still be dirty: the barrier after each, and its position in the log.
-pub(super) type LogPositions = VecDeque<(u64, u64)>;
+/// A batch is due once this much has been appended after its first write, since the log must keep all of that.
+const DUE_BYTES: u64 = 128 * MIB;
+/// Writes wait once that much has.
+const KEPT_BYTES_MAX: u64 = 512 * MIB;
+
+/// A write that has opened a batch.
+struct FirstWrite {
+    /// The batches that it has opened are numbered below this.
+    barrier: u64,
+    position: u64,
+    bytes_before: u64,
+}
+
+/// The part of the log that dirty batches still need.
+#[derive(Default)]
+pub(super) struct KeptLog {
+    /// Oldest first.
+    writes: VecDeque<FirstWrite>,
+    appended_bytes: u64,
+}
+
+impl KeptLog {
+    pub fn is_empty(&self) -> bool {
+        self.writes.is_empty()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.writes.front().is_some_and(|oldest| self.appended_bytes - oldest.bytes_before >= KEPT_BYTES_MAX)
+    }
+
+    fn due_before(&self) -> u64 {
+        let due = self.writes.partition_point(|write| self.appended_bytes - write.bytes_before >= DUE_BYTES);
+        due.checked_sub(1).map_or(0, |last| self.writes[last].barrier)
+    }
+}
 
 impl CacheState {
     /// Stages a write whose slots are reserved.
     pub(super) fn stage_logged(&mut self, log: &dyn WriteAheadLog, extent: &Extent) {
-        let (before, position) = (self.dirty.barrier(), log.append(extent));
+        let (before, position, bytes_before) = (self.dirty.barrier(), log.append(extent), self.kept.appended_bytes);
         self.dirty.stage(extent, AnswerTime::Early);
+        self.kept.appended_bytes += extent.data.len() as u64;
+        self.flushed_before = self.flushed_before.max(self.kept.due_before());
         if self.dirty.barrier() > before {
-            self.log_positions.push_back((self.dirty.barrier(), position));
+            self.kept.writes.push_back(FirstWrite { barrier: self.dirty.barrier(), position, bytes_before });
             self.tell_oldest_dirty(log);
         }
     }
 
     fn tell_oldest_dirty(&mut self, log: &dyn WriteAheadLog) {
-        while self.log_positions.front().is_some_and(|(barrier, _)| self.dirty.has_committed(*barrier)) {
-            self.log_positions.pop_front();
+        while self.kept.writes.front().is_some_and(|oldest| self.dirty.has_committed(oldest.barrier)) {
+            self.kept.writes.pop_front();
         }
-        log.set_oldest_dirty(self.log_positions.front().map(|(_, position)| *position));
+        log.set_oldest_dirty(self.kept.writes.front().map(|oldest| oldest.position));
     }
 }
 

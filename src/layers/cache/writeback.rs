@@ -72,11 +72,7 @@ impl CacheState {
 
     fn age_max(&self) -> Duration {
         // What a log has is stable already.
-        if self.policy.writes == WriteMode::Back || !self.log_positions.is_empty() {
-            self.dirty_age_max
-        } else {
-            Duration::ZERO
-        }
+        if self.policy.writes == WriteMode::Back || !self.kept.is_empty() { self.dirty_age_max } else { Duration::ZERO }
     }
 
     /// Picks the next batch to send, and counts it as in flight.
@@ -146,7 +142,6 @@ impl Cache {
     pub(super) async fn write_back(self: Rc<Self>) {
         let mut timer = pin!(sleep_until(Instant::now()));
         while !self.state().closed {
-            self.release_log();
             let now = Instant::now();
             while let Some((id, extents, load)) = self.state().start_batch(now) {
                 spawn_local(self.clone().send(id, extents, load));
@@ -170,6 +165,7 @@ impl Cache {
             None => self.disk.write(extents, Durability::OnFlush).await,
         });
         self.state().finish(id, load, result);
+        self.release_log();
         self.progress.notify_waiters();
         self.work.notify_one();
     }

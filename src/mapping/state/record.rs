@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::commit_log::CommitMode;
 use crate::nbd::kernel::{Device, Interface};
 use crate::store::Identity;
 use crate::support::spec::Spec;
@@ -40,6 +41,9 @@ pub struct MappingRecord {
     pub interface: Interface,
     /// What the kernel was given as its backend identifier.
     pub cookie: String,
+    /// Set if flushed writes may still be dirty.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub commit: Option<CommitMode>,
     /// The device's `pid` in sysfs: its first server, as the host numbers it.
     pub pid: u32,
     /// The supervisor, as it numbers itself.

@@ -3,6 +3,7 @@
 use std::os::unix::net::UnixStream;
 
 use super::workers::{WorkerProcess, Workers};
+use crate::commit_log::CommitMode;
 use crate::mapping::messages::{OpenedImage, Role, WorkerCommand};
 use crate::mapping::request::MapRequest;
 use crate::mapping::state::{MappingDir, MappingRecord, Subject};
@@ -56,5 +57,6 @@ pub fn describe(
         exclusive: request.config.exclusive && !ready.read_only,
     };
     let (cookie, supervisor_pid) = (device.cookie().unwrap_or_default(), std::process::id());
-    MappingRecord { subject, device, interface, cookie, pid, supervisor_pid, worker_pid: worker.pid() }
+    let commit = Some(request.config.commit.mode).filter(|mode| *mode != CommitMode::Data);
+    MappingRecord { subject, device, interface, cookie, commit, pid, supervisor_pid, worker_pid: worker.pid() }
 }

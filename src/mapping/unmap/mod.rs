@@ -22,7 +22,7 @@ use self::disconnect::{DeviceGuard, disconnect};
 use self::drain::Drain;
 use crate::mapping::host::{Host, Mapping, ServedBy, Target};
 use crate::mapping::link;
-use crate::mapping::state::MappingDir;
+use crate::mapping::state::{MappingDir, MappingRecord};
 use crate::nbd::kernel::{self, Device};
 use crate::support::error::{Context, Kind, Result, bail};
 use crate::support::system::wait_until;
@@ -145,8 +145,8 @@ fn end_and_then(
     }
     device.reset_if_free();
     link::refresh(device);
-    if let ServedBy::Ours(folder, _) = &mapping.served_by {
-        let failure = loss_in(folder);
+    if let ServedBy::Ours(folder, record) = &mapping.served_by {
+        let failure = loss_in(folder, record);
         folder.remove()?;
         if let Some(failure) = failure.as_ref().filter(|_| !force) {
             bail!(Io, "{device} is unmapped, but {failure}");
@@ -156,9 +156,12 @@ fn end_and_then(
     Ok(Unmapped { device, loss })
 }
 
-fn loss_in(folder: &MappingDir) -> Option<String> {
+fn loss_in(folder: &MappingDir, record: &MappingRecord) -> Option<String> {
     match folder.dirty_bytes() {
         Ok(0) => folder.failure(),
+        Ok(bytes) if record.commit.is_some() => Some(format!(
+            "{bytes} bytes of writes were not stored; the next `map` on this node replays those that were flushed"
+        )),
         Ok(bytes) => Some(format!("{bytes} bytes of writes were lost")),
         Err(error) => Some(format!("writes may have been lost: {error}")),
     }

@@ -38,8 +38,7 @@ impl Worker {
         let lock_record: Option<LockRecord> = Some(Box::new(move |owner| folder.record_lock(owner)));
         let is_replacement =
             *role == Role::Upgrade || recovery.as_ref().is_some_and(|it| it.cause == TakeoverCause::Death);
-        let mut access = Access { hook, lookup, recovery, exclusive, lock_record, is_replacement, ..config.access() };
-        access.commit.may_discard |= *role == Role::Recovery { force: true };
+        let access = Access { hook, lookup, recovery, exclusive, lock_record, is_replacement, ..config.access() };
         let open = Stack::open(config, access, self.encryption.take(), |tuning| self.slots(tuning));
         let stack = open.await.inspect_err(|error| {
             if error.kind() == Kind::Fenced && matches!(role, Role::Recovery { .. }) {

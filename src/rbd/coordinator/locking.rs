@@ -140,6 +140,7 @@ impl ImageCoordinator {
             Err(error) if error.kind() == Kind::Fenced => self.session.fence(error),
             _ if self.lock_request.is_none() => return,
             Err(error) if error.kind() == Kind::ReadOnly || ends_waiting(error) => {
+                self.commit_plan.end_opening();
                 self.status.borrow_mut().refusal = Some(error.clone());
                 self.answer_writers(&answer);
             }

@@ -9,7 +9,7 @@ use super::Image;
 use super::journaled::EVERYTHING;
 use crate::support::error::Result;
 
-/// While this exists, no change is in flight and none begins. The cache above may go on taking writes.
+/// While this exists, no change is in flight and none begins. The cache above may take writes that it does not append.
 pub struct Blocked<'a> {
     _gate: RwLockWriteGuard<'a, ()>,
 }

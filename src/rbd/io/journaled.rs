@@ -81,8 +81,13 @@ pub struct FailedChanges {
 }
 
 impl FailedChanges {
-    pub(super) fn exist(&self) -> bool {
-        !self.changes.borrow().is_empty()
+    /// Whether there are any, and nobody is making them.
+    pub(super) fn are_idle(&self) -> bool {
+        !self.changes.borrow().is_empty() && self.redoing.try_lock().is_ok()
+    }
+
+    pub(super) fn touch(&self, ranges: &[Range<u64>]) -> bool {
+        self.changes.borrow().iter().any(|(_, change)| change.touches(ranges))
     }
 }
 
@@ -146,7 +151,7 @@ impl Image {
 
     /// The same as `redo_failed`, for a caller that does not hold the gate.
     pub(super) async fn catch_up(&self, ranges: &[Range<u64>]) -> Result<()> {
-        if self.failed.changes.borrow().iter().any(|(_, change)| change.touches(ranges)) {
+        if self.failed.touch(ranges) {
             let _unblocked = self.gate.read().await;
             Box::pin(self.redo_failed(ranges)).await?;
         }

@@ -45,8 +45,9 @@ impl WriteAheadLog for Image {
 
     async fn commit(&self) -> Result<()> {
         let Some(journal) = self.journal() else { return Ok(()) };
+        journal.commit_appended().await?;
         // A local log is of no use once the image may be another client's.
-        if journal.commit_appended().await? { Ok(()) } else { self.wait_for_lease().await }
+        if journal.depends_on_log() { self.wait_for_lease().await } else { Ok(()) }
     }
 
     fn send_now(&self) {
@@ -55,8 +56,11 @@ impl WriteAheadLog for Image {
 
     async fn write_back(&self, extents: Vec<Extent>) -> Result<()> {
         let (_unblocked, change) = (self.gate.read().await, DataChange::Write(extents));
-        // No flush makes them, and the journal cannot be trimmed past them.
-        if self.failed.exist() && Box::pin(self.redo_failed(EVERYTHING)).await.is_err() {
+        // No flush makes them, and the journal cannot be trimmed past them. So one batch at a time tries.
+        if self.failed.are_idle() {
+            let _ = Box::pin(self.redo_failed(EVERYTHING)).await;
+        }
+        if self.failed.touch(&change.ranges()) {
             Box::pin(self.redo_failed(&change.ranges())).await?;
         }
         if let Some(journal) = self.journal() {

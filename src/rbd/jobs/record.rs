@@ -46,7 +46,7 @@ impl JobContext {
         self.record(journal, events).await.map(Some)
     }
 
-    /// What came before is committed too: a write that was replayed after a snapshot would show up in its diff.
+    /// What has been applied is committed too: a write that was replayed after a snapshot would show up in its diff.
     async fn record(
         &self,
         journal: Rc<Journal>,

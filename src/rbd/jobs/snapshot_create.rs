@@ -1,7 +1,7 @@
 //! `rbd snap create`, and the snapshots of groups and mirrors.
 //!
 //! Writes pause only while the cache drains. All that is slow comes before, and the cache takes writes again while the
-//! snapshot is recorded below it.
+//! snapshot is recorded below it, unless they would go to the journal at once.
 
 use std::cell::Cell;
 

@@ -11,10 +11,10 @@ use tracing::{error, warn};
 use uuid::Uuid;
 
 use super::Journal;
-use crate::commit_log::{CommitMode, CommitOptions, CommitStatus, LogHeader, LogStorage, LogWriter, Record};
+use crate::commit_log::{CommitMode, CommitOptions, CommitStatus, LogHeader, LogStorage, LogWriter, Record, in_time};
 use crate::disk::Identity;
 use crate::rbd::format::{JournalEvent, LogMarker};
-use crate::support::error::{Error, Result};
+use crate::support::error::{Error, Kind, Result};
 use crate::support::spec::Spec;
 
 /// How one image's flushes are to be answered, and where its log would be.
@@ -24,8 +24,8 @@ pub struct CommitPlan {
     /// It stands for the image's identity.
     pub(super) image: Uuid,
     pub(super) name: String,
-    /// Only what is found when the image is opened may be given up.
-    pub(super) may_discard: Cell<bool>,
+    /// Something was found when the image was opened, and has not been dealt with. Only that may be given up.
+    pub(super) is_opening: Cell<bool>,
 }
 
 /// What a journal has of a local log.
@@ -51,7 +51,7 @@ impl CommitPlan {
     pub fn new(options: CommitOptions, storage: Rc<dyn LogStorage>, identity: &Identity, spec: &Spec) -> Self {
         let Identity { cluster, pool, namespace, image, .. } = identity;
         let image = Uuid::new_v5(&Uuid::nil(), format!("{cluster}/{pool}/{namespace}/{image}").as_bytes());
-        Self { options, storage, image, name: spec.to_string(), may_discard: false.into() }
+        Self { options, storage, image, name: spec.to_string(), is_opening: false.into() }
     }
 
     pub(super) fn path(&self) -> Option<PathBuf> {
@@ -65,7 +65,7 @@ impl CommitPlan {
         };
         let (id, image) = (Uuid::new_v4(), self.image);
         let header = LogHeader { id, image, name: self.name.clone(), bytes: self.options.log_bytes };
-        match self.storage.create(&path, &header).await {
+        match in_time(self.storage.create(&path, &header)).await {
             Ok(file) => {
                 let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into();
                 (LocalLog::Open(LogWriter::new(&header, file)), Some(LogMarker { host, path, log: id, image }))
@@ -83,16 +83,19 @@ impl Journal {
         if let LocalLog::Open(log) = &*self.local.borrow() { Some(log.clone()) } else { None }
     }
 
-    /// Waits until all entries so far are safe, or in the local log. It says whether they are safe.
-    pub async fn commit_appended(self: &Rc<Self>) -> Result<bool> {
+    /// Waits until all entries so far are safe, or in the local log.
+    pub async fn commit_appended(self: &Rc<Self>) -> Result<()> {
         let end = self.queue.borrow().next;
         let safe = || self.wait(|queue| queue.safe_before() >= end);
         if let Some(log) = self.log() {
+            // The log can stand in for a journal that fails, but not for one that is no longer ours.
+            let ended =
+                async { Some(safe().await).filter(|it| !it.as_ref().is_err_and(|it| it.kind() != Kind::Fenced)) };
             tokio::select! {
                 biased;
-                Ok(()) = safe() => return Ok(true),
+                Some(result) = ended => return result,
                 is_logged = log.commit(end) => if is_logged {
-                    return Ok(false);
+                    return Ok(());
                 },
             }
             if log.failure().is_none() {
@@ -100,7 +103,12 @@ impl Journal {
             }
         }
         self.send_now();
-        safe().await.map(|()| true)
+        safe().await
+    }
+
+    /// Whether the local log has any commit that the journal lacks.
+    pub fn depends_on_log(&self) -> bool {
+        self.log().is_some_and(|log| log.is_needed())
     }
 
     /// Gives up the local log. All that it has committed must be safe.

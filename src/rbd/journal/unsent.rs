@@ -12,7 +12,7 @@ use tracing::{info, warn};
 use uuid::Uuid;
 
 use super::{CommitPlan, Journal, JournalReader};
-use crate::commit_log::{CommitMode, LogContent, LogFile, Record, Unsent};
+use crate::commit_log::{CommitMode, LogContent, LogFile, Record, Unsent, in_time};
 use crate::rbd::RETRY_AFTER;
 use crate::rbd::format::{Features, Header, JournalEvent, LogMarker, LogPosition};
 use crate::support::error::{Context, Kind, Result, bail};
@@ -50,7 +50,7 @@ impl CommitPlan {
                 }
             }
         }
-        self.may_discard.set(self.options.may_discard && may_have_commits);
+        self.is_opening.set(may_have_commits);
         Ok(may_have_commits)
     }
 
@@ -61,7 +61,7 @@ impl CommitPlan {
 
     /// Commits are lost for this reason. That is an error unless the user has agreed.
     fn lose(&self, reason: impl std::fmt::Display) -> Result<()> {
-        if !self.may_discard.get() {
+        if !(self.options.may_discard && self.is_opening.get()) {
             bail!(Invalid, "{reason}; --discard-commits gives them up");
         }
         warn!("{reason}; they are given up");
@@ -73,7 +73,8 @@ impl CommitPlan {
     pub async fn find_left(&self, header: &Header, replayed: Option<&JournalReader>) -> Result<LeftLogs> {
         let mut marker = self.marker(header).await?;
         let mut left = LeftLogs { has_marker: marker.is_some(), ..LeftLogs::default() };
-        if let Some(path) = self.path() {
+        // While we are running, a log without metadata is our own from a disk that has failed.
+        if let Some(path) = self.path().filter(|_| left.has_marker || self.is_opening.get()) {
             self.examine(&path, &mut marker, replayed, &mut left).await?;
         }
         // Whoever can write to the image has chosen this path, so it must at least have a log's name.
@@ -100,7 +101,7 @@ impl CommitPlan {
         left: &mut LeftLogs,
     ) -> Result<()> {
         let log = format!("the commit log {}", path.display());
-        let (file, data) = match self.storage.open(path).await {
+        let (file, data) = match in_time(self.storage.open(path)).await {
             Ok(opened) => opened,
             Err(error) if error.kind() == Kind::Busy => bail!(Invalid, "cannot open {log}: {error}"),
             Err(error) if error.kind() == Kind::NotFound => return Ok(()),
@@ -116,7 +117,9 @@ impl CommitPlan {
             Ok(LogContent { header, .. }) => {
                 bail!(Invalid, "{log} is that of another image, {}; move it away", header.name)
             }
-            Err(error) if error.kind() == Kind::Unsupported => return Err(error).context(|| log),
+            Err(error) if error.kind() == Kind::Unsupported => {
+                return Err(error.within(log).advise("use a newer nbd, or move it away"));
+            }
             Err(error) => return self.lose(format_args!("{log} is damaged, and may have had commits: {error}")),
         };
         let id = content.header.id;
@@ -152,10 +155,15 @@ impl CommitPlan {
             header.remove_log_marker().await?;
         }
         for file in left.files {
-            file.remove().await.unwrap_or_else(|error| warn!("cannot remove the last commit log: {error}"));
+            in_time(file.remove()).await.unwrap_or_else(|error| warn!("cannot remove the last commit log: {error}"));
         }
-        self.may_discard.set(false);
+        self.end_opening();
         Ok(())
+    }
+
+    /// Nothing is left of what was found at first, or an owner that is alive has it.
+    pub fn end_opening(&self) {
+        self.is_opening.set(false);
     }
 }
 

@@ -56,7 +56,7 @@ pub fn start(target: &Destination, spec: &Spec) -> Result<Log> {
         Destination::System => Box::new(SystemLog(UnixDatagram::unbound()?)),
         Destination::File(path) => {
             open(path)?;
-            Box::new(LogFile(std::path::absolute(path)?))
+            Box::new(AppendedFile(std::path::absolute(path)?))
         }
     };
     let (writer, _writer) = NonBlockingBuilder::default().buffered_lines_limit(QUEUED_LINES_MAX).finish(sink);
@@ -107,9 +107,9 @@ pub fn open(path: &Path) -> Result<File> {
 }
 
 /// The file is opened for each line, so it can be rotated with or without a signal.
-struct LogFile(PathBuf);
+struct AppendedFile(PathBuf);
 
-impl Write for LogFile {
+impl Write for AppendedFile {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         open(&self.0).map_err(io::Error::other)?.write(line)
     }
