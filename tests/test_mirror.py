@@ -10,7 +10,7 @@ import pytest
 import rados
 import rbd as librbd
 
-from model import Model, exercise
+from model import Load, Model, exercise
 from support import MIB, ROOT, Server, error_of, free_port_pair, nbd, rbd, rbd_json, run, wait_for
 from twins import assert_same, describe
 
@@ -28,8 +28,8 @@ class Site:
     def rbd(self, *arguments, **options):
         return rbd("-c", self.conf, *arguments, **options)
 
-    def serve(self, spec):
-        return Server(spec, "-c", self.conf, "--id", "user")
+    def serve(self, spec, *flags):
+        return Server(spec, "-c", self.conf, "--id", "user", *flags)
 
     def describe(self, spec):
         pool, name = spec.split("/")
@@ -69,17 +69,37 @@ def sites():
         yield sites
 
 
-def wait_until_same(spec, primary, secondary):
+@pytest.fixture
+def logs():
+    with tempfile.TemporaryDirectory(prefix="nbd-test-", dir="/var/tmp") as folder:
+        yield folder
+
+
+def wait_until_same(spec, primary, secondary, model):
+    # With --commit, a flush leaves writes out of the objects for a while.
+    wait_for(lambda: primary.describe(spec)[None, "content"] == model.windows[0])
     expected = primary.describe(spec)
+    # The copy must not name the primary's log.
+    expected["metadata"].pop(".rbd_nbd_commit_log", None)
     with contextlib.suppress(AssertionError):
         wait_for(lambda: secondary.describe(spec) == expected, 90)
     assert_same(secondary.describe(spec) or {}, expected)
 
 
+def change_under_load(site, load):
+    try:
+        wait_for(lambda: load.rounds or load.result.done())
+        site.rbd("resize", load.spec, "--size", "12M")
+        site.rbd("snap", "create", f"{load.spec}@busy")
+    finally:
+        load.finished.set()
+        load.result.result(60)
+
+
 @pytest.mark.cluster
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("mode", ["journal", "snapshot"])
-def test_the_copy_is_identical_in_both_directions(sites, mode):
+def test_the_copy_is_identical_in_both_directions(sites, logs, mode):
     (east, west), model = sites, Model(SIZE)
     spec = "by-journal/disk" if mode == "journal" else "by-choice/disk"
     features = "layering,exclusive-lock,object-map" + ",journaling" * (mode == "journal")
@@ -101,17 +121,19 @@ def test_the_copy_is_identical_in_both_directions(sites, mode):
         server.connect().flush()
         if mode == "snapshot":
             site.rbd("mirror", "image", "snapshot", spec)
-        wait_until_same(spec, site, other)
+        wait_until_same(spec, site, other, model)
 
     with east.serve(spec) as first:
-        wait_until_same(spec, east, west)
+        wait_until_same(spec, east, west, model)
         work(east, first, west, 10)
         assert "non-primary" in nbd("serve", "-c", west.conf, spec, "--socket", first.socket.with_name("s"), status=1)
         exercise(first, model, 1, rounds=1)
         east.rbd("mirror", "image", "demote", spec)
         assert error_of(lambda: first.connect().pwrite(b"x" * 512, 0)) == "EPERM"
         west.promote(spec)
-        with west.serve(spec) as second:
+        with west.serve(spec, *("--commit", "local", "--commit-dir", logs) * (mode == "journal")) as second:
+            if mode == "journal":
+                change_under_load(west, Load(spec, second, model))
             work(west, second, east, 20)
         west.rbd("mirror", "image", "demote", spec)
         east.promote(spec)
@@ -119,6 +141,6 @@ def test_the_copy_is_identical_in_both_directions(sites, mode):
         exercise(first, model, 2, rounds=2)
         if mode == "journal":
             first.connect().flush()
-            wait_until_same(spec, east, west)
+            wait_until_same(spec, east, west, model)
             east.rbd("feature", "disable", spec, "journaling")
             wait_for(lambda: rbd_json("-c", west.conf, "ls", "by-journal") == [], 60)

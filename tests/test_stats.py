@@ -9,11 +9,13 @@ import signal
 import socket
 import struct
 import subprocess
+import tempfile
 import termios
 
 import nbd as libnbd
 import pytest
 
+from links import Reset
 from support import KIB, MIB, NBD, ROOT, Server, block, clone, error_of, nbd, paused_cluster, rbd, run, wait_for
 
 pytestmark = pytest.mark.usefixtures("state")
@@ -51,6 +53,7 @@ def test_the_counts_are_what_the_client_has_done(name):
         assert done == {"read": (4, 32 * KIB), "write": (10, 40 * KIB), "flush": (1, 0), "trim": (1, MIB)}
         assert [report["store"][name]["total"] for name in ("read", "write", "clear")] == [1, 1, 1]
         assert report["extents_per_write"] == 10
+        assert (report["commit"]["mode"], report["commit"]["lag_bytes"]) == ("data", 0)
         assert (report["cache"]["hit_rate"], report["cache"]["dirty_bytes"]) == (0.75, 0)
         assert (report["state"], report["lock"], report["address"]) == ("serving", "held", str(server.socket))
         assert report["requests"]["flush"]["latency_us"]["max"] >= report["store"]["write"]["latency_us"]["max"] > 0
@@ -77,6 +80,27 @@ def test_promtool_accepts_a_name_with_quotes_and_spaces(directory):
     assert f'nbd_request_duration_seconds_bucket{{{labels},le="33.554432"}} 1\n' in text
     documented = (ROOT / "docs/monitoring.md").read_text()
     assert all(f"`{metric}`" in documented for metric in re.findall(r"^# TYPE (\w+)", text, re.MULTILINE))
+
+
+def test_commits_show_their_mode_lag_and_latency(name):
+    rbd("create", name, "--size", "4M", "--image-feature", "exclusive-lock,journaling")
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as logs, Reset() as link:
+        with Server(name, "--commit", "local", "--commit-dir", logs, wrapper=link.wrapper) as server:
+            client = server.connect()
+            link.cut()
+            for page in range(3):
+                client.pwrite(block(page + 1), page * 4 * KIB)
+                client.flush()
+            report, text = stats()["commit"], nbd("stats", "--format", "prometheus")
+            table = nbd("stats", "--interval", "0")
+            link.heal()
+            wait_for(lambda: (it := stats()["commit"])["lag_bytes"] == it["lag_seconds"] == 0)
+    assert report["mode"] == "local" and re.search("^commit +local", table, re.MULTILINE)
+    assert 12 * KIB <= report["lag_bytes"] < 16 * KIB and report["lag_seconds"] > 0 < report["latency_us"]["max"]
+    run(ROOT / "scripts/promtool", "check", "metrics", input=text)
+    values = {metric: float(value) for metric, value in re.findall(r"(?m)^nbd_commit_(\w+){.*} (\S+)$", text)}
+    assert (values["lag_bytes"], values["duration_seconds_count"]) == (report["lag_bytes"], 3)
+    assert values["lag_seconds"] >= report["lag_seconds"] and re.search(r'nbd_commit_info{.*mode="local".*} 1', text)
 
 
 @pytest.mark.parametrize("features, flags, mode, reason, lock", [
