@@ -125,8 +125,11 @@ class Server:
         client.connect_uri(self.uri)
         return client
 
+    def memory(self, kind):
+        return int(re.search(rf"{kind}:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) * KIB
+
     def peak_memory(self):
-        return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) * KIB
+        return self.memory("VmHWM")
 
     def kill(self):
         self.process.kill()

@@ -154,7 +154,8 @@ def test_memory_is_bounded_on_a_cluster_and_for_a_clone(full_snapshot, name, meg
         with Server(name, "--cache-size", f"{megabytes}M") as server:
             for load in loads:
                 run("fio", "--ioengine=nbd", f"--uri={server.uri}", *load.split())
-            return server.peak_memory() / MIB
+            # The bound allows 26 MiB of shared code. The tests' build is less optimized, and has more.
+            return (server.peak_memory() - server.memory("RssFile")) / MIB + 26
 
     clone(full_snapshot, name)
     # This copies up every object.

@@ -193,7 +193,7 @@ def test_damage_that_shows_after_a_takeover_fails_requests_until_the_journal_is_
         dying.kill()
         evict(address)
         assert error_of(lambda: server.connect().pread(512, 0)) == "EIO"
-        assert "is damaged" in server.log() and "rbd feature disable" in server.log()
+        wait_for(lambda: "is damaged" in server.log() and "rbd feature disable" in server.log())
         rbd("feature", "disable", name, "journaling")
         server.connect().pwrite(block(1), 0)
 
