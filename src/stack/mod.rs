@@ -113,7 +113,9 @@ impl Stack {
         slots: impl FnOnce(&mut Tuning) -> Result<Slots>,
     ) -> Result<Self> {
         let cache = async {
-            let mut tuning = settings.as_ref().map_or(Ok(Tuning::default()), |(settings, _)| tuning::of(settings))?;
+            let mut tuning = settings
+                .as_ref()
+                .map_or(Ok(Tuning::default()), |(settings, _)| tuning::of(settings, config.commit.mode))?;
             tuning.bytes = config.cache_bytes.unwrap_or(tuning.bytes);
             if config.cache_mode != Mode::Auto {
                 (tuning.mode, tuning.origin) = (config.cache_mode, "--cache or NBD_CACHE says so");

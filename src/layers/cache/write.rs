@@ -130,6 +130,9 @@ impl Cache {
         let pages = blocks(&pending.range, PAGE_BYTES).count() as u64;
         loop {
             self.state().awaits_room = true;
+            if !self.state().has_room_for(pages) {
+                self.start_write_back();
+            }
             let waited = self.wait(|state| state.is_too_large(pages) || state.has_room_for(pages)).await;
             self.state().awaits_room = false;
             waited?;

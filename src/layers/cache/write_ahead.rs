@@ -48,12 +48,17 @@ impl KeptLog {
 impl CacheState {
     /// Stages a write whose slots are reserved.
     pub(super) fn stage_logged(&mut self, log: &dyn WriteAheadLog, extent: &Extent) {
-        let (before, position, bytes_before) = (self.dirty.barrier(), log.append(extent), self.kept.appended_bytes);
+        let (before, positions, bytes_before) = (self.dirty.barrier(), log.append(extent), self.kept.appended_bytes);
         self.dirty.stage(extent, AnswerTime::Early);
+        self.dirty.note_logged(&extent.range(), positions.end);
         self.kept.appended_bytes += extent.data.len() as u64;
         self.flushed_before = self.flushed_before.max(self.kept.due_before());
         if self.dirty.barrier() > before {
-            self.kept.writes.push_back(FirstWrite { barrier: self.dirty.barrier(), position, bytes_before });
+            self.kept.writes.push_back(FirstWrite {
+                barrier: self.dirty.barrier(),
+                position: positions.start,
+                bytes_before,
+            });
             self.tell_oldest_dirty(log);
         }
     }

@@ -160,8 +160,9 @@ impl Cache {
     }
 
     async fn send(self: Rc<Self>, id: BatchId, extents: Vec<Extent>, load: BatchLoad) {
+        let log_end = self.state().dirty.sealed(id).log_end;
         let result = self.check_fenced(match self.disk.write_ahead_log() {
-            Some(log) => log.write_back(extents).await,
+            Some(log) => log.write_back(extents, log_end).await,
             None => self.disk.write(extents, Durability::OnFlush).await,
         });
         self.state().finish(id, load, result);

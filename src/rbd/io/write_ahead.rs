@@ -1,5 +1,7 @@
 //! The journal as the cache's write-ahead log, for `--commit journal` and `--commit local`.
 
+use std::ops::Range;
+
 use async_trait::async_trait;
 
 use super::journaled::EVERYTHING;
@@ -38,7 +40,7 @@ impl WriteAheadLog for Image {
         journal.wait_for_room().await
     }
 
-    fn append(&self, extent: &Extent) -> u64 {
+    fn append(&self, extent: &Extent) -> Range<u64> {
         self.has_changed.set(true);
         self.journal().expect("the log is offered only with a journal").append_ahead(extent)
     }
@@ -54,7 +56,7 @@ impl WriteAheadLog for Image {
         self.journal().inspect(|journal| journal.send_now());
     }
 
-    async fn write_back(&self, extents: Vec<Extent>) -> Result<()> {
+    async fn write_back(&self, extents: Vec<Extent>, end: u64) -> Result<()> {
         let (_unblocked, change) = (self.gate.read().await, DataChange::Write(extents));
         // No flush makes them, and the journal cannot be trimmed past them. So one batch at a time tries.
         if self.failed.are_idle() {
@@ -64,7 +66,7 @@ impl WriteAheadLog for Image {
             Box::pin(self.redo_failed(&change.ranges())).await?;
         }
         if let Some(journal) = self.journal() {
-            journal.wait_for_appended().await?;
+            journal.wait_for_entries(end).await?;
         }
         self.apply_change(change).await
     }

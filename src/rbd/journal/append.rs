@@ -24,7 +24,7 @@ const BATCH_BYTES: usize = 960 * KIB as usize;
 /// No change is appended while this much is not safe yet.
 const WAITING_BYTES_MAX: usize = 8 * MIB as usize;
 /// Entries that nobody waits for are sent after this time, or once they take this much.
-const GATHER_TIME: Duration = Duration::from_millis(20);
+const GATHER_TIME: Duration = Duration::from_millis(100);
 const GATHERED_BYTES_MAX: usize = 2 * MIB as usize;
 
 /// The entries of one change. The journal is not committed past them until it is told that they have been applied.
@@ -99,8 +99,8 @@ impl Journal {
         self.append(extents.iter().flat_map(|extent| self.write_events(extent)))
     }
 
-    /// Appends a write that the cache keeps, and gives its first entry. It is not sent at once.
-    pub fn append_ahead(self: &Rc<Self>, extent: &Extent) -> u64 {
+    /// Appends a write that the cache keeps, and gives its entries. They are not sent at once.
+    pub fn append_ahead(self: &Rc<Self>, extent: &Extent) -> Range<u64> {
         let first = self.queue.borrow().next;
         self.write_events(extent).for_each(|event| self.append_event(&event));
         let gathered = self.queue.borrow().gathered;
@@ -109,7 +109,7 @@ impl Journal {
             (gathered, _) if gathered == first => self.gathering.notify_one(),
             _ => {}
         }
-        first
+        first..self.queue.borrow().next
     }
 
     /// Sends what has gathered for long enough, until the journal is closed.
@@ -177,6 +177,10 @@ impl Journal {
         }
         let batch = column.waiting.back_mut().expect("there is one now");
         let before = batch.data.len();
+        if before > BATCH_BYTES / 8 {
+            // Doubling would copy it again and again, and end with too much for the heap to reuse.
+            batch.data.reserve_exact((MIB as usize).saturating_sub(before));
+        }
         event.put_entry(&mut batch.data, EntryId { tag: self.tag, number }, self.objects.now());
         column.length = batch.offset + batch.data.len() as u64;
         queue.waiting_bytes += batch.data.len() - before;
@@ -254,14 +258,13 @@ impl Journal {
         self.queue.borrow().has_room()
     }
 
-    /// Waits until all entries so far are safe. It lets them gather first.
-    pub async fn wait_for_appended(&self) -> Result<()> {
-        let end = self.queue.borrow().next;
+    /// Waits until the entries below `end` are safe. It lets them gather first.
+    pub async fn wait_for_entries(&self, end: u64) -> Result<()> {
         self.wait(|queue| queue.safe_before() >= end).await
     }
 
     /// Waits until a change may be applied. After an error its entries are still on their way.
     pub async fn wait_until_safe(&self, entries: &Appended) -> Result<()> {
-        self.wait(|queue| queue.safe_before() >= entries.0.end).await
+        self.wait_for_entries(entries.0.end).await
     }
 }

@@ -42,7 +42,8 @@ impl Journal {
     /// Commits every entry so far, but for those from the first change that has not been applied.
     pub async fn commit_all(self: &Rc<Self>) -> Result<()> {
         self.send_now();
-        self.wait_for_appended().await?;
+        let end = self.queue.borrow().next;
+        self.wait_for_entries(end).await?;
         self.commit().await
     }
 

@@ -86,7 +86,7 @@ impl Journal {
     /// Waits until all entries so far are safe, or in the local log.
     pub async fn commit_appended(self: &Rc<Self>) -> Result<()> {
         let end = self.queue.borrow().next;
-        let safe = || self.wait(|queue| queue.safe_before() >= end);
+        let safe = || self.wait_for_entries(end);
         if let Some(log) = self.log() {
             // The log can stand in for a journal that fails, but not for one that is no longer ours.
             let ended =

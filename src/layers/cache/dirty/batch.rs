@@ -50,6 +50,8 @@ pub struct Batch {
     pub answer: AnswerTime,
     /// The extents that are lent to the store share them. While any of those exists, no page can be changed or freed.
     pages: Arc<Pages>,
+    /// With a write-ahead log, the position after its last write.
+    pub log_end: u64,
     /// Its writes, unless they were answered early.
     pub waiters: Vec<oneshot::Sender<Result<()>>>,
 }
@@ -70,7 +72,7 @@ impl AsRef<[u8]> for LentRange {
 
 impl Batch {
     pub fn new(id: BatchId, answer: AnswerTime) -> Self {
-        Self { id, answer, pages: Arc::default(), waiters: Vec::new() }
+        Self { id, answer, pages: Arc::default(), log_end: 0, waiters: Vec::new() }
     }
 
     pub fn pages(&self) -> &Pages {

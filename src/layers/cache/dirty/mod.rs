@@ -182,6 +182,12 @@ impl Dirty {
         commits
     }
 
+    /// The write that has just been staged in `range` ends at this position of a write-ahead log.
+    pub fn note_logged(&mut self, range: &Range<u64>, log_end: u64) {
+        let spans = self.spans.range_mut(blocks(range, self.span_bytes));
+        spans.flat_map(|(_, span)| &mut span.open).for_each(|open| open.log_end = log_end);
+    }
+
     fn batches(&self, range: &Range<u64>) -> impl Iterator<Item = &Batch> {
         self.spans.range(blocks(range, self.span_bytes)).flat_map(|(_, span)| span.batches())
     }
