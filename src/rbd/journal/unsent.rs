@@ -33,7 +33,9 @@ impl CommitPlan {
         let mode = self.options.mode;
         if mode != CommitMode::Data && !features.has(Features::JOURNALING) {
             let lacking = if features.has(Features::EXCLUSIVE_LOCK) { "" } else { "exclusive-lock " };
-            let command = format!("rbd feature enable {} {lacking}journaling", self.name);
+            // A commit then writes to one object, and not to four.
+            let layout = if mode == CommitMode::Journal { " --journal-splay-width 1" } else { "" };
+            let command = format!("rbd feature enable {} {lacking}journaling{layout}", self.name);
             bail!(Unsupported, "--commit {mode} needs the journaling feature; `{command}` turns it on");
         }
         let mut may_have_commits = self.marker(header).await?.is_some();
