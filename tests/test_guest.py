@@ -22,7 +22,7 @@ PREFIX = "test"
 # These do not fit in CI's time.
 if os.environ.get("THOROUGH"):
     BOOTS += [("callers.sh", "6.1"), ("volumes.sh", "6.1"), ("linux-newest.sh", "6.12"),
-              ("upgrade.sh", "6.12")]
+              ("upgrade.sh", "6.12"), ("commits.sh", "6.12")]
     PREFIX = "(?:test|thorough)"
 CASES = [pytest.param(file, kernel, case,
                       marks=[pytest.mark.xdist_group(f"{file}-{kernel}")] + [pytest.mark.ceph16] * (case == ON_CEPH_16))
@@ -52,7 +52,9 @@ def boot(file, kernel, cases):
     if file == "upgrade.sh":
         variables += f" NBD_OLD={shlex.quote(run(ROOT / 'scripts/old-release').strip())}"
     command = f"{variables} tests/guest/run {file} {' '.join(cases)}"
-    return guest(command, KERNEL=KERNELS[kernel], MEM=memory)
+    with tempfile.TemporaryDirectory() as folder:
+        disk = f"{folder}/disk" if file in ("survival.sh", "commits.sh") else ""
+        return guest(command, KERNEL=KERNELS[kernel], MEM=memory, DISK=disk)
 
 
 @pytest.mark.timeout(900)
@@ -63,6 +65,14 @@ def test_in_guest(cluster, request, file, kernel, case):
     log = boot(file, kernel, cases).get(case, "did not run")
     print(log)
     assert log.endswith("\npassed\n")
+
+
+@pytest.mark.timeout(500)
+@pytest.mark.xdist_group("power-cuts")
+def test_local_commits_outlast_power_cuts(cluster):
+    report = run(ROOT / "scripts/power-cuts", 2)
+    print(report)
+    assert "2 cuts, 2 with the network down, 2 recoveries from the log" in report
 
 
 @pytest.mark.timeout(500)

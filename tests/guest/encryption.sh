@@ -37,13 +37,15 @@ with_dm_crypt() {
 #   remembers TEXT PID...
 remembers() {
   /usr/bin/python3 - "$@" <<'END'
-import re, sys
+import contextlib, re, sys
 for pid in sys.argv[2:]:
     with open(f"/proc/{pid}/mem", "rb") as memory:
         for start, end in re.findall(r"^(\w+)-(\w+) rw-p", open(f"/proc/{pid}/maps").read(), re.MULTILINE):
-            memory.seek(int(start, 16))
-            if sys.argv[1].encode() in memory.read(int(end, 16) - int(start, 16)):
-                sys.exit(print("yes"))
+            # It may have been unmapped since.
+            with contextlib.suppress(OSError):
+                memory.seek(int(start, 16))
+                if sys.argv[1].encode() in memory.read(int(end, 16) - int(start, 16)):
+                    sys.exit(print("yes"))
 print("no")
 END
 }
@@ -78,7 +80,8 @@ test_luks2_survives_kills_and_restart_and_is_read_by_dm_crypt() {
   modprobe -a dm-crypt xts
   format luks2 --type luks2 --sector-size 4096
   cp passphrase doomed
-  device=$(nbd map luks2 --cookie c --encryption-passphrase-file doomed)
+  rbd feature enable luks2 journaling
+  device=$(nbd map luks2 --cookie c --commit journal --encryption-passphrase-file doomed)
   rm doomed
   [[ $(remembers luks2 "$(supervisor_pid)") == yes ]]
   # It travels between them in base64.
@@ -102,9 +105,10 @@ test_luks2_survives_kills_and_restart_and_is_read_by_dm_crypt() {
   echo >>wrong
   refused "without its last newline" nbd attach luks2 --device "$device" --cookie c --encryption-passphrase-file wrong
   refused "give --encryption-passphrase-file" nbd attach luks2 --device "$device" --cookie c --force
-  nbd attach luks2 --device "$device" --cookie c "${UNLOCK[@]}"
+  nbd attach luks2 --device "$device" --cookie c --commit journal "${UNLOCK[@]}"
   has_logged 2 "recovered .*B of writes"
   writer_moves
+  commits_to journal
   cp -r state state-copy
   touch stop
   wait "$writer"
@@ -113,6 +117,7 @@ test_luks2_survives_kills_and_restart_and_is_read_by_dm_crypt() {
   rbd export --no-progress luks2 - >image
   key=$(cryptsetup luksDump -q --dump-volume-key --volume-key-file key --key-file passphrase image >&2 && base64 -w0 key)
   if grep -rF -e "correct horse" -e "$key" state-copy log; then false; fi
+  rbd feature disable luks2 journaling
   with_dm_crypt luks2 cmp model /dev/mapper/plain
 }
 

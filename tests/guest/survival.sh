@@ -33,12 +33,13 @@ test_kills_on_a_paused_cluster_lose_nothing() {
   done
 }
 
-test_restart_under_a_mounted_file_system() {
-  local device supervisor before
-  nbd create upgraded --size 100M --image-feature exclusive-lock,object-map,journaling
+restart_under_a_mounted_file_system() {
+  local device supervisor before image=upgraded-$1
+  use_commit "$1"
+  nbd create "$image" --size 100M --image-feature exclusive-lock,object-map,journaling
   mkdir bin
   cp "$(command -v nbd)" bin/
-  device=$(bin/nbd map upgraded --exclusive)
+  device=$(bin/nbd map "$image" --exclusive "${commit_flags[@]}")
   supervisor=$(supervisor_pid)
   mkfs.ext4 -q "$device"
   mount "$device" mnt
@@ -49,28 +50,34 @@ test_restart_under_a_mounted_file_system() {
   [[ $(readlink "/proc/$(worker_pid)/exe") == *deleted* ]]
   for _ in 1 2 3; do
     before=$(worker_pid)
-    bin/nbd restart upgraded
+    bin/nbd restart "$image"
     [[ $(worker_pid) != "$before" && /proc/$(worker_pid)/exe -ef bin/nbd && $(supervisor_pid) == "$supervisor" ]]
   done
   # The kernel has kept its socket, and the lock is still ours alone.
   if dmesg | tail -5 | grep reconnected; then false; fi
-  refused "has the image exclusively" nbd map upgraded --exclusive
+  refused "has the image exclusively" nbd map "$image" --exclusive
 
   ceph osd pause
   trap 'ceph osd unpause' EXIT
   before=$(worker_pid)
-  refused "the old worker goes on" nbd restart upgraded --drain-timeout 1
+  refused "the old worker goes on" nbd restart "$image" --drain-timeout 1
   ceph osd unpause
   trap - EXIT
   kill -KILL "$before"
   wait_for has_logged 5 "mapped on"
   [[ /proc/$(worker_pid)/exe -ef bin/nbd ]]
   stop_load
+  commits_to "$1"
   umount mnt
   e2fsck -fn "$device"
   verify "$device"
-  nbd unmap upgraded
+  nbd unmap "$image"
+  has_no_commit_log "$image"
 }
+
+test_restart_under_a_mounted_file_system() { restart_under_a_mounted_file_system local; }
+thorough_restart_in_data_mode() { restart_under_a_mounted_file_system data; }
+thorough_restart_in_journal_mode() { restart_under_a_mounted_file_system journal; }
 
 test_nothing_is_replayed_over_another_node() {
   local blocklists device attach lock

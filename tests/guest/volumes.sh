@@ -97,6 +97,9 @@ test_auto_falls_back_and_mappings_are_reused() {
   # The one feature that these kernels lack.
   rbd feature enable "$image" journaling
   nbd mount "$image" mnt 2>&1 | grep "using nbd, since krbd cannot.*feature" -z
+  nbd umount mnt
+  nbd mount "$image" mnt --commit journal
+  commits_to journal
   echo journaled >mnt/journaled
   nbd umount mnt
   rbd feature disable "$image" journaling

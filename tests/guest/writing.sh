@@ -23,6 +23,17 @@ check_writer() {
 
 has_logged() { (($(grep -c "$2" log || true) >= $1)); }
 
+# Sets `commit_flags` for this mode. `local` needs a guest with a DISK.
+# shellcheck disable=SC2034
+use_commit() {
+  mode=$1 commit_dir=/run/disk/${PWD##*/} commit_flags=(--commit "$1")
+  [[ $1 != local ]] || commit_flags+=(--commit-dir "$commit_dir" --commit-log-size 1M)
+}
+
+has_no_commit_log() {
+  [[ $(rbd image-meta list "$1") != *rbd_nbd_commit_log* ]] && ! compgen -G "$commit_dir/*"
+}
+
 kill_both() {
   local supervisor worker
   supervisor=$(supervisor_pid) worker=$(worker_pid)
