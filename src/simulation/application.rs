@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::SECTOR;
 use super::history::content;
 use super::image::SECTORS_MIN;
 use super::world::World;
+use crate::commit_log::CommitMode;
 use crate::disk::{Clear, Disk, Durability, Extent};
 use crate::layers::cache::Cache;
 use crate::support::error::{Error, Kind, Result};
@@ -38,24 +39,25 @@ async fn read(world: &World, client: u64, cache: &Cache, sectors: Range<u64>) ->
     Ok(())
 }
 
-/// Makes random requests.
-pub async fn run(world: &World, client: u64, cache: &Cache) {
+/// Makes random requests. With `is_stable`, a write needs no flush.
+pub async fn run(world: &World, client: u64, cache: &Cache, is_stable: bool) {
+    // A database only writes and flushes, so with a log it goes on while the cluster is away.
+    let is_database = world.commits.mode.get() != CommitMode::Data && world.one_in(3);
     for _ in 0..world.pick(5..30) {
-        sleep(world.pause(&[0, 0, 2, 20, 300])).await;
+        let outlasts_lag = is_database && world.is_cut_off(client);
+        sleep(world.pause(if outlasts_lag { &[8000] } else { &[0, 0, 2, 20, 300] })).await;
+        let began = (Instant::now(), world.history.borrow_mut().tick());
         let (sectors, was_calm) = (world.sectors(cache.geometry().size / SECTOR), world.calm.get());
         let (bytes, end) = (sectors.start * SECTOR..sectors.end * SECTOR, sectors.end);
-        let result: Result<(), Error> = match world.pick(0..20) {
+        let result: Result<(), Error> = match if is_database { world.choose(&[7, 10]) } else { world.pick(0..20) } {
             0..7 => read(world, client, cache, sectors).await,
-            7 => {
-                let began = world.history.borrow_mut().tick();
-                cache.flush().await.inspect(|()| {
-                    if !world.is_dead(client) {
-                        world.history.borrow_mut().flushed(began);
-                        world.check_store(false);
-                        world.count("checked flushes");
-                    }
-                })
-            }
+            7 => cache.flush().await.inspect(|()| {
+                if world.can_commit(client) {
+                    world.history.borrow_mut().flushed(began.1);
+                    world.on_commit(client, began);
+                    world.count("checked flushes");
+                }
+            }),
             kind => {
                 let durability = if world.one_in(8) { Durability::Now } else { Durability::OnFlush };
                 let number = world.history.borrow_mut().begin(sectors.clone(), kind < 10, true);
@@ -75,13 +77,18 @@ pub async fn run(world: &World, client: u64, cache: &Cache) {
                     }
                 };
                 if !world.is_dead(client) {
-                    world.history.borrow_mut().end(number, result.is_ok(), durability == Durability::Now);
+                    let is_stable = (is_stable || durability == Durability::Now) && world.can_commit(client);
+                    world.history.borrow_mut().end(number, result.is_ok(), is_stable);
                     world.count("changes");
+                    if result.is_ok() && is_stable && world.commits.mode.get() != CommitMode::Data {
+                        world.on_commit(client, began);
+                    }
                 }
                 result
             }
         };
         if let Err(error) = result {
+            world.check_refusal(client, &error);
             let is_past_end = error.kind() == Kind::NoSpace && end > SECTORS_MIN;
             let is_excused =
                 !was_calm || !world.has_image(client) || world.displaced.borrow().contains(&client) || is_past_end;

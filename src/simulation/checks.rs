@@ -4,12 +4,14 @@ use bytes::{Buf, Bytes};
 
 use super::SECTOR;
 use super::cluster::{Osd, OwnedOp};
+use super::commits::MARKER;
 use super::image::{
     DATA_PREFIX, HEADER, ImageView, MAP, PARENT_HEADER, header_of, map_name, object_name, read_all, read_over, values,
     values_in,
 };
 use super::journal::{JOURNAL, JOURNAL_PREFIX};
 use super::world::World;
+use crate::commit_log::CommitMode;
 use crate::rados::Call;
 use crate::rbd::format::{Decode, HEAD, ObjectState};
 
@@ -122,6 +124,13 @@ impl World {
         }
         let (osd, method) = (self.osd.borrow(), call.method.to_str().unwrap());
         let mut input = Bytes::from(call.input.clone());
+        let is_of_marker = input.windows(MARKER.len()).any(|key| key == MARKER);
+        if is_of_marker {
+            // Without a journal, a marker is left over from an owner that is gone.
+            return if self.image().has_journal() {
+                self.check_owner(object, client)
+            };
+        }
         // Whoever finds a map wrong may say so.
         if method != "set_flags" || input[0] == 0 {
             self.check_owner(object, client);
@@ -129,6 +138,7 @@ impl World {
         match method {
             "client_commit" => self.check_commit(),
             "tag_create" => self.check_tag(),
+            "set_features" if !self.image().has_journal() => self.on_going_on(client),
             "snapshot_add" => {
                 let (name, id) = (input.take_bytes().unwrap(), input.get_u64_le());
                 let (began, worker) = self.request_for_snapshot(&name);
@@ -166,17 +176,24 @@ impl World {
     /// What a machine crash would leave now, or with `all` what must be there once the worker has closed, in the
     /// snapshots too.
     pub fn check_store(&self, all: bool) {
+        if all {
+            self.check_snapshots();
+        }
+        if self.has_marker() && !all {
+            self.check_local_commits();
+            return;
+        }
         let now = self.history.borrow_mut().tick();
         let (history, stored) = (self.history.borrow(), read_all(&self.osd.borrow(), None));
         // A replay takes the objects through their earlier states again.
-        if !self.is_replay_due() {
+        let may_lag = !all && self.commits.mode.get() != CommitMode::Data && !self.journal.borrow().is_committed();
+        if !self.is_replay_due() && !may_lag {
             history.check("the store", 0, &stored, now, !all);
+        } else if may_lag && (0..).zip(values(&stored)).any(|(at, value)| !history.allows(at, value, now, true)) {
+            self.count("commits in the journal alone");
         }
         if let Some(replayed) = self.after_replay(stored) {
             history.check("the store after a replay", 0, &replayed, now, !all);
-        }
-        if all {
-            self.check_snapshots();
         }
     }
 

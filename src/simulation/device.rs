@@ -15,7 +15,10 @@ use tokio::time::sleep;
 
 use super::application::{self, read_all};
 use super::cluster::connect;
+use super::commits::{LogRole, is_refusal};
+use super::log_disk::LogAccess;
 use super::world::{Killer, World};
+use crate::commit_log::{CommitMode, CommitOptions};
 use crate::disk::{ClientId, RecoveryLog, RecoveryState, TakeoverCause};
 use crate::layers::cache::{DirtyFileReader, Mode, SlotIndex, Slots};
 use crate::rados::Options;
@@ -27,26 +30,32 @@ use crate::support::limits::WATCH_TIMEOUT;
 
 const WORKERS: usize = 5;
 
-/// What the state folder would hold: the workers, their dirty pages, and which has the lock.
+/// What the state folder would hold.
 #[derive(Clone, Default)]
-struct StateFolder(Rc<RefCell<(Vec<ClientId>, Option<File>)>>, Rc<Cell<Option<u64>>>);
+struct StateFolder {
+    /// With their dirty pages.
+    workers: Rc<RefCell<(Vec<ClientId>, Option<File>)>>,
+    lock_owner: Rc<Cell<Option<u64>>>,
+    /// The last worker has got as far as that.
+    has_served: Cell<bool>,
+}
 
 impl RecoveryLog for StateFolder {
     fn add(&self, worker: &ClientId) -> Result<()> {
-        self.0.borrow_mut().0.push(worker.clone());
+        self.workers.borrow_mut().0.push(worker.clone());
         Ok(())
     }
 
     fn discard_unreplayed(&self) -> Result<()> {
-        self.0.borrow_mut().1 = None;
-        self.1.set(None);
+        self.workers.borrow_mut().1 = None;
+        self.lock_owner.set(None);
         World::current().history.borrow_mut().excuse_unflushed();
         World::current().count("forced takeovers");
         Ok(())
     }
 
     fn complete(&self, worker: &ClientId) -> Result<()> {
-        self.0.replace((vec![worker.clone()], None));
+        self.workers.replace((vec![worker.clone()], None));
         Ok(())
     }
 }
@@ -57,13 +66,13 @@ fn memory_file() -> File {
 
 impl StateFolder {
     fn recovery(&self) -> RecoveryState {
-        let (predecessors, file) = &*self.0.borrow();
+        let (predecessors, file) = &*self.workers.borrow();
         let reader = file.as_ref().map(|file| DirtyFileReader::open(file.try_clone().unwrap()).unwrap());
         let writes = reader.filter(|reader| reader.bytes() > 0).map(|reader| Box::new(reader.into_writes()) as _);
         RecoveryState {
             predecessors: predecessors.clone(),
             writes,
-            lock_owner: self.1.get(),
+            lock_owner: self.lock_owner.get(),
             cause: TakeoverCause::Attach,
             is_sole_user: false,
             may_discard_writes: false,
@@ -73,7 +82,7 @@ impl StateFolder {
 
     /// Keeps the dirty pages as they are now, although their worker runs on until it next waits.
     fn keep_dirty_pages(&self) {
-        if let Some(file) = &mut self.0.borrow_mut().1 {
+        if let Some(file) = &mut self.workers.borrow_mut().1 {
             let mut data = vec![0; file.metadata().unwrap().len() as usize];
             file.read_exact_at(&mut data, 0).unwrap();
             *file = memory_file();
@@ -123,15 +132,20 @@ pub async fn open_stack(
 pub async fn run(world: &Rc<World>) {
     let mode =
         world.choose(&[Mode::Auto, Mode::Auto, Mode::Writeback, Mode::Writeback, Mode::Writethrough, Mode::None]);
-    let mut folder = StateFolder::default();
+    let (mut folder, mut commit) = (StateFolder::default(), choose_commit(world));
+    let is_local = world.commits.mode.get() == CommitMode::Local;
     for round in 0.. {
         while world.is_mapped_elsewhere.get() {
             sleep(Duration::from_secs(1)).await;
         }
         world.calm.set(round >= WORKERS);
         let (client, had_writes) = (world.next_id(), folder.recovery().writes.is_some());
-        let ended = run_worker(world, client, mode, &folder).await;
-        let clients = folder.0.borrow().0.clone();
+        let recoveries = world.counted("recovered commits");
+        let ended = run_worker(world, client, mode, &commit, &folder).await;
+        let was_recovering = world.counted("recovered commits") > recoveries && world.is_recovering(client);
+        let has_unsent = world.has_marker() && world.check_local_commits() > 0;
+        commit.may_discard = false;
+        let clients = folder.workers.borrow().0.clone();
         let is_ours = |id: &u64| clients.iter().any(|client| client.instance == *id);
         let is_lost = match ended {
             Some(Ok(())) if world.calm.get() => return,
@@ -148,23 +162,59 @@ pub async fn run(world: &Rc<World>) {
                 );
                 true
             }
-            _ => !world.calm.get() && world.one_in(8),
+            Some(Err(error)) if is_refusal(&error) => {
+                world.check_refusal(client, &error);
+                world.count("refused mappings");
+                commit.may_discard = !world.one_in(4);
+                // Only a new mapping takes the flag.
+                folder.has_served.set(false);
+                false
+            }
+            None if was_recovering || has_unsent => !world.one_in(4),
+            _ => !world.calm.get() && world.one_in(if is_local { 2 } else { 8 }),
         };
         if is_lost {
             world.count("lost devices");
             world.history.borrow_mut().excuse_unflushed();
             world.check_store(false);
-            folder = StateFolder::default();
+            match world.pick(0..8) {
+                _ if !is_local => {}
+                _ if was_recovering => {
+                    world.count("power cuts during a recovery");
+                    world.cut_power();
+                }
+                0 | 1 => world.lose_node(),
+                // Only the device is gone, so what its worker has not synced stays readable.
+                2 => {}
+                _ => world.cut_power(),
+            }
+            (folder, commit) = (StateFolder::default(), choose_commit(world));
             // Whoever maps it next waits for the dead watch, and by then all that was on its way has arrived.
-            sleep(WATCH_TIMEOUT).await;
+            sleep(WATCH_TIMEOUT + if has_unsent { world.pause(&[0, 200_000]) } else { Duration::ZERO }).await;
         } else {
             sleep(world.pause(&[0, 10, 10, 100, 100, 60_000])).await;
         }
     }
 }
 
+/// The flags of a new mapping. Its log is small, so that the ring wraps and fills.
+fn choose_commit(world: &World) -> CommitOptions {
+    let mode = match world.commits.mode.get() {
+        CommitMode::Local if world.one_in(8) => world.choose(&[CommitMode::Data, CommitMode::Journal]),
+        mode => mode,
+    };
+    let dir = (world.commits.mode.get() == CommitMode::Local).then(|| "/logs".into());
+    CommitOptions { mode, dir, log_bytes: world.choose(&[24 << 10, 64 << 10, 128 << 10]), may_discard: world.one_in(8) }
+}
+
 /// One worker's life. `None` means that it was killed.
-async fn run_worker(world: &Rc<World>, client: u64, mode: Mode, folder: &StateFolder) -> Option<Result<()>> {
+async fn run_worker(
+    world: &Rc<World>,
+    client: u64,
+    mode: Mode,
+    commit: &CommitOptions,
+    folder: &StateFolder,
+) -> Option<Result<()>> {
     let killed = Rc::new(Notify::new());
     let kill = {
         let (world, folder, killed) = (world.clone(), folder.clone(), killed.clone());
@@ -188,11 +238,11 @@ async fn run_worker(world: &Rc<World>, client: u64, mode: Mode, folder: &StateFo
         _ => {}
     }
     let wrap = |index| Box::new(FatalIndex { index, stores_left, kill: kill.clone() }) as _;
-    let tasks = LocalSet::new();
+    let (tasks, working) = (LocalSet::new(), work(world, client, mode, commit, folder, wrap));
     let ended = tokio::select! {
         biased;
         () = killed.notified() => None,
-        ended = tasks.run_until(work(world, client, mode, folder, wrap)) => Some(ended).filter(|_| !world.is_dead(client)),
+        ended = tasks.run_until(working) => Some(ended).filter(|_| !world.is_dead(client)),
     };
     kill();
     world.killer.take();
@@ -203,18 +253,29 @@ async fn work(
     world: &World,
     client: u64,
     mode: Mode,
+    commit: &CommitOptions,
     folder: &StateFolder,
     wrap: impl FnOnce(Box<dyn SlotIndex>) -> Box<dyn SlotIndex>,
 ) -> Result<()> {
     let (recovery, file) = (folder.recovery(), memory_file());
     let had_writes = recovery.writes.is_some();
-    let recorded = folder.1.clone();
+    let recorded = folder.lock_owner.clone();
     let record = move |holder| {
         recorded.update(|last| if World::current().is_dead(client) { last } else { holder });
         Ok(())
     };
-    let recovery = Some(RecoveryState { may_discard_writes: world.one_in(4), ..recovery });
-    let access = Access { recovery, lock_record: Some(Box::new(record)), ..Access::default() };
+    let is_forced = world.one_in(4);
+    let recovery = Some(RecoveryState { may_discard_writes: is_forced, ..recovery });
+    let is_replacement = folder.has_served.take() && !is_forced && world.one_in(2);
+    let mut commit = commit.clone();
+    if !is_replacement && !world.image().has_journal() {
+        commit.mode = CommitMode::Data;
+    }
+    world.commits.roles.borrow_mut().insert(client, LogRole::Worker { may_discard: commit.may_discard });
+    let is_stable = commit.mode != CommitMode::Data && matches!(mode, Mode::Writethrough | Mode::None);
+    let log_storage = Some(Rc::new(LogAccess { client, is_on_node: true }) as _);
+    let lock_record = Some(Box::new(record) as _);
+    let access = Access { recovery, lock_record, commit, log_storage, is_replacement, ..Access::default() };
     let slots = |bytes| Slots::with_index(file.try_clone()?, bytes, wrap);
     let stack = open_stack(world, client, mode, access, slots).await;
     let stack = stack.inspect_err(|error| {
@@ -224,14 +285,15 @@ async fn work(
         world.count("recovered pages");
     }
     // As a mapping does, it keeps no pages that were never answered.
-    folder.0.borrow_mut().1 = Some(file).filter(|_| matches!(mode, Mode::Auto | Mode::Writeback));
+    folder.workers.borrow_mut().1 = Some(file).filter(|_| matches!(mode, Mode::Auto | Mode::Writeback));
     world.history.borrow_mut().close_unanswered();
     world.worker.set(Some(client));
+    folder.has_served.set(true);
 
     let cache = stack.cache.clone();
     let served = async {
         let _ = read_all(world, client, &cache).await;
-        join_all((0..world.pick(1..6)).map(|_| application::run(world, client, &cache))).await;
+        join_all((0..world.pick(1..6)).map(|_| application::run(world, client, &cache, is_stable))).await;
         let _ = read_all(world, client, &cache).await;
         stack.close().await
     };
@@ -245,7 +307,7 @@ async fn work(
         return Err(fence);
     }
     if !world.is_dead(client) {
-        folder.0.take();
+        folder.workers.take();
         world.check_store(true);
     }
     Ok(())

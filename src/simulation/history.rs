@@ -38,6 +38,11 @@ pub fn value_of(sector: &[u8]) -> u64 {
     u64::from_le_bytes(sector[..8].try_into().unwrap()) >> 16
 }
 
+/// The write and the sector that some aligned data would be a part of.
+pub fn origin_of(data: &[u8]) -> Option<(u64, u64)> {
+    Some((value_of(data), data[0].into())).filter(|(value, _)| *value != 0)
+}
+
 /// The bytes that a change puts in these sectors. Each says where it belongs.
 pub fn content(value: u64, sectors: Range<u64>) -> Vec<u8> {
     sectors.map(|sector| word(value, sector).repeat(SECTOR as usize / 8)).collect::<Vec<_>>().concat()
@@ -122,6 +127,24 @@ impl History {
         self.changes.iter_mut().for_each(|change| change.must_survive = change.flushed);
     }
 
+    /// Excuses the flushed writes that an image with these values lacks, and gives whether there are any.
+    pub fn excuse_missing(&mut self, values: &[u64]) -> bool {
+        let (now, mut has_any) = (self.tick(), false);
+        for (sector, value) in (0..).zip(values) {
+            while let Some(number) = self.replacement(sector, *value, now, true) {
+                let change = &mut self.changes[number];
+                assert!(change.by_worker && change.value != 0, "change {number} is lost, and was never in a log alone");
+                (change.must_survive, change.flushed, has_any) = (false, false, true);
+            }
+        }
+        has_any
+    }
+
+    /// When the last of these writes began.
+    pub fn newest_of(&self, values: &[u64]) -> u64 {
+        values.iter().filter_map(|value| self.changes.get(*value as usize)).map(|it| it.began).max().unwrap_or(0)
+    }
+
     /// Panics if a sector that is being sent belongs to a write that has been reported as failed.
     pub fn check_sent(&self, sector: &[u8]) {
         let value = value_of(sector);
@@ -139,17 +162,29 @@ impl History {
                 data[..8] == word(value, sector) && data[8..] == data[..data.len() - 8],
                 "{what} has a torn or misplaced sector {sector}"
             );
-            let changes = || self.by_sector[sector as usize].iter().map(|number| (*number, &self.changes[*number]));
-            let counts = |change: &RecordedChange| {
-                change.must_survive && (change.flushed || !only_flushed) && change.ended < Some(since)
-            };
-            let (latest, change) =
-                changes().filter(|(_, change)| counts(change)).max_by_key(|(_, change)| change.began).unwrap();
-            let is_possible = |(_, other): (usize, &RecordedChange)| {
-                let is_forfeit = other.forfeits && !counts(other) && changes().any(|(_, any)| any.value == value);
-                (other.value == value || is_forfeit) && other.ended.is_none_or(|time| time >= change.began)
-            };
-            assert!(changes().any(is_possible), "{what} has write {value} in sector {sector}, after change {latest}");
+            if let Some(latest) = self.replacement(sector, value, since, only_flushed) {
+                panic!("{what} has write {value} in sector {sector}, after change {latest}");
+            }
         }
+    }
+
+    /// Whether that is so for one sector.
+    pub fn allows(&self, sector: u64, value: u64, since: u64, only_flushed: bool) -> bool {
+        self.replacement(sector, value, since, only_flushed).is_none()
+    }
+
+    /// The change that rules out `value`.
+    fn replacement(&self, sector: u64, value: u64, since: u64, only_flushed: bool) -> Option<usize> {
+        let changes = || self.by_sector[sector as usize].iter().map(|number| (*number, &self.changes[*number]));
+        let counts = |change: &RecordedChange| {
+            change.must_survive && (change.flushed || !only_flushed) && change.ended < Some(since.max(1))
+        };
+        let (latest, change) =
+            changes().filter(|(_, change)| counts(change)).max_by_key(|(_, change)| change.began).unwrap();
+        let is_possible = |(_, other): (usize, &RecordedChange)| {
+            let is_forfeit = other.forfeits && !counts(other) && changes().any(|(_, any)| any.value == value);
+            (other.value == value || is_forfeit) && other.ended.is_none_or(|time| time >= change.began)
+        };
+        (!changes().any(is_possible)).then_some(latest)
     }
 }

@@ -9,6 +9,7 @@ use super::history::{content, value_of};
 use super::journal::create_journal;
 use super::world::World;
 use super::{SECTOR, SECTORS};
+use crate::commit_log::CommitMode::{Data, Journal, Local};
 use crate::rbd::format::{Encoder, Features, HEAD, ObjectState};
 
 pub const HEADER: &str = "rbd_header.id";
@@ -19,7 +20,7 @@ pub const DATA_PREFIX: &str = "rbd_data.id";
 pub const SECTORS_MIN: u64 = 120;
 const LAYERING: u64 = 1;
 /// None, the lock, and that with the maps, deep-flatten or a journal.
-const FEATURES: [u64; 8] = [0, 0, 4, 28, 60, 60, 68, 124];
+const FEATURES: [u64; 10] = [0, 0, 4, 28, 60, 60, 68, 68, 124, 124];
 const PARENT_ORDER: u8 = 13;
 const PARENT_OBJECT_SECTORS: u64 = (1 << PARENT_ORDER) / SECTOR;
 const PARENT_SECTORS: u64 = 150;
@@ -192,6 +193,8 @@ impl World {
         if Features(features).has(Features::JOURNALING) {
             // Its objects are small, so that the sets advance.
             create_journal(osd, self.choose(&[12, 13, 15]), self.choose(&[1, 2, 4]));
+            self.commits.mode.set(self.choose(&[Data, Journal, Local, Local, Local]));
+            self.log_disk.fault_rate.set(self.choose(&[0, 30, 10]));
         }
     }
 

@@ -91,8 +91,9 @@ pub fn commit(osd: &mut Osd, client: &str, position: &[[u64; 3]]) {
 impl World {
     /// One of the objects with the entries has changed, from `before`.
     pub fn on_journal_change(&self, object: u64, writer: u64, before: &[u8]) {
-        let (osd, log) = (self.osd.borrow(), &mut *self.journal.borrow_mut());
+        let osd = self.osd.borrow();
         let Some(data) = osd.data(&format!("{JOURNAL_PREFIX}{object}"), None) else {
+            let log = &mut *self.journal.borrow_mut();
             if self.image().has_journal() {
                 self.check_trim(log, object);
             }
@@ -104,6 +105,15 @@ impl World {
         for (key @ (tag, number), event) in parse_entries(appended) {
             assert!(tag + 1 == journal.tags.len() as u64, "entry {key:?} does not have the newest tag");
             assert!(number % width == object % width, "entry {key:?} is in the wrong object");
+            if number == 0 {
+                self.on_going_on(writer);
+                if self.is_recovering(writer) {
+                    self.count("recovered commits");
+                    self.kill_one_in(2, writer, "kills between steps");
+                }
+            }
+            event.sectors().for_each(|sector| self.check_not_overtaken(event.value_in(sector).unwrap(), sector));
+            let log = &mut *self.journal.borrow_mut();
             assert!(log.entries.insert(key, LoggedEntry { object, writer, event }).is_none(), "{key:?} comes twice");
             let count = log.safe_counts.entry(tag).or_default();
             while log.entries.contains_key(&(tag, *count)) {

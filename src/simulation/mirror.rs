@@ -9,6 +9,7 @@ use tokio::time::sleep;
 
 use super::SECTOR;
 use super::cluster::Osd;
+use super::commits::{LogRole, MARKER};
 use super::image::{header_of, read_all, values};
 use super::journal::{call_journal, commit, journal_of, newest};
 use super::journal_entry::{LoggedEvent, LoggedJob};
@@ -48,7 +49,7 @@ impl MirroredImage {
             snapshots: snapshots.map(|id| (header.versions[&id].name.clone(), revision(id))).collect(),
             features: header.features,
             has_parent: header.versions[&HEAD].overlap.is_some(),
-            metadata: header.metadata.clone(),
+            metadata: header.metadata.clone().into_iter().filter(|(key, _)| key != MARKER).collect(),
         }
     }
 
@@ -85,6 +86,10 @@ impl Mirror {
     fn apply(&mut self, event: LoggedEvent) {
         match event {
             LoggedEvent::Change(first, values) => {
+                let blocks = |job: &&LoggedJob| matches!(job, LoggedJob::Resize(_) | LoggedJob::CreateSnapshot(_));
+                if let Some(job) = self.jobs.values().find(blocks) {
+                    panic!("the journal has a write within {job:?}");
+                }
                 assert!(first + values.len() as u64 <= self.copy.head.size, "the journal has a write past the end");
                 self.copy.head.values[first as usize..][..values.len()].copy_from_slice(&values);
             }
@@ -144,7 +149,10 @@ pub async fn follow(world: &World, clients: impl Future<Output = ()>) {
     }
     // The last owner may have been a peer that has failed.
     if !world.journal.borrow().is_committed() {
-        LocalSet::new().run_until(Box::pin(peers::write(world, world.next_id(), || true))).await.unwrap();
+        LocalSet::new()
+            .run_until(Box::pin(peers::write(world, world.next_id(), LogRole::Stock, || true)))
+            .await
+            .unwrap();
     }
     assert!(world.journal.borrow().is_committed(), "an owner has closed the image and left entries to replay");
     mirror.advance(world, usize::MAX);

@@ -4,6 +4,7 @@
 //! at any step. The `peers` take the lock, take snapshots, resize the `image` and cut the worker off, and an `operator`
 //! asks the lock's owner for jobs. Every read, every snapshot and the store after every flush must be explained by the
 //! `history` of requests. `checks` watches each operation, and `journal` those on a journal, which a `mirror` follows.
+//! The device may answer flushes from the journal or from a `log_disk`, and `commits` says what may then be lost.
 //! It is built only for tests, and reaches the product through the same traits as librados does.
 //!
 //! `SEEDS=0..100000 cargo test --release simulation::every_seed` runs any range, and a failure names its seed.
@@ -11,6 +12,7 @@
 mod application;
 mod checks;
 mod cluster;
+mod commits;
 mod conformance;
 mod device;
 mod history;
@@ -18,6 +20,7 @@ mod image;
 mod journal;
 mod journal_entry;
 mod journal_reader_tests;
+mod log_disk;
 mod mirror;
 mod operator;
 mod peers;
@@ -136,8 +139,31 @@ fn every_seed_keeps_the_promises() {
             "trimmed journal objects",
             "compared mirrors",
             "mirrored snapshots",
+            "commits in the journal alone",
+            "commits in the log alone",
+            "discarded logs",
+            "kills after a commit",
+            "kills before a sync",
+            "wrapped logs",
+            "log disk faults",
+            "log disk hangs",
+            "logs that cannot be made",
+            "damaged logs",
+            "power cuts",
+            "recovered commits",
+            "refused mappings",
+            "refused peers",
         ] {
             assert!(totals.get(what) > Some(&5), "too few {what}");
+        }
+        for what in [
+            "torn log writes",
+            "power cuts during a recovery",
+            "commits lost with the node",
+            "commits overtaken by a peer",
+            "commits without a cluster",
+        ] {
+            assert!(totals.contains_key(what), "no {what}");
         }
     }
 }

@@ -13,6 +13,7 @@ use super::image::{SECTORS_MIN, header_of};
 use super::peers::{dismiss, open_as_librbd};
 use super::world::World;
 use super::{SECTOR, SECTORS};
+use crate::commit_log::CommitMode;
 use crate::rbd::format::{Answer, Features, HEAD, Header, Job, Message, RequestId, SnapshotFlags, SnapshotName};
 use crate::support::error::Result;
 
@@ -149,6 +150,8 @@ async fn run_command(world: &World, client: u64) -> Result<()> {
         // Another command may have come first.
         (Answer::No(Errno::EINVAL), Job::RebuildMap | Job::Resize { may_shrink: false, .. }) => true,
         (Answer::No(Errno::EINVAL), Job::SetFeatures { features, .. }) => *features == Features::EXCLUSIVE_LOCK,
+        // Its owner may be one that is refusing the image.
+        (Answer::No(Errno::EOPNOTSUPP), _) if world.commits.mode.get() == CommitMode::Local => true,
         (Answer::No(Errno::EIO | Errno::EOPNOTSUPP), _) => world.injects_failures(),
         _ => false,
     };

@@ -9,11 +9,14 @@ use tokio::task::{LocalSet, spawn_local};
 use tokio::time::sleep;
 
 use super::cluster::connect;
+use super::commits::{LogRole, is_refusal};
 use super::device::open_stack;
 use super::history::content;
 use super::image::{HEADER, SECTORS_MIN};
+use super::log_disk::LogAccess;
 use super::world::World;
 use super::{SECTOR, SECTORS};
+use crate::commit_log::{CommitMode, CommitOptions};
 use crate::disk::{Disk, Durability, Extent};
 use crate::layers::cache::{Mode, Slots};
 use crate::rados::WatchEvent;
@@ -24,6 +27,9 @@ use crate::support::limits::WATCH_TIMEOUT;
 
 pub async fn run(world: &Rc<World>) {
     let (pause_max, breaks_locks) = (world.choose(&[300, 3000, 30_000]), world.one_in(2));
+    let (refuser, discarder) = (LogRole::Peer { may_discard: false }, LogRole::Peer { may_discard: true });
+    let roles =
+        world.choose(&[[refuser; 3], [refuser, LogRole::Stock, discarder], [discarder; 3], [LogRole::Stock; 3]]);
     let mut turns_alone = 0;
     while !world.calm.get() {
         // Hundreds of turns while the worker is away would take most of the time, and test nothing more.
@@ -42,7 +48,7 @@ pub async fn run(world: &Rc<World>) {
         let peer = async {
             match (world.pick(0..10), world.worker.get()) {
                 _ if !has_lock && cut_worker.is_some() => cut_without_lock(world, cut_worker.unwrap(), client).await,
-                (0..4, _) if has_lock => drop(write(world, client, || true).await),
+                (0..4, _) if has_lock => drop(write(world, client, world.choose(&roles), || true).await),
                 (4, Some(worker)) if has_lock => world.watches.borrow_mut().expire(worker),
                 // The other two would have to replay the journal, and to write it.
                 _ if world.image().has_journal() => {}
@@ -88,7 +94,8 @@ async fn cut_without_lock(world: &World, worker: u64, client: u64) {
         world.displaced.borrow_mut().insert(worker);
         // A client that opens the image while the worker is coming back may go unnoticed, which is a stated limit.
         let may_write = || world.is_cut_off(worker) && world.superseded.borrow_mut().insert(worker);
-        let _ = write(world, client, may_write).await.inspect(|()| world.count("mappings on another node"));
+        let _ =
+            write(world, client, LogRole::Stock, may_write).await.inspect(|()| world.count("mappings on another node"));
         dismiss(world, client);
         world.is_mapped_elsewhere.set(false);
     }
@@ -100,8 +107,26 @@ async fn cut_without_lock(world: &World, worker: u64, client: u64) {
 }
 
 /// Opens the image, writes if it `may_write` by then, flushes, and closes it.
-pub async fn write(world: &World, client: u64, may_write: impl FnOnce() -> bool) -> Result<()> {
-    let stack = open_stack(world, client, Mode::Auto, Access::default(), Slots::anonymous).await?;
+pub async fn write(world: &World, client: u64, role: LogRole, may_write: impl FnOnce() -> bool) -> Result<()> {
+    world.commits.roles.borrow_mut().insert(client, role);
+    let writes_ahead = world.commits.mode.get() != CommitMode::Data && world.image().has_journal() && world.one_in(2);
+    let commit = CommitOptions {
+        mode: if writes_ahead { CommitMode::Journal } else { CommitMode::Data },
+        may_discard: role == LogRole::Peer { may_discard: true },
+        ..CommitOptions::default()
+    };
+    let log_storage = Some(Rc::new(LogAccess { client, is_on_node: false }) as _);
+    let removals = world.counted("removed markers");
+    let access = Access { commit, log_storage, ..Access::default() };
+    let stack = open_stack(world, client, Mode::Auto, access, Slots::anonymous).await.inspect_err(|error| {
+        if is_refusal(error) {
+            assert!(
+                world.has_marker() || world.counted("removed markers") > removals,
+                "refused for no reason: {error}"
+            );
+            world.count("refused peers");
+        }
+    })?;
     let mut changes = Vec::new();
     for _ in 0..if may_write() { world.pick(1..5) } else { 0 } {
         let sectors = world.sectors(stack.cache.geometry().size / SECTOR);

@@ -11,10 +11,13 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep_until};
 
 use super::cluster::{Link, Osd, OwnedOp, Watches};
+use super::commits::CommitLedger;
 use super::history::History;
-use super::image::DATA_PREFIX;
+use super::image::{DATA_PREFIX, HEADER};
 use super::journal::{JOURNAL_PREFIX, JournalLog};
+use super::log_disk::LogDisk;
 use super::operator::AskedJob;
+use crate::commit_log::CommitMode;
 use crate::support::error::{Error, Kind, Result};
 use crate::support::limits::WATCH_TIMEOUT;
 
@@ -64,6 +67,8 @@ pub struct World {
 
     pub history: RefCell<History>,
     pub journal: RefCell<JournalLog>,
+    pub log_disk: LogDisk,
+    pub commits: CommitLedger,
     /// Every job that the lock's owner has been asked for.
     pub asked: RefCell<Vec<AskedJob>>,
     /// The device's worker, while it is serving.
@@ -90,6 +95,8 @@ impl World {
             random: random.into(),
             history: History::new().into(),
             journal: RefCell::default(),
+            log_disk: LogDisk::default(),
+            commits: CommitLedger::default(),
             asked: RefCell::default(),
             killer: RefCell::default(),
             defect,
@@ -156,6 +163,10 @@ impl World {
         *self.tally.borrow_mut().entry(what).or_default() += 1;
     }
 
+    pub fn counted(&self, what: &str) -> u64 {
+        self.tally.borrow().get(what).copied().unwrap_or(0)
+    }
+
     pub fn after(&self, time: Duration, action: impl FnOnce(&Self) + 'static) {
         self.agenda.borrow_mut().insert((Instant::now() + time, self.next_id()), Box::new(action));
         self.rescheduled.notify_one();
@@ -218,7 +229,11 @@ impl World {
         }
         let sequence = if self.has_defect_now(Defect::IgnoresSnapshots) { 0 } else { sequence };
         let before = self.osd.borrow().data(object, None).map(Vec::from);
+        let had_marker = object == HEADER && self.commits.mode.get() == CommitMode::Local && self.has_marker();
         self.osd.borrow_mut().write(object, client, sequence, ops)?;
+        if had_marker && !self.has_marker() {
+            self.on_marker_removal(client);
+        }
         self.osd.borrow_mut().head_mut(object).into_iter().for_each(|head| head.modified = self.unix_seconds());
         if before.as_deref() != self.osd.borrow().data(object, None) {
             self.on_change(object, client, before.as_deref());
@@ -233,15 +248,21 @@ impl World {
     /// A kill at a random time would seldom fall between two steps of a job, or between two entries of a journal.
     fn kill_within_step(&self, object: &str, client: u64, ops: &[OwnedOp]) {
         let rate = match ops {
-            _ if self.calm.get() => 0,
             [OwnedOp::Call(call)] if call.class == c"rbd" && !object.starts_with(DATA_PREFIX) => 12,
             _ if object.starts_with(JOURNAL_PREFIX) && self.journal.borrow().ends_within_job() => 5,
+            // It is recovering.
+            [OwnedOp::Write(..)] if object.starts_with(JOURNAL_PREFIX) && self.worker.get().is_none() => 3,
             [OwnedOp::Write(..)] if object.starts_with(JOURNAL_PREFIX) => 100,
             _ => 0,
         };
-        let killer = self.killer.borrow().clone();
+        self.kill_one_in(rate, client, "kills between steps");
+    }
+
+    /// May kill `client` if that is the latest worker.
+    pub fn kill_one_in(&self, rate: u64, client: u64, what: &'static str) {
+        let killer = self.killer.borrow().clone().filter(|_| !self.calm.get());
         if let Some((_, kill)) = killer.filter(|(worker, _)| *worker == client && self.one_in(rate)) {
-            self.count("kills between steps");
+            self.count(what);
             kill();
         }
     }

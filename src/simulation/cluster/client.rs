@@ -15,6 +15,7 @@ use super::watch;
 use crate::rados::{
     Call, Clock, Cluster, InFlightLimit, IoCtx, Locker, ObjectStat, ReadPolicy, View, Watch, WatchEvent, WriteOp,
 };
+use crate::simulation::commits::{LogRole, MARKER};
 use crate::simulation::world::{Defect, World};
 use crate::support::error::{Error, Result};
 
@@ -238,7 +239,11 @@ impl IoCtx for SimulatedPool {
 
     async fn call_all(&self, object: &CStr, calls: &[Call]) -> Result<Vec<Bytes>> {
         let (client, object, calls) = (self.client.id, text(object), calls.to_vec());
-        self.client.submit(move |world| world.osd.borrow().query(&object, client, &calls)).await
+        let query = move |world: &World| match &calls[..] {
+            [call] if call.input.ends_with(MARKER) && world.role_of(client) == Some(LogRole::Stock) => existing(None),
+            calls => world.osd.borrow().query(&object, client, calls),
+        };
+        self.client.submit(query).await
     }
 
     async fn locker(&self, object: &CStr, name: &'static CStr) -> Result<Option<Locker>> {
