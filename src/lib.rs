@@ -47,9 +47,9 @@ pub mod internals {
     pub use crate::nbd::server::{Budget, negotiate, transmit};
     pub use crate::rbd::Layout;
     pub use crate::rbd::format::{
-        Answer, Encoder, EntryId, Features, Format1, Job, JournalClient, JournalEvent, Message, MigrationState,
-        MutableMetadata, NextEntry, ObjectState, Replies, RequestId, SnapshotFlags, SnapshotKind, SnapshotName,
-        SnapshotRecord, States, take_entry,
+        Answer, Encoder, EntryId, Features, Format1, Job, JournalClient, JournalEvent, JournalTag, Message,
+        MigrationState, MutableMetadata, NextEntry, ObjectState, Replies, RequestId, SnapshotFlags, SnapshotKind,
+        SnapshotName, SnapshotRecord, States, take_entry,
     };
     pub use crate::support::error::Result;
     pub use crate::support::spec::{Spec, parse_size};

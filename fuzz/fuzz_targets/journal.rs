@@ -1,11 +1,11 @@
-//! Feeds what another client could have stored in a journal to the decoders of its entries, events and clients.
+//! Feeds what another client could have stored in a journal to the decoders of its entries, events, clients and tags.
 
 #![no_main]
 
 use std::time::Duration;
 
 use bytes::Bytes;
-use rados_nbd::internals::{EntryId, JournalClient, JournalEvent, NextEntry, take_entry};
+use rados_nbd::internals::{EntryId, JournalClient, JournalEvent, JournalTag, NextEntry, take_entry};
 
 /// The entries of an object that is read in these parts, and whether it ends well, which is `None` if it is damaged.
 fn entries(parts: [&[u8]; 2]) -> (Vec<(EntryId, Bytes)>, Option<bool>) {
@@ -48,12 +48,18 @@ fn use_client(client: JournalClient, bytes: usize) {
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let Some((decoder, rest)) = data.split_first() else { return };
-    match (decoder % 3, rest) {
+    match (decoder % 4, rest) {
         (0, [cut, object @ ..]) => {
             let (first, second) = object.split_at(object.len().min((*cut).into()));
             assert_eq!(entries([first, second]), entries([object, &[]]));
         }
         (1, _) => JournalEvent::decode(Bytes::copy_from_slice(rest)).into_iter().for_each(check_round_trip),
+        (3, _) => {
+            // Only a tag that has these bytes may be taken for a commit log's.
+            let source = JournalTag::decode(&mut Bytes::copy_from_slice(rest)).ok().and_then(|tag| tag.source);
+            let named = source.map(|it| [b"NBDCMLOG", &it.log.as_bytes()[..], &it.position.to_le_bytes()].concat());
+            assert!(named.is_none_or(|named| rest.windows(named.len()).any(|part| part == named)));
+        }
         _ => JournalClient::decode(&mut Bytes::copy_from_slice(rest))
             .into_iter()
             .for_each(|client| use_client(client, rest.len())),

@@ -1,5 +1,7 @@
 //! What the fuzz targets and the program that makes their seeds share.
 
+pub mod commit_log;
+
 use std::cell::RefCell;
 use std::fs::File;
 use std::ops::Range;

@@ -1,13 +1,16 @@
 //! Writes well-formed inputs for each target into `FOLDER/TARGET/`.
 
+use std::cell::RefCell;
 use std::io::{Read, Seek};
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 // Its runtime has the hooks that instrumented code calls.
 use libfuzzer_sys as _;
 use rados_nbd::internals::*;
+use rados_nbd_fuzz::commit_log::{expand, shorten};
 use rados_nbd_fuzz::{Memory, memory_file, request, run};
 
 fn handshakes() -> Vec<Vec<u8>> {
@@ -116,7 +119,44 @@ fn journal_values() -> Vec<Vec<u8>> {
         let client = new().bytes("id").bytes(data.versioned(2).0).raw(&position.0).u8(0);
         values.push(new().u8(2).raw(&client.versioned(1).0).0);
     }
+    for source in [new(), new().raw(b"NBDCMLOG").raw(&[7; 16]).u64(9)] {
+        let data = new().bytes("").bytes("").u8(1).u64(1).u64(9).raw(&source.0);
+        values.push(new().u8(3).raw(&new().u64(2).u64(0).bytes(data.0).versioned(1).0).0);
+    }
     values
+}
+
+struct MemoryLog(Rc<RefCell<Vec<u8>>>);
+
+#[async_trait(?Send)]
+impl LogFile for MemoryLog {
+    async fn write(&self, offset: u64, data: Vec<u8>) -> Result<()> {
+        self.0.borrow_mut()[offset as usize..][..data.len()].copy_from_slice(&data);
+        Ok(())
+    }
+
+    async fn remove(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A log after each of a few commits, with which its ring wraps.
+fn commit_logs() -> Vec<Vec<u8>> {
+    let [id, image] = ["1", "2"].map(|digit| digit.repeat(32).parse().unwrap());
+    let header = LogHeader { id, image, name: "rbd/disk".into(), bytes: 16 << 10 };
+    let (file, mut logs) = (Rc::new(RefCell::new([header.encode(), vec![0; 12 << 10]].concat())), Vec::new());
+    run(async {
+        let writer = LogWriter::new(&header, Box::new(MemoryLog(file.clone())));
+        for number in 1..6_u64 {
+            writer.push(Record::Write(Extent { offset: number << 9, data: "data".into() }));
+            writer.push(if number % 2 == 0 { Record::Nothing } else { Record::Discard(512..1 << 20) });
+            writer.note_safe(2 * number.saturating_sub(3));
+            assert!(writer.commit(2 * number).await);
+            logs.push(shorten(&file.borrow()));
+            assert!(expand(logs.last().unwrap()) == *file.borrow(), "the target would not get past the checksums");
+        }
+    });
+    logs
 }
 
 /// What a worker leaves that is killed after each of a few writes.
@@ -143,6 +183,7 @@ fn main() {
         ("connection", connections()),
         ("rbd", rbd_values()),
         ("journal", journal_values()),
+        ("commit_log", commit_logs()),
         ("state", states()),
         ("spec", specs),
     ] {

@@ -41,6 +41,8 @@ pub use features::Features;
 pub use format1::Format1;
 pub use header::{HEAD, Header};
 pub use job::{Job, SnapshotFlags};
+#[cfg(feature = "internals")]
+pub use journal::JournalTag;
 pub use journal::{EntryPosition, JournalClient, JournalHeader, JournalObjects, JournalShape};
 pub use journal_event::{EntryId, JournalEvent, NextEntry, WRITE_OVERHEAD_BYTES, take_entry};
 pub use lock::owner_of;
