@@ -78,6 +78,9 @@ fn sync_folder_of(path: &Path) -> Result<()> {
 fn prepare(dir: &Path) -> Result<()> {
     let missing = dir.ancestors().take_while(|folder| !folder.exists()).count();
     let existing = dir.ancestors().nth(missing).unwrap_or(dir);
+    if !existing.is_dir() {
+        bail!(Invalid, "{} is not a folder", existing.display());
+    }
     if [TMPFS_MAGIC, RAMFS_MAGIC, OVERLAYFS_SUPER_MAGIC].contains(&statfs(existing)?.filesystem_type()) {
         bail!(Invalid, "it is in memory or in a container's own files, so it does not outlast a power cut");
     }

@@ -87,9 +87,9 @@ impl CommitPlan {
         }
         if let Some(LogMarker { host, path, .. }) = marker {
             self.lose(format_args!(
-                "the log {path:?} on the host {host:?} may have commits that the image lacks, and is not here; \
-                 map the image there first, or give the log's folder as --commit-dir"
-            ))?;
+                "the log {path:?} of the host {host:?} may have commits that the image lacks, and was not found"
+            ))
+            .map_err(|error| error.advise("to keep them, map the image where the log is, with --commit-dir"))?;
         }
         Ok(left)
     }
@@ -135,9 +135,9 @@ impl CommitPlan {
         match first_missing {
             _ if unsent.is_empty() => {}
             None => self.lose(format_args!(
-                "another client has changed the image or its journal since {holds} that the image may lack"
+                "{holds} that the image may lack, but another client has used the image or its journal after them"
             ))?,
-            Some(_) if !is_named => self.lose(format_args!("another client has gone on without them, but {holds}"))?,
+            Some(_) if !is_named => self.lose(format_args!("{holds}, but another client has gone on without them"))?,
             Some(position) => {
                 if unsent.is_damaged {
                     let intact = human_size(unsent.bytes());
