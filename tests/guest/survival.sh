@@ -174,7 +174,7 @@ test_a_crash_loop_ends_and_attach_goes_on() {
   nbd unmap disk
 }
 
-test_buffered_writes_of_more_than_the_memory() {
+thorough_buffered_writes_of_more_than_the_memory() {
   local device pid megabytes times=1.5
   [[ -z ${THOROUGH:-} ]] || times=3
   megabytes=$(awk -v times=$times '/MemTotal/ {print int($2 * times / 1024)}' /proc/meminfo)
