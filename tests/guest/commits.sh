@@ -33,7 +33,7 @@ lose_memory() {
 # After each way of replacing the worker, what its successor commits must outlast the node's memory.
 #   outlasts_its_workers IMAGE MAP-FLAGS...
 outlasts_its_workers() {
-  local device step block=-1 flags=(--cookie c --rbd_cache_max_dirty_age=600 "${commit_flags[@]}" "${@:2}")
+  local device step block=-1 recoveries=0 flags=(--cookie c --rbd_cache_max_dirty_age=600 "${commit_flags[@]}" "${@:2}")
   trap 'network up' EXIT
   device=$(nbd map "$1" "${flags[@]}")
   head -c 64K /dev/zero | tee model >"$device"
@@ -59,8 +59,10 @@ outlasts_its_workers() {
     : >log
     device=$(nbd map "$1" "${flags[@]}")
     dd if="$device" bs=64K count=1 iflag=direct | cmp model
-    [[ $mode == journal ]] || has_logged 1 "recovered .* of commits"
+    if has_logged 1 "recovered .* of commits"; then ((++recoveries)); fi
   done
+  # What a dead worker's socket still held may reach the journal before the OSD knows of the blocklist entry.
+  [[ $mode == journal ]] || ((recoveries > 0))
   nbd unmap "$1"
   has_no_commit_log "$1"
 }
