@@ -21,6 +21,7 @@ mod journal;
 mod journal_entry;
 mod journal_reader_tests;
 mod log_disk;
+mod migration;
 mod mirror;
 mod operator;
 mod peers;
