@@ -97,12 +97,16 @@ impl Stack {
     ) -> Result<Self> {
         let exclusive = access.exclusive;
         let (opened, decryption) = store::open(&config.store, &config.spec, access, encryption).await?;
-        let mut stack = Self::over(opened, config, exclusive, slots).await?;
+        Ok(Self::over(opened, config, exclusive, slots).await?.with_decryption(decryption))
+    }
+
+    /// Adds the decryption, if any, above the cache.
+    pub fn with_decryption(mut self, decryption: Option<Decryption>) -> Self {
         if let Some(Decryption { keys, ciphers }) = decryption {
-            stack.top = Rc::new(Crypt::new(stack.cache.clone(), &ciphers, stack.image.layout().set_bytes()));
-            stack.keys = Some(keys);
+            self.top = Rc::new(Crypt::new(self.cache.clone(), &ciphers, self.image.layout().set_bytes()));
+            self.keys = Some(keys);
         }
-        Ok(stack)
+        self
     }
 
     /// The same for a plain image that is open. With `exclusive` it waits for the lock.
