@@ -39,7 +39,7 @@ pub trait LogStorage {
     /// A log and all its bytes. It fails with `Busy` while another process has it open.
     async fn open(&self, path: &Path) -> Result<(Box<dyn LogFile>, Bytes)>;
 
-    /// Makes a log with no frames, in one step. It replaces any that is at `path`.
+    /// Makes a log with no frames, in one step and in a folder that is prepared. It replaces any that is at `path`.
     async fn create(&self, path: &Path, header: &LogHeader) -> Result<Box<dyn LogFile>>;
 }
 
@@ -116,7 +116,6 @@ fn fill(file: &File, header: &LogHeader) -> Result<()> {
 }
 
 fn create(path: &Path, header: &LogHeader) -> Result<LockedFile> {
-    prepare(path.parent().unwrap_or(path))?;
     let draft = path.with_extension("new");
     fs::remove_file(&draft).unless(Kind::NotFound)?;
     let file = LockedFile::new(File::options().write(true).create_new(true).mode(0o600).open(&draft)?, path)?;

@@ -4,17 +4,19 @@
 //! names it, and removed after that name. So metadata without its log always means that commits may be missing.
 
 use std::cell::Cell;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use tracing::{error, warn};
 use uuid::Uuid;
 
 use super::Journal;
-use crate::commit_log::{CommitMode, CommitOptions, CommitStatus, LogHeader, LogStorage, LogWriter, Record, in_time};
+use crate::commit_log::{
+    CommitMode, CommitOptions, CommitStatus, LogFile, LogHeader, LogStorage, LogWriter, Record, in_time,
+};
 use crate::disk::Identity;
 use crate::rbd::format::{JournalEvent, LogMarker};
-use crate::support::error::{Error, Kind, Result};
+use crate::support::error::{Error, Kind, Result, bail};
 use crate::support::spec::Spec;
 
 /// How one image's flushes are to be answered, and where its log would be.
@@ -65,7 +67,7 @@ impl CommitPlan {
         };
         let (id, image) = (Uuid::new_v4(), self.image);
         let header = LogHeader { id, image, name: self.name.clone(), bytes: self.options.log_bytes };
-        match in_time(self.storage.create(&path, &header)).await {
+        match self.create_file(&path, &header).await {
             Ok(file) => {
                 let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into();
                 (LocalLog::Open(LogWriter::new(&header, file)), Some(LogMarker { host, path, log: id, image }))
@@ -75,6 +77,17 @@ impl CommitPlan {
                 (LocalLog::Failed(failure), None)
             }
         }
+    }
+
+    /// The folder may have changed since the image was mapped, and a worker that replaces another has not looked at it.
+    async fn create_file(&self, path: &Path, header: &LogHeader) -> Result<Box<dyn LogFile>> {
+        let dir = path.parent().unwrap_or(path);
+        in_time(self.storage.prepare(dir)).await?;
+        let found = in_time(self.storage.list(dir)).await?.into_iter().find(|(found, _)| found == path);
+        if let Some(other) = found.and_then(|(_, header)| header).filter(|other| other.image != self.image) {
+            bail!(Invalid, "the log of another image, {}, is in its place; move that away", other.name);
+        }
+        in_time(self.storage.create(path, header)).await
     }
 }
 
