@@ -3,7 +3,7 @@
 //! A log lasts for one tag, and a record's position is its entry's number. The log is made before the image's metadata
 //! names it, and removed after that name. So metadata without its log always means that commits may be missing.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -11,6 +11,7 @@ use tracing::{error, warn};
 use uuid::Uuid;
 
 use super::Journal;
+use super::unsent::Refusal;
 use crate::commit_log::{
     CommitMode, CommitOptions, CommitStatus, LogFile, LogHeader, LogStorage, LogWriter, Record, in_time,
 };
@@ -28,6 +29,7 @@ pub struct CommitPlan {
     pub(super) name: String,
     /// Something was found when the image was opened, and has not been dealt with. Only that may be given up.
     pub(super) is_opening: Cell<bool>,
+    pub(super) refusal: RefCell<Option<Refusal>>,
 }
 
 /// What a journal has of a local log.
@@ -53,7 +55,7 @@ impl CommitPlan {
     pub fn new(options: CommitOptions, storage: Rc<dyn LogStorage>, identity: &Identity, spec: &Spec) -> Self {
         let Identity { cluster, pool, namespace, image, .. } = identity;
         let image = Uuid::new_v5(&Uuid::nil(), format!("{cluster}/{pool}/{namespace}/{image}").as_bytes());
-        Self { options, storage, image, name: spec.to_string(), is_opening: false.into() }
+        Self { options, storage, image, name: spec.to_string(), is_opening: false.into(), refusal: None.into() }
     }
 
     pub(super) fn path(&self) -> Option<PathBuf> {

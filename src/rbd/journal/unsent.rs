@@ -6,17 +6,29 @@
 //! here get such a tag too, so a crash at any point leaves the next owner the same proof.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 use uuid::Uuid;
 
 use super::{CommitPlan, Journal, JournalReader};
 use crate::commit_log::{CommitMode, LogContent, LogFile, Record, Unsent, in_time};
 use crate::rbd::RETRY_AFTER;
-use crate::rbd::format::{Features, Header, JournalEvent, LogMarker, LogPosition};
-use crate::support::error::{Context, Kind, Result, bail};
+use crate::rbd::format::{EntryId, Features, Header, JournalEvent, LogMarker, LogPosition};
+use crate::support::error::{Context, Error, Kind, Result, bail};
 use crate::support::spec::human_size;
+
+/// A mapping that is refused tries again every second, and a log may be large.
+const READ_AGAIN_AFTER: Duration = Duration::from_secs(30);
+
+/// The last refusal for which a log was read.
+pub(super) struct Refusal {
+    error: Error,
+    time: Instant,
+    /// The log that the image named, and the journal's last entry.
+    image_state: (Option<Uuid>, Option<EntryId>),
+}
 
 /// What an earlier owner has left.
 #[derive(Default)]
@@ -73,17 +85,37 @@ impl CommitPlan {
     /// Looks at the log in our folder, and at the one that the image names. `replayed` is at the journal's end, unless
     /// the image has none.
     pub async fn find_left(&self, header: &Header, replayed: Option<&JournalReader>) -> Result<LeftLogs> {
-        let mut marker = self.marker(header).await?;
+        let marker = self.marker(header).await?;
+        let last_entry = replayed.and_then(|replayed| replayed.position.first()).map(|last| last.id);
+        let image_state = (marker.as_ref().map(|marker| marker.log), last_entry);
+        let holds = |last: &&Refusal| last.image_state == image_state && last.time.elapsed() < READ_AGAIN_AFTER;
+        if let Some(last) = self.refusal.borrow().as_ref().filter(holds) {
+            return Err(last.error.clone());
+        }
         let mut left = LeftLogs { has_marker: marker.is_some(), ..LeftLogs::default() };
+        self.examine_all(marker, replayed, &mut left).await.inspect_err(|error| {
+            if !left.files.is_empty() && matches!(error.kind(), Kind::Invalid | Kind::Unsupported) {
+                self.refusal.replace(Some(Refusal { error: error.clone(), time: Instant::now(), image_state }));
+            }
+        })?;
+        Ok(left)
+    }
+
+    async fn examine_all(
+        &self,
+        mut marker: Option<LogMarker>,
+        replayed: Option<&JournalReader>,
+        left: &mut LeftLogs,
+    ) -> Result<()> {
         // While we are running, a log without metadata is our own from a disk that has failed.
         if let Some(path) = self.path().filter(|_| left.has_marker || self.is_opening.get()) {
-            self.examine(&path, &mut marker, replayed, &mut left).await?;
+            self.examine(&path, &mut marker, replayed, left).await?;
         }
         // Whoever can write to the image has chosen this path, so it must at least have a log's name.
         let is_other =
             |path: &PathBuf| path.ends_with(format!("{}.log", self.image)) && Some(path) != self.path().as_ref();
         if let Some(path) = marker.as_ref().map(|marker| marker.path.clone()).filter(is_other) {
-            self.examine(&path, &mut marker, replayed, &mut left).await?;
+            self.examine(&path, &mut marker, replayed, left).await?;
         }
         if let Some(LogMarker { host, path, .. }) = marker {
             self.lose(format_args!(
@@ -91,7 +123,7 @@ impl CommitPlan {
             ))
             .map_err(|error| error.advise("to keep them, map the image where the log is, with --commit-dir"))?;
         }
-        Ok(left)
+        Ok(())
     }
 
     /// Takes `marker` if the file is the log that it names.
@@ -166,6 +198,7 @@ impl CommitPlan {
     /// Nothing is left of what was found at first, or an owner that is alive has it.
     pub fn end_opening(&self) {
         self.is_opening.set(false);
+        self.refusal.take();
     }
 }
 
