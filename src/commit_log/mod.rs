@@ -18,4 +18,4 @@ pub use format::{LogHeader, Record};
 pub use options::{CommitMode, CommitOptions, CommitStatus};
 pub use reader::{LogContent, Unsent};
 pub use storage::{LogFile, LogFiles, LogStorage, in_time};
-pub use writer::LogWriter;
+pub use writer::{LogWriter, remove_log};

@@ -90,11 +90,11 @@ fn prepare(dir: &Path) -> Result<()> {
 }
 
 /// The path may come from an image's metadata, so it may be anything.
-fn open_regular(path: &Path) -> Result<File> {
+fn open_regular(path: &Path, may_write: bool) -> Result<File> {
     if !fs::metadata(path)?.is_file() {
         bail!(Invalid, "it is not a file");
     }
-    Ok(File::options().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path)?)
+    Ok(File::options().read(true).write(may_write).custom_flags(OFlag::O_NONBLOCK.bits()).open(path)?)
 }
 
 fn read_up_to(file: &File, bytes: u64) -> Result<Bytes> {
@@ -135,7 +135,7 @@ impl LogStorage for LogFiles {
         let dir = dir.to_owned();
         off_loop(move || {
             let paths = fs::read_dir(dir).unless(Kind::NotFound)?.into_iter().flatten().flatten().map(|it| it.path());
-            let header = |path: &Path| LogHeader::decode(&read_up_to(&open_regular(path)?, BLOCK_BYTES)?);
+            let header = |path: &Path| LogHeader::decode(&read_up_to(&open_regular(path, false)?, BLOCK_BYTES)?);
             let logs = paths.filter(|path| path.extension().is_some_and(|extension| extension == "log"));
             Ok(logs.map(|path| (path.clone(), header(&path).ok())).collect())
         })
@@ -145,7 +145,8 @@ impl LogStorage for LogFiles {
     async fn open(&self, path: &Path) -> Result<(Box<dyn LogFile>, Bytes)> {
         let path = path.to_owned();
         let open = move || {
-            let file = LockedFile::new(open_regular(&path)?, &path)?;
+            // A log on a disk that can only be read can still be replayed.
+            let file = LockedFile::new(open_regular(&path, true).or_else(|_| open_regular(&path, false))?, &path)?;
             read_up_to(&file.0, COMMIT_LOG_BYTES_MAX + 1).map(|data| (file, data))
         };
         off_loop(open).await.map(|(file, data)| (Box::new(file) as _, data))

@@ -166,8 +166,19 @@ impl LogWriter {
 
     /// Removes the file.
     pub async fn remove(&self) -> Result<()> {
-        in_time(self.file.remove()).await
+        remove_log(&*self.file, Some(self.id)).await
     }
+}
+
+/// Removes a log that is no longer needed. If it stays, it is made to show that, since a later reader would take its
+/// last records for lost commits. That needs its `id`.
+pub async fn remove_log(file: &dyn LogFile, id: Option<Uuid>) -> Result<()> {
+    let removed = in_time(file.remove()).await;
+    if let Some(id) = id.filter(|_| removed.as_ref().is_err_and(|error| error.kind() != Kind::TimedOut)) {
+        let last = FrameHeader { number: u64::MAX, positions: u64::MAX..u64::MAX, safe_before: u64::MAX };
+        let _ = in_time(file.write(BLOCK_BYTES, last.encode(id, [].iter()))).await;
+    }
+    removed
 }
 
 impl RingState {

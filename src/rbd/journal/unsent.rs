@@ -13,7 +13,7 @@ use tracing::{info, warn};
 use uuid::Uuid;
 
 use super::{CommitPlan, Journal, JournalReader};
-use crate::commit_log::{CommitMode, LogContent, LogFile, Record, Unsent, in_time};
+use crate::commit_log::{CommitMode, LogContent, LogFile, Record, Unsent, in_time, remove_log};
 use crate::rbd::RETRY_AFTER;
 use crate::rbd::format::{EntryId, Features, Header, JournalEvent, LogMarker, LogPosition};
 use crate::support::error::{Context, Error, Kind, Result, bail};
@@ -34,7 +34,8 @@ pub(super) struct Refusal {
 #[derive(Default)]
 pub struct LeftLogs {
     has_marker: bool,
-    files: Vec<Box<dyn LogFile>>,
+    /// Each with its id, if that can be read.
+    files: Vec<(Box<dyn LogFile>, Option<Uuid>)>,
     /// The records to append, and where the first is.
     unsent: Option<(LogPosition, Unsent)>,
 }
@@ -145,8 +146,9 @@ impl CommitPlan {
                 return Ok(());
             }
         };
-        left.files.push(file);
-        let content = match LogContent::parse(&data) {
+        let content = LogContent::parse(&data);
+        left.files.push((file, content.as_ref().ok().map(|content| content.header.id)));
+        let content = match content {
             Ok(content) if content.header.image == self.image => content,
             Ok(LogContent { header, .. }) => {
                 bail!(Invalid, "{log} is that of another image, {}; move it away", header.name)
@@ -188,8 +190,8 @@ impl CommitPlan {
         if left.has_marker {
             header.remove_log_marker().await?;
         }
-        for file in left.files {
-            in_time(file.remove()).await.unwrap_or_else(|error| warn!("cannot remove the last commit log: {error}"));
+        for (file, id) in left.files {
+            remove_log(&*file, id).await.unwrap_or_else(|error| warn!("cannot remove the last commit log: {error}"));
         }
         self.end_opening();
         Ok(())
