@@ -9,13 +9,15 @@ use tokio::task::LocalSet;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::*;
-use crate::disk::{Event, EventSender, relative, split};
+use crate::disk::{Event, EventSender, WriteAheadLog, relative, split};
 use crate::support::error::bail;
 
 const SIZE: u64 = 3 * MIB + 700;
 const SPAN: u64 = 64 << 10;
 /// About as much as may be dirty in the cache of these tests.
 const BURST_BYTES: u64 = 3 * MIB / 8;
+/// Too little to fill a batch or the cache.
+const REWRITE_BYTES: u64 = SPAN / 2;
 
 struct FaultyDisk {
     data: RefCell<Vec<u8>>,
@@ -31,6 +33,9 @@ struct FaultyDisk {
     reads: Cell<usize>,
     /// How many extents each write had.
     writes: RefCell<Vec<usize>>,
+    /// Once this is set it has a log, whose positions count bytes.
+    log_end: Cell<Option<u64>>,
+    oldest_dirty: Cell<Option<u64>>,
 }
 
 impl FaultyDisk {
@@ -120,6 +125,42 @@ impl Disk for FaultyDisk {
             _ => Ok(()),
         }
     }
+
+    fn write_ahead_log(&self) -> Option<&dyn WriteAheadLog> {
+        self.log_end.get().map(|_| self as _)
+    }
+}
+
+#[async_trait(?Send)]
+impl WriteAheadLog for FaultyDisk {
+    fn has_room(&self) -> bool {
+        true
+    }
+
+    async fn wait_for_room(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn append(&self, extent: &Extent) -> Range<u64> {
+        let start = self.log_end.get().unwrap();
+        let end = start + extent.data.len() as u64;
+        self.log_end.set(Some(end));
+        start..end
+    }
+
+    async fn commit(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn send_now(&self) {}
+
+    async fn write_back(&self, extents: Vec<Extent>, _: u64) -> Result<()> {
+        self.write(extents, Durability::OnFlush).await
+    }
+
+    fn set_oldest_dirty(&self, position: Option<u64>) {
+        self.oldest_dirty.set(position);
+    }
 }
 
 struct CacheRig {
@@ -138,6 +179,14 @@ impl CacheRig {
     async fn burst(&self, length: u64) {
         for offset in (0..length).step_by(SPAN as usize / 2) {
             self.write(offset, 1, SPAN as usize / 2).await.unwrap();
+        }
+    }
+
+    /// Writes the same few pages until the log has this length. That takes no time, so no batch is due for its age.
+    async fn fill_log(&self, end: u64) {
+        let extent = Extent { offset: 0, data: vec![1; REWRITE_BYTES as usize].into() };
+        while self.disk.log_end.get() < Some(end) {
+            self.cache.write(vec![extent.clone()], Durability::OnFlush).await.unwrap();
         }
     }
 
@@ -163,6 +212,8 @@ fn run(seed: u64, mode: Mode, sharing: Sharing, test: impl AsyncFnOnce(&CacheRig
             changing: RefCell::default(),
             reads: Cell::new(0),
             writes: RefCell::default(),
+            log_end: Cell::new(None),
+            oldest_dirty: Cell::new(None),
         });
         let (sender, events) = EventSender::channel();
         let file = tempfile::tempfile().unwrap();
@@ -259,6 +310,43 @@ fn scattered_writes_to_one_object_leave_together_within_a_second() {
         assert_eq!(rig.dirty_bytes(), 5 * 4096);
         sleep(Duration::from_millis(1002)).await;
         assert_eq!(*rig.disk.writes.borrow(), [3]);
+    });
+}
+
+#[test]
+fn a_batch_is_due_once_the_log_keeps_128_mib_for_it() {
+    run_alone(async |rig| {
+        let settle = || sleep(Duration::from_millis(50));
+        rig.disk.log_end.set(Some(0));
+        rig.write(SPAN, 2, REWRITE_BYTES as usize).await.unwrap();
+        rig.fill_log(128 * MIB - REWRITE_BYTES).await;
+        settle().await;
+        assert_eq!((rig.disk.writes.borrow().len(), rig.disk.oldest_dirty.get()), (0, Some(0)));
+        // The second batch is one write younger.
+        for (batches, oldest_dirty) in [(1, Some(REWRITE_BYTES)), (2, None)] {
+            rig.write(0, 1, REWRITE_BYTES as usize).await.unwrap();
+            settle().await;
+            assert_eq!((rig.disk.writes.borrow().len(), rig.disk.oldest_dirty.get()), (batches, oldest_dirty));
+            assert_eq!(rig.disk.data.borrow()[SPAN as usize], 2);
+        }
+    });
+}
+
+#[test]
+fn writes_wait_while_the_log_keeps_512_mib() {
+    run_alone(async |rig| {
+        rig.disk.log_end.set(Some(0));
+        rig.disk.full.set(true);
+        timeout(Duration::from_secs(1), rig.fill_log(512 * MIB)).await.unwrap();
+        let free_space = async {
+            sleep(Duration::from_secs(5)).await;
+            rig.cache.flush().await.unwrap();
+            assert_eq!((rig.disk.log_end.get(), rig.disk.oldest_dirty.get()), (Some(512 * MIB), Some(0)));
+            rig.disk.full.set(false);
+            Ok(())
+        };
+        tokio::try_join!(rig.write(SPAN, 2, 512), free_space).unwrap();
+        assert!(rig.disk.oldest_dirty.get() >= Some(128 * MIB));
     });
 }
 
