@@ -1,4 +1,4 @@
-//! The file's format, as the writer leaves it and the reader finds it. The simulation tests the rest.
+//! The file's format, as the writer leaves it and the reader finds it, and real files. The simulation tests the rest.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -12,7 +12,7 @@ use tokio::time::advance;
 use uuid::Uuid;
 
 use super::format::{BLOCK_BYTES, FRAME_HEADER_BYTES, FrameHeader};
-use super::{LogContent, LogFile, LogHeader, LogWriter, Record};
+use super::{LogContent, LogFile, LogFiles, LogHeader, LogStorage, LogWriter, Record, remove_log};
 use crate::disk::Extent;
 use crate::support::error::{Kind, Result};
 use crate::support::limits::COMMIT_LAG_MAX;
@@ -219,6 +219,36 @@ fn a_file_of_another_length_or_version_or_with_a_damaged_header_is_refused() {
         let expected = if (8..16).contains(&offset) { Kind::Unsupported } else { Kind::Invalid };
         assert_eq!(refusal(&data), Some(expected), "{offset}");
     }
+}
+
+#[tokio::test]
+async fn a_folder_on_tmpfs_is_refused_and_not_made() {
+    let memory = tempfile::tempdir_in("/dev/shm").unwrap();
+    for dir in [memory.path(), &memory.path().join("new/logs")] {
+        let error = LogFiles.prepare(dir).await.expect_err("a folder in memory is accepted");
+        assert!(error.to_string().contains("it is in memory"), "{error}");
+    }
+    assert!(!memory.path().join("new").exists());
+}
+
+#[tokio::test]
+async fn a_file_that_cannot_be_removed_shows_nothing_unsent() {
+    let (folder, header) = (tempfile::tempdir().unwrap(), header(3));
+    let [first, second] = ["first.log", "second.log"].map(|name| folder.path().join(name));
+    let file = LogFiles.create(&first, &header).await.unwrap();
+    for number in 0..2 {
+        let frame = FrameHeader { number, positions: number..number + 1, safe_before: 0 };
+        file.write((number + 1) * BLOCK_BYTES, frame.encode(header.id, [write(0, "data")].iter())).await.unwrap();
+    }
+    assert_eq!(LogFiles.open(&first).await.err().map(|error| error.kind()), Some(Kind::Busy));
+    drop(file);
+
+    let (file, data) = LogFiles.open(&first).await.unwrap();
+    assert_eq!(unsent(&data, 0).0.len(), 2);
+    std::fs::rename(&first, &second).unwrap();
+    assert!(remove_log(&*file, Some(header.id)).await.is_err());
+    let content = LogContent::parse(&std::fs::read(&second).unwrap().into()).unwrap();
+    assert!(content.unsent(content.safe_before()).is_empty());
 }
 
 /// The start of each block of a log. Its ring has wrapped, and the rest of each block is zeros.
