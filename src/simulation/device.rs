@@ -1,14 +1,9 @@
 //! The device under test, whose workers are killed and take over from each other.
 
-use std::cell::{Cell, RefCell};
-use std::fs::File;
-use std::io::{Seek, Write};
-use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use tokio::sync::Notify;
 use tokio::task::LocalSet;
 use tokio::time::sleep;
@@ -17,10 +12,11 @@ use super::application::{self, read_all};
 use super::cluster::connect;
 use super::commits::{LogRole, is_refusal};
 use super::log_disk::LogAccess;
+use super::state_folder::{StateFolder, memory_file};
 use super::world::{Killer, World};
 use crate::commit_log::{CommitMode, CommitOptions};
-use crate::disk::{ClientId, RecoveryLog, RecoveryState, TakeoverCause};
-use crate::layers::cache::{DirtyFileReader, Mode, SlotIndex, Slots};
+use crate::disk::RecoveryState;
+use crate::layers::cache::{Mode, SlotIndex, Slots};
 use crate::rados::Options;
 use crate::rbd::{self, Access};
 use crate::stack::{Config, Stack};
@@ -29,67 +25,6 @@ use crate::support::error::{Kind, Result};
 use crate::support::limits::WATCH_TIMEOUT;
 
 const WORKERS: usize = 5;
-
-/// What the state folder would hold.
-#[derive(Clone, Default)]
-struct StateFolder {
-    /// With their dirty pages.
-    workers: Rc<RefCell<(Vec<ClientId>, Option<File>)>>,
-    lock_owner: Rc<Cell<Option<u64>>>,
-    /// The last worker has got as far as that.
-    has_served: Cell<bool>,
-}
-
-impl RecoveryLog for StateFolder {
-    fn add(&self, worker: &ClientId) -> Result<()> {
-        self.workers.borrow_mut().0.push(worker.clone());
-        Ok(())
-    }
-
-    fn discard_unreplayed(&self) -> Result<()> {
-        self.workers.borrow_mut().1 = None;
-        self.lock_owner.set(None);
-        World::current().history.borrow_mut().excuse_unflushed();
-        World::current().count("forced takeovers");
-        Ok(())
-    }
-
-    fn complete(&self, worker: &ClientId) -> Result<()> {
-        self.workers.replace((vec![worker.clone()], None));
-        Ok(())
-    }
-}
-
-fn memory_file() -> File {
-    memfd_create("simulated", MFdFlags::MFD_CLOEXEC).unwrap().into()
-}
-
-impl StateFolder {
-    fn recovery(&self) -> RecoveryState {
-        let (predecessors, file) = &*self.workers.borrow();
-        let reader = file.as_ref().map(|file| DirtyFileReader::open(file.try_clone().unwrap()).unwrap());
-        let writes = reader.filter(|reader| reader.bytes() > 0).map(|reader| Box::new(reader.into_writes()) as _);
-        RecoveryState {
-            predecessors: predecessors.clone(),
-            writes,
-            lock_owner: self.lock_owner.get(),
-            cause: TakeoverCause::Attach,
-            is_sole_user: false,
-            may_discard_writes: false,
-            log: Box::new(self.clone()),
-        }
-    }
-
-    /// Keeps the dirty pages as they are now, although their worker runs on until it next waits.
-    fn keep_dirty_pages(&self) {
-        if let Some(file) = &mut self.workers.borrow_mut().1 {
-            let mut data = vec![0; file.metadata().unwrap().len() as usize];
-            file.read_exact_at(&mut data, 0).unwrap();
-            *file = memory_file();
-            file.write_all(&data).and_then(|()| file.rewind()).unwrap();
-        }
-    }
-}
 
 /// An index before whose n-th store the worker is killed.
 struct FatalIndex {
@@ -113,6 +48,13 @@ impl SlotIndex for FatalIndex {
     }
 }
 
+/// Its cache is small, so that it fills.
+pub fn choose_config(world: &World, cache_mode: Mode) -> Config {
+    let (store, spec) = (Store::Ceph(Options::default()), world.spec.get().parse().unwrap());
+    let cache_bytes = Some(world.choose(&[96 << 10, 256 << 10]));
+    Config { store, spec, read_only: false, exclusive: false, cache_mode, cache_bytes, commit: Default::default() }
+}
+
 /// Opens the image and its cache as the product does, on a simulated client.
 pub async fn open_stack(
     world: &World,
@@ -121,10 +63,7 @@ pub async fn open_stack(
     access: Access,
     slots: impl FnOnce(u64) -> Result<Slots>,
 ) -> Result<Stack> {
-    let (store, spec, cache_bytes) =
-        (Store::Ceph(Options::default()), "rbd/disk".parse()?, Some(world.choose(&[96 << 10, 256 << 10])));
-    let config =
-        Config { store, spec, read_only: false, exclusive: false, cache_mode, cache_bytes, commit: Default::default() };
+    let config = choose_config(world, cache_mode);
     let opened = rbd::open(connect(client), &config.spec, access).await?;
     Stack::over(opened, &config, false, |tuning| slots(tuning.bytes)).await
 }
@@ -259,11 +198,6 @@ async fn work(
 ) -> Result<()> {
     let (recovery, file) = (folder.recovery(), memory_file());
     let had_writes = recovery.writes.is_some();
-    let recorded = folder.lock_owner.clone();
-    let record = move |holder| {
-        recorded.update(|last| if World::current().is_dead(client) { last } else { holder });
-        Ok(())
-    };
     let is_forced = world.one_in(4);
     let recovery = Some(RecoveryState { may_discard_writes: is_forced, ..recovery });
     let is_replacement = folder.has_served.take() && !is_forced && world.one_in(2);
@@ -274,7 +208,7 @@ async fn work(
     world.commits.roles.borrow_mut().insert(client, LogRole::Worker { may_discard: commit.may_discard });
     let is_stable = commit.mode != CommitMode::Data && matches!(mode, Mode::Writethrough | Mode::None);
     let log_storage = Some(Rc::new(LogAccess { client, is_on_node: true }) as _);
-    let lock_record = Some(Box::new(record) as _);
+    let lock_record = Some(folder.lock_record(client));
     let access = Access { recovery, lock_record, commit, log_storage, is_replacement, ..Access::default() };
     let slots = |bytes| Slots::with_index(file.try_clone()?, bytes, wrap);
     let stack = open_stack(world, client, mode, access, slots).await;

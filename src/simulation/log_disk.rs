@@ -1,5 +1,5 @@
 //! The disk that has the device's commit log. It delays, fails, hangs and fills, and at a power cut it tears or drops
-//! what is not synced.
+//! what is not synced. It may also have the logs of a neighbour, which is another world's image.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
@@ -25,6 +25,8 @@ const HANG_TIME: Duration = Duration::from_secs(40);
 
 struct StoredLog {
     path: PathBuf,
+    /// The user has given it that path.
+    was_moved: bool,
     creator: u64,
     /// What a power cut is sure to leave, and what a process reads.
     synced: Vec<u8>,
@@ -36,11 +38,19 @@ struct StoredLog {
     holder: (u64, Weak<()>),
 }
 
+type SharedLog = Rc<RefCell<StoredLog>>;
+
 #[derive(Default)]
 pub struct LogDisk {
-    log: RefCell<Option<Rc<RefCell<StoredLog>>>>,
+    /// The image's, oldest first. Each has a path of its own.
+    logs: RefCell<Vec<SharedLog>>,
+    pub neighbour: RefCell<Weak<World>>,
     /// One in so many operations fails or hangs. Zero means none.
     pub fault_rate: Cell<u64>,
+    /// It is a tmpfs, on which a sync succeeds and does nothing.
+    pub is_in_memory: Cell<bool>,
+    /// Its files can be written, but not removed.
+    pub refuses_removals: Cell<bool>,
 }
 
 fn origins(data: &[u8]) -> BTreeSet<(u64, u64)> {
@@ -49,8 +59,46 @@ fn origins(data: &[u8]) -> BTreeSet<(u64, u64)> {
 }
 
 impl LogDisk {
-    fn log(&self) -> Option<Rc<RefCell<StoredLog>>> {
-        self.log.borrow().clone()
+    /// The image's newest, which is the one that the other methods are about.
+    fn log(&self) -> Option<SharedLog> {
+        self.logs.borrow().last().cloned()
+    }
+
+    fn foreign_logs(&self) -> Vec<SharedLog> {
+        self.neighbour.borrow().upgrade().map(|world| world.log_disk.logs.borrow().clone()).unwrap_or_default()
+    }
+
+    fn all_logs(&self) -> Vec<SharedLog> {
+        [self.logs.borrow().clone(), self.foreign_logs()].concat()
+    }
+
+    fn is_foreign(&self, log: &SharedLog) -> bool {
+        self.foreign_logs().iter().any(|foreign| Rc::ptr_eq(foreign, log))
+    }
+
+    fn find(&self, path: &Path) -> Option<SharedLog> {
+        self.all_logs().into_iter().find(|log| log.borrow().path == path)
+    }
+
+    fn unlink(&self, log: &SharedLog) {
+        assert!(!self.is_foreign(log), "another image's log is removed");
+        self.logs.borrow_mut().retain(|other| !Rc::ptr_eq(other, log));
+    }
+
+    /// Where all of the image's logs are.
+    pub fn paths(&self) -> Vec<PathBuf> {
+        self.logs.borrow().iter().map(|log| log.borrow().path.clone()).collect()
+    }
+
+    pub fn bytes(&self) -> Vec<u8> {
+        self.log().map(|log| log.borrow().cached.clone()).unwrap_or_default()
+    }
+
+    pub fn move_log(&self, path: &Path) {
+        assert!(self.find(path).is_none(), "{path:?} exists");
+        let log = self.log().expect("there is a log");
+        let log = &mut *log.borrow_mut();
+        (log.path, log.was_moved) = (path.into(), true);
     }
 
     pub fn has_log(&self) -> bool {
@@ -72,6 +120,9 @@ impl LogDisk {
     }
 
     pub fn cut_power(&self, world: &World) {
+        if self.is_in_memory.get() {
+            self.replace();
+        }
         let Some(log) = self.log() else { return };
         let StoredLog { synced, cached, .. } = &mut *log.borrow_mut();
         if synced != cached {
@@ -97,7 +148,7 @@ impl LogDisk {
     }
 
     pub fn replace(&self) {
-        self.log.take();
+        self.logs.take();
     }
 }
 
@@ -133,7 +184,7 @@ impl LogAccess {
         if let Ok(result) = replied.await { result } else { std::future::pending().await }
     }
 
-    fn hold(self, log: Rc<RefCell<StoredLog>>) -> Box<dyn LogFile> {
+    fn hold(self, log: SharedLog) -> Box<dyn LogFile> {
         let lock = Rc::new(());
         log.borrow_mut().holder = (self.client, Rc::downgrade(&lock));
         Box::new(HeldLog { access: self, log, _lock: lock })
@@ -143,13 +194,21 @@ impl LogAccess {
 #[async_trait(?Send)]
 impl LogStorage for LogAccess {
     async fn prepare(&self, _: &Path) -> Result<()> {
-        self.step(|_, health| health).await
+        self.step(|world, health| {
+            if world.log_disk.is_in_memory.get() {
+                bail!(Invalid, "it is in memory");
+            }
+            health
+        })
+        .await
     }
 
-    async fn list(&self, _: &Path) -> Result<Vec<(PathBuf, Option<LogHeader>)>> {
+    async fn list(&self, dir: &Path) -> Result<Vec<(PathBuf, Option<LogHeader>)>> {
         let listed = |log: &StoredLog| (log.path.clone(), LogHeader::decode(&log.cached).ok());
+        let dir = dir.to_owned();
         self.step(move |world, health| {
-            health.map(|()| world.log_disk.log().iter().map(|it| listed(&it.borrow())).collect())
+            let logs = world.log_disk.all_logs().into_iter().filter(|log| log.borrow().path.starts_with(&dir));
+            health.map(|()| logs.map(|log| listed(&log.borrow())).collect())
         })
         .await
     }
@@ -157,10 +216,13 @@ impl LogStorage for LogAccess {
     async fn open(&self, path: &Path) -> Result<(Box<dyn LogFile>, Bytes)> {
         let (this, path) = (*self, path.to_owned());
         self.step(move |world, health| {
-            let Some(log) = world.log_disk.log().filter(|log| this.is_on_node && log.borrow().path == path) else {
+            let Some(log) = world.log_disk.find(&path).filter(|_| this.is_on_node) else {
                 bail!(NotFound, "no such file")
             };
+            // Its owner would find it in use.
+            assert!(!world.log_disk.is_foreign(&log) || log.borrow().was_moved, "another image's log is opened");
             health.inspect_err(|_| world.on_log_fault())?;
+            world.count("logs read");
             let ((holder, lock), data) = (log.borrow().holder.clone(), log.borrow().cached.clone());
             assert!(world.is_dead(holder) || lock.strong_count() == 0, "a process finds its own log in use");
             Ok((this.hold(log), data.into()))
@@ -177,8 +239,10 @@ impl LogStorage for LogAccess {
                 bail!(NoSpace, "injected");
             }
             let (cached, (writes, synced_writes, holder)) = (synced.clone(), Default::default());
+            world.log_disk.find(&path).inspect(|old| world.log_disk.unlink(old));
             let log = Rc::new(RefCell::new(StoredLog {
                 path,
+                was_moved: false,
                 creator: this.client,
                 synced,
                 cached,
@@ -187,7 +251,7 @@ impl LogStorage for LogAccess {
                 holder,
             }));
             world.on_log_removal(this.client);
-            world.log_disk.log.replace(Some(log.clone()));
+            world.log_disk.logs.borrow_mut().push(log.clone());
             Ok(this.hold(log))
         })
         .await
@@ -196,7 +260,7 @@ impl LogStorage for LogAccess {
 
 struct HeldLog {
     access: LogAccess,
-    log: Rc<RefCell<StoredLog>>,
+    log: SharedLog,
     _lock: Rc<()>,
 }
 
@@ -205,6 +269,10 @@ impl LogFile for HeldLog {
     async fn write(&self, offset: u64, data: Vec<u8>) -> Result<()> {
         let (log, client) = (self.log.clone(), self.access.client);
         let write = move |world: &World, health: Result<()>| {
+            assert!(!world.log_disk.is_foreign(&log), "another image's log is written");
+            if !world.log_disk.foreign_logs().is_empty() {
+                world.count("writes beside another image's log");
+            }
             let (log, start) = (&mut *log.borrow_mut(), offset as usize);
             if log.writes.last().is_some_and(|last| start < last.end) {
                 world.count("wrapped logs");
@@ -217,7 +285,10 @@ impl LogFile for HeldLog {
         };
         self.access.step(write).await?;
         let log = self.log.clone();
-        let sync = move |_: &World, health: Result<()>| {
+        let sync = move |world: &World, health: Result<()>| {
+            if world.log_disk.is_in_memory.get() {
+                return health;
+            }
             let log = &mut *log.borrow_mut();
             health.map(|()| (log.synced_writes, ()) = (log.writes.len(), log.synced.clone_from(&log.cached)))
         };
@@ -228,9 +299,13 @@ impl LogFile for HeldLog {
         let (log, client) = (self.log.clone(), self.access.client);
         let remove = move |world: &World, health: Result<()>| {
             health.inspect_err(|_| world.on_log_fault())?;
-            if world.log_disk.log().is_some_and(|named| Rc::ptr_eq(&named, &log)) {
+            if world.log_disk.refuses_removals.get() {
+                world.count("refused removals");
+                bail!(Denied, "injected");
+            }
+            if world.log_disk.all_logs().iter().any(|named| Rc::ptr_eq(named, &log)) {
+                world.log_disk.unlink(&log);
                 world.on_log_removal(client);
-                world.log_disk.log.take();
             }
             Ok(())
         };

@@ -5,6 +5,7 @@
 //! asks the lock's owner for jobs. Every read, every snapshot and the store after every flush must be explained by the
 //! `history` of requests. `checks` watches each operation, and `journal` those on a journal, which a `mirror` follows.
 //! The device may answer flushes from the journal or from a `log_disk`, and `commits` says what may then be lost.
+//! `commit_cases` has what does not fit such a run: other folders and images, `restart` and encryption.
 //! It is built only for tests, and reaches the product through the same traits as librados does.
 //!
 //! `SEEDS=0..100000 cargo test --release simulation::every_seed` runs any range, and a failure names its seed.
@@ -12,6 +13,7 @@
 mod application;
 mod checks;
 mod cluster;
+mod commit_cases;
 mod commits;
 mod conformance;
 mod device;
@@ -25,18 +27,19 @@ mod migration;
 mod mirror;
 mod operator;
 mod peers;
+mod state_folder;
 mod world;
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::panic::{self, catch_unwind};
+use std::panic::{self, AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::Once;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::join_all;
+use futures_util::future::{LocalBoxFuture, join_all};
 
 use self::world::{Defect, World};
 
@@ -67,15 +70,23 @@ fn in_world(seed: u64, test: impl AsyncFnOnce(&Rc<World>)) -> Rc<World> {
     note_panics();
     runtime.block_on(async {
         let world = World::create(seed);
+        drive(&world, test(&world).boxed_local()).await;
+        world
+    })
+}
+
+/// Keeps a world going until `test` has ended.
+async fn drive(world: &Rc<World>, test: LocalBoxFuture<'_, ()>) {
+    let driven = async {
         tokio::select! {
             biased;
             () = world.run_agenda(|| HAS_PANICKED.get()) => {}
-            () = test(&world) => {}
+            () = test => {}
             () = tokio::time::sleep(Duration::from_secs(4 * 3600)) => panic!("a request never ends"),
         }
         assert!(!HAS_PANICKED.get(), "a task has panicked");
-        world
-    })
+    };
+    world.enter(driven.boxed_local()).await
 }
 
 fn simulate(seed: u64, defect: Option<Defect>) -> Rc<World> {
@@ -91,21 +102,31 @@ fn simulate(seed: u64, defect: Option<Defect>) -> Rc<World> {
 }
 
 fn seeds() -> Range<u64> {
-    let range = std::env::var("SEEDS").unwrap_or("0..300".into());
+    seeds_or(300)
+}
+
+fn seeds_or(count: u64) -> Range<u64> {
+    let range = std::env::var("SEEDS").unwrap_or(format!("0..{count}"));
     let (first, end) = range.split_once("..").expect("SEEDS is a range such as 7..8");
     first.parse().unwrap()..end.parse().unwrap()
 }
 
-#[test]
-fn every_seed_keeps_the_promises() {
+/// Runs each seed, and sums up what has happened.
+fn tally(seeds: Range<u64>, run: impl Fn(u64) -> Rc<World>) -> BTreeMap<&'static str, u64> {
     let mut totals = BTreeMap::<&str, u64>::new();
-    for seed in seeds() {
-        let Ok(world) = catch_unwind(|| simulate(seed, None)) else {
+    for seed in seeds {
+        let Ok(world) = catch_unwind(AssertUnwindSafe(|| run(seed))) else {
             panic!("it failed with SEEDS={seed}..{}", seed + 1)
         };
         world.tally.borrow().iter().for_each(|(what, count)| *totals.entry(what).or_default() += count);
     }
     println!("{totals:#?}");
+    totals
+}
+
+#[test]
+fn every_seed_keeps_the_promises() {
+    let totals = tally(seeds(), |seed| simulate(seed, None));
     // A simulation in which nothing happens would pass too.
     if seeds().count() >= 300 {
         for what in [
@@ -114,6 +135,8 @@ fn every_seed_keeps_the_promises() {
             "kills between stores",
             "kills between steps",
             "handovers",
+            "handovers with --commit journal",
+            "handovers with --commit local",
             "resumptions",
             "expired blocklist entries",
             "mappings on another node",

@@ -138,6 +138,11 @@ pub async fn write(world: &World, client: u64, role: LogRole, may_write: impl Fn
     if stack.cache.flush().await.is_ok() {
         changes.iter().for_each(|(number, succeeded)| world.history.borrow_mut().end(*number, *succeeded, true));
         world.count("handovers");
+        match world.commits.mode.get() {
+            CommitMode::Journal if world.image().has_journal() => world.count("handovers with --commit journal"),
+            CommitMode::Local if world.image().has_journal() => world.count("handovers with --commit local"),
+            _ => {}
+        }
     }
     stack.close().await
 }

@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
+use std::future::poll_fn;
 use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
@@ -43,6 +44,8 @@ pub enum Defect {
 
 pub struct World {
     pub began: Instant,
+    /// The image's name.
+    pub spec: Cell<&'static str>,
     random: RefCell<fastrand::Rng>,
     /// One in so many operations fails, and one in so many is very late. Zero means none.
     failure_rate: u64,
@@ -88,8 +91,9 @@ impl World {
         let mut random = fastrand::Rng::with_seed(seed);
         let (defect, calm, agenda, rescheduled, serial, osd, watches, links, dead) = Default::default();
         let (blocklisters, displaced, superseded, worker, is_mapped_elsewhere, tally, digest) = Default::default();
-        let world = Rc::new(Self {
+        Rc::new(Self {
             began: Instant::now(),
+            spec: "rbd/disk".into(),
             failure_rate: random.choice([0, 0, 200, 30]).unwrap(),
             stall_rate: random.choice([0, 0, 500, 100]).unwrap(),
             random: random.into(),
@@ -115,9 +119,18 @@ impl World {
             is_mapped_elsewhere,
             tally,
             digest,
-        });
-        CURRENT.set(Some(world.clone()));
-        world
+        })
+    }
+
+    /// Makes this the current world whenever `work` runs, so that two can share a thread.
+    pub async fn enter(self: &Rc<Self>, mut work: LocalBoxFuture<'_, ()>) {
+        poll_fn(|context| {
+            let outer = CURRENT.replace(Some(self.clone()));
+            let polled = work.as_mut().poll(context);
+            CURRENT.set(outer);
+            polled
+        })
+        .await
     }
 
     pub fn current() -> Rc<Self> {
