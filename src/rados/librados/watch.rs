@@ -1,8 +1,9 @@
 //! Watching an object, and notifying its watchers.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_int, c_void};
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -18,6 +19,37 @@ use crate::rados::{Notification, Registration, Watch, WatchEvent};
 use crate::support::error::{Context, Kind, Result};
 
 type Sink = UnboundedSender<WatchEvent>;
+
+thread_local! {
+    /// Whether each handle in use has been given to a later watch.
+    static IS_REUSED: RefCell<BTreeMap<u64, Weak<Cell<bool>>>> = RefCell::default();
+}
+
+/// A watch's handle, which is an address inside librados.
+///
+/// librados frees a watch without a word when its pool gets the `eio` flag or is deleted. The next watch may then have
+/// the same address, and would be ended in place of the first.
+struct Handle {
+    value: u64,
+    is_reused: Rc<Cell<bool>>,
+}
+
+impl Handle {
+    fn new(value: u64) -> Self {
+        let is_reused = Rc::default();
+        let earlier = IS_REUSED.with_borrow_mut(|all| {
+            all.retain(|_, it| it.strong_count() > 0);
+            all.insert(value, Rc::downgrade(&is_reused))
+        });
+        earlier.and_then(|it| it.upgrade()).inspect(|it| it.set(true));
+        Self { value, is_reused }
+    }
+
+    /// `None` once it names another watch.
+    fn get(&self) -> Option<u64> {
+        (!self.is_reused.get()).then_some(self.value)
+    }
+}
 
 struct WatchHandle {
     pool: PoolHandle,
@@ -45,7 +77,7 @@ impl Watch for WatchHandle {
             };
             pool.client().check(code).map(|()| handle)
         });
-        let handle = registered.await.context(|| "cannot watch the image's header")?;
+        let handle = Handle::new(registered.await.context(|| "cannot watch the image's header")?);
         Ok(Box::new(Registered { pool: self.pool.clone(), object: object.into(), handle }))
     }
 
@@ -60,26 +92,26 @@ impl Watch for WatchHandle {
 struct Registered {
     pool: PoolHandle,
     object: CString,
-    /// An address inside librados, which stays valid until `unregister`.
-    handle: u64,
+    handle: Handle,
 }
 
 #[async_trait(?Send)]
 impl Registration for Registered {
     fn handle(&self) -> u64 {
-        self.handle
+        self.handle.value
     }
 
     fn age(&self) -> Option<Duration> {
-        // SAFETY: the handle is valid, since `unregister` consumes this value.
-        let milliseconds = unsafe { rados_watch_check(self.pool.handle(), self.handle) };
+        let handle = self.handle.get()?;
+        // SAFETY: we have not ended the watch, since `unregister` consumes this value.
+        let milliseconds = unsafe { rados_watch_check(self.pool.handle(), handle) };
         milliseconds.try_into().ok().map(Duration::from_millis)
     }
 
     async fn unregister(self: Box<Self>) -> Result<()> {
-        let handle = self.handle;
+        let Some(handle) = self.handle.get() else { return Ok(()) };
         let ended = self.pool.blocking(&self.object, move |pool, _| {
-            // SAFETY: the handle is valid, and this is its last use.
+            // SAFETY: we have not ended the watch, and this is the last use of its handle.
             pool.client().check(unsafe { rados_unwatch2(pool.handle(), handle) })
         });
         ended.await.or_else(|error| if error.kind() == Kind::Fenced { Err(error) } else { Ok(()) })
@@ -116,5 +148,19 @@ pub(super) fn notify(
             (Err(error), reply) if error.kind() != Kind::TimedOut || reply.length == 0 => Err(error),
             (_, reply) => Ok(reply.to_bytes()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Handle;
+
+    #[test]
+    fn a_handle_is_void_once_a_later_watch_has_its_address() {
+        let [first, other, second] = [8, 16, 8].map(Handle::new);
+        assert_eq!([first.get(), other.get(), second.get()], [None, Some(16), Some(8)]);
+        drop(first);
+        let third = Handle::new(8);
+        assert_eq!([second.get(), third.get()], [None, Some(8)]);
     }
 }
