@@ -66,7 +66,13 @@ impl ImageCoordinator {
             if metadata != self.header.metadata {
                 // A job of ours has followed its own change.
                 if self.session.map_metadata.borrow().as_ref() != Some(&metadata) {
-                    (self.header.must_drain, self.header.must_load_map) = (true, true);
+                    self.header.must_load_map = true;
+                    if metadata.only_ends_migration(&self.header.metadata) {
+                        // What is dirty will need no source, so it can stay, and writes go on.
+                        drop(self.image.block_changes().await);
+                    } else {
+                        self.header.must_drain = true;
+                    }
                 }
                 log_snapshots(&self.header.metadata, &metadata);
                 self.tell_lock(LockEvent::MayBeFree);

@@ -97,6 +97,19 @@ impl MutableMetadata {
         self.migration.as_ref()?.plan()
     }
 
+    /// Whether it differs from `old` only in that a migration has been executed or committed.
+    pub fn only_ends_migration(&self, old: &Self) -> bool {
+        let rest = |it: &Self| Self {
+            features: it.features.without(Features::MIGRATING),
+            essential: it.essential.without(Features::MIGRATING),
+            migration: None,
+            ..it.clone()
+        };
+        old.migration.is_some()
+            && matches!(self.migration, None | Some(MigrationState::Executed))
+            && rest(self) == rest(old)
+    }
+
     /// Whether objects may yet appear in its snapshots, copied from a parent or a migration's source.
     pub fn inherits(&self) -> bool {
         self.parent.is_some() || self.migration_plan().is_some()
