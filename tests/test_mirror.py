@@ -76,14 +76,25 @@ def logs():
 
 
 def wait_until_same(spec, primary, secondary, model):
-    # With --commit, a flush leaves writes out of the objects for a while.
-    wait_for(lambda: primary.describe(spec)[None, "content"] == model.windows[0])
-    expected = primary.describe(spec)
-    # The copy must not name the primary's log.
-    expected["metadata"].pop(".rbd_nbd_commit_log", None)
-    with contextlib.suppress(AssertionError):
-        wait_for(lambda: secondary.describe(spec) == expected, 90)
-    assert_same(secondary.describe(spec) or {}, expected)
+    def expected():
+        """`None` while the primary is behind or has the snapshot that rbd-mirror takes for its first copy."""
+        found = primary.describe(spec)
+        # With --commit, a flush leaves writes out of the objects for a while.
+        if not found or found[None, "content"] != model.windows[0]:
+            return None
+        # The copy must not name the primary's log.
+        found["metadata"].pop(".rbd_nbd_commit_log", None)
+        return None if any(name.startswith(".rbd-mirror.") for name in found["snapshots"]) else found
+
+    def is_same():
+        found = secondary.describe(spec)
+        return found and found == expected()
+
+    try:
+        wait_for(is_same, 90)
+    except AssertionError:
+        assert_same(secondary.describe(spec) or {}, expected() or {})
+        raise
 
 
 def change_under_load(site, load):
