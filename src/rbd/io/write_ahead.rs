@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use async_trait::async_trait;
+use tokio::task::spawn_local;
 
 use super::journaled::EVERYTHING;
 use super::{DataChange, Image};
@@ -42,11 +43,18 @@ impl WriteAheadLog for Image {
 
     fn append(&self, extent: &Extent) -> Range<u64> {
         self.has_changed.set(true);
-        self.journal().expect("the log is offered only with a journal").append_ahead(extent)
+        let journal = self.journal().expect("the log is offered only with a journal");
+        let entries = journal.append_ahead(extent);
+        if journal.flushes.borrow_mut().note_write() {
+            // The flush waits for the same entries, and reports what becomes of them.
+            spawn_local(async move { journal.commit_appended().await });
+        }
+        entries
     }
 
     async fn commit(&self) -> Result<()> {
         let Some(journal) = self.journal() else { return Ok(()) };
+        journal.flushes.borrow_mut().note_flush();
         journal.commit_appended().await?;
         // A local log is of no use once the image may be another client's.
         if journal.depends_on_log() { self.wait_for_lease().await } else { Ok(()) }
@@ -59,8 +67,11 @@ impl WriteAheadLog for Image {
     async fn write_back(&self, extents: Vec<Extent>, end: u64) -> Result<()> {
         let (_unblocked, change) = (self.gate.read().await, DataChange::Write(extents));
         // No flush makes them, and the journal cannot be trimmed past them. So one batch at a time tries.
-        if self.failed.are_idle() {
-            let _ = Box::pin(self.redo_failed(EVERYTHING)).await;
+        if self.failed.are_idle()
+            && let Err(error) = Box::pin(self.redo_failed(EVERYTHING)).await
+            && let Some(journal) = self.journal()
+        {
+            journal.warnings.warn(format_args!("a change that has failed stays in the journal: {error}"));
         }
         if self.failed.touch(&change.ranges()) {
             Box::pin(self.redo_failed(&change.ranges())).await?;

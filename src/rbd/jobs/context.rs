@@ -117,10 +117,13 @@ impl JobContext {
         }
         // A failure here costs no more than a replay of the job.
         if let Some(journal) = self.image.journal() {
-            if let Some(host) = self.host.as_ref().filter(|_| self.image.writes_ahead()) {
-                let _ = host.write_back().await;
+            let written = match &self.host {
+                Some(host) if self.image.writes_ahead() => host.write_back().await,
+                _ => Ok(()),
+            };
+            if let Err(error) = written.and(journal.commit_all().await) {
+                self.session.warnings.warn(format_args!("cannot commit the journal after a job: {error}"));
             }
-            let _ = journal.commit_all().await;
         }
         result
     }

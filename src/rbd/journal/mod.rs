@@ -14,6 +14,7 @@
 
 mod append;
 mod commit;
+mod flush_predictor;
 mod local_log;
 mod reader;
 mod unsent;
@@ -30,6 +31,7 @@ pub use local_log::CommitPlan;
 pub use reader::JournalReader;
 
 use self::append::AppendQueue;
+use self::flush_predictor::FlushPredictor;
 use self::local_log::LocalLog;
 use super::format::{EntryPosition, JournalHeader, JournalObjects, LogPosition};
 use crate::support::concurrent::finish_all;
@@ -47,6 +49,8 @@ pub struct Journal {
     /// The first entry whose write the cache still has to write back.
     pub oldest_dirty: Cell<Option<u64>>,
     local: RefCell<LocalLog>,
+    /// For the writes that the cache keeps.
+    pub flushes: RefCell<FlushPredictor>,
     /// Fires when entries have begun to gather.
     gathering: Notify,
     /// Fires when entries have become safe, or have failed to.
@@ -58,7 +62,8 @@ pub struct Journal {
     /// The position at which we have last trimmed. It is held during a trim.
     trimmed_at: Mutex<Vec<EntryPosition>>,
     is_closed: Cell<bool>,
-    warnings: RateLimitedLog,
+    /// For failures that are tried again.
+    pub warnings: RateLimitedLog,
 }
 
 impl Journal {
@@ -92,6 +97,7 @@ impl Journal {
             unapplied: RefCell::default(),
             oldest_dirty: Cell::default(),
             local: RefCell::default(),
+            flushes: RefCell::default(),
             gathering: Notify::new(),
             progress: Notify::new(),
             active_set: active_set.into(),
