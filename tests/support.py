@@ -64,10 +64,12 @@ def free_port_pair():
 
 
 def wait_for(condition, seconds=30):
-    deadline = time.monotonic() + seconds
+    """It asks less often as time passes, since many conditions start a program."""
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < seconds, "gave up waiting"
+        time.sleep(min(0.02 + waited / 10, 0.5))
     return value
 
 
