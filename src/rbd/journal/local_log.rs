@@ -11,7 +11,7 @@ use tracing::{error, warn};
 use uuid::Uuid;
 
 use super::Journal;
-use super::unsent::Refusal;
+use super::unsent::LogRefusal;
 use crate::commit_log::{
     CommitMode, CommitOptions, CommitStatus, LogFile, LogHeader, LogStorage, LogWriter, Record, in_time,
 };
@@ -29,7 +29,7 @@ pub struct CommitPlan {
     pub(super) name: String,
     /// Something was found when the image was opened, and has not been dealt with. Only that may be given up.
     pub(super) is_opening: Cell<bool>,
-    pub(super) refusal: RefCell<Option<Refusal>>,
+    pub(super) refusal: RefCell<Option<LogRefusal>>,
 }
 
 /// What a journal has of a local log.

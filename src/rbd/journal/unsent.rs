@@ -23,7 +23,7 @@ use crate::support::spec::human_size;
 const READ_AGAIN_AFTER: Duration = Duration::from_secs(30);
 
 /// The last refusal for which a log was read.
-pub(super) struct Refusal {
+pub(super) struct LogRefusal {
     error: Error,
     time: Instant,
     /// The log that the image named, and the journal's last entry.
@@ -89,14 +89,14 @@ impl CommitPlan {
         let marker = self.marker(header).await?;
         let last_entry = replayed.and_then(|replayed| replayed.position.first()).map(|last| last.id);
         let image_state = (marker.as_ref().map(|marker| marker.log), last_entry);
-        let holds = |last: &&Refusal| last.image_state == image_state && last.time.elapsed() < READ_AGAIN_AFTER;
+        let holds = |last: &&LogRefusal| last.image_state == image_state && last.time.elapsed() < READ_AGAIN_AFTER;
         if let Some(last) = self.refusal.borrow().as_ref().filter(holds) {
             return Err(last.error.clone());
         }
         let mut left = LeftLogs { has_marker: marker.is_some(), ..LeftLogs::default() };
         self.examine_all(marker, replayed, &mut left).await.inspect_err(|error| {
             if !left.files.is_empty() && matches!(error.kind(), Kind::Invalid | Kind::Unsupported) {
-                self.refusal.replace(Some(Refusal { error: error.clone(), time: Instant::now(), image_state }));
+                self.refusal.replace(Some(LogRefusal { error: error.clone(), time: Instant::now(), image_state }));
             }
         })?;
         Ok(left)

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
-use super::mapping::{Mapping, Role};
+use super::mapping::{TestMapping, TestRole};
 use super::restart::restart;
 use super::{MODES, in_turn, run};
 use crate::commit_log::CommitMode::{Data, Journal, Local};
@@ -25,9 +25,9 @@ fn keys(sector_bytes: u64) -> Keys {
 }
 
 /// A crash may tear a large sector. If that is its first write, the rest of it is noise, as on any disk.
-async fn write_zeros(mapping: &Mapping) {
+async fn write_zeros(mapping: &TestMapping) {
     let life = async |client| {
-        let stack = mapping.open(client, Role::First).await.unwrap().stack;
+        let stack = mapping.open(client, TestRole::First).await.unwrap().stack;
         for (_, range) in split(&(0..stack.top.geometry().size), 16 << 10) {
             stack.top.clear(range, Clear::Zero, Durability::OnFlush).await.unwrap();
         }
@@ -46,7 +46,7 @@ fn check_hidden(world: &World, data: &[u8], what: &'static str) {
     }
 }
 
-fn check_all_hidden(world: &World, mapping: &Mapping) {
+fn check_all_hidden(world: &World, mapping: &TestMapping) {
     let osd = world.osd.borrow();
     check_hidden(world, &world.log_disk.bytes(), "logs of cipher text");
     let journal = journal_of(&osd);
@@ -82,8 +82,8 @@ fn only_cipher_text_is_stored_and_flushed_writes_survive() {
     run(9, &expected, async |world, seed| {
         // The ledger would read the image.
         world.commits.mode.set(Data);
-        let (mode, mut role) = (in_turn(&MODES, seed), Role::First);
-        let mut mapping = Mapping::new(world, mode, Some("/logs"));
+        let (mode, mut role) = (in_turn(&MODES, seed), TestRole::First);
+        let mut mapping = TestMapping::new(world, mode, Some("/logs"));
         let sector_bytes = in_turn(&[SECTOR, 4096], seed);
         mapping.keys = Some(keys(sector_bytes));
         if sector_bytes > SECTOR {
@@ -102,7 +102,7 @@ fn only_cipher_text_is_stored_and_flushed_writes_survive() {
                 Journal => ["kills with --commit journal", "power cuts with --commit journal"],
                 Local => ["kills with --commit local", "power cuts with --commit local"],
             };
-            world.count(if role == Role::Recovery { kill } else { power_cut });
+            world.count(if role == TestRole::Recovery { kill } else { power_cut });
         }
         mapping.visit(role).await.unwrap();
         check_all_hidden(world, &mapping);

@@ -32,26 +32,26 @@ const REQUEST_SECTORS_MAX: u64 = 24;
 
 /// Why a worker is started.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
+pub enum TestRole {
     First,
     Recovery,
     Upgrade,
 }
 
-pub struct Mapping {
+pub struct TestMapping {
     world: Rc<World>,
     pub config: Config,
     pub keys: Option<Keys>,
     pub folder: StateFolder,
 }
 
-pub struct Worker {
+pub struct TestWorker {
     pub stack: Stack,
     pub image: Rc<Image>,
     dirty_file: File,
 }
 
-impl Mapping {
+impl TestMapping {
     pub fn new(world: &Rc<World>, mode: CommitMode, dir: Option<&str>) -> Self {
         let commit = CommitOptions { mode, dir: dir.map(Into::into), log_bytes: 128 << 10, may_discard: false };
         let config = Config { commit, ..choose_config(world, world.choose(&[Mode::Auto, Mode::Auto, Mode::None])) };
@@ -83,26 +83,26 @@ impl Mapping {
     }
 
     /// Opens the image as a mapping's worker does.
-    pub async fn open(&self, client: u64, role: Role) -> Result<Worker> {
+    pub async fn open(&self, client: u64, role: TestRole) -> Result<TestWorker> {
         let (config, dirty_file) = (&self.config, memory_file());
         let log_role = LogRole::Worker { may_discard: config.commit.may_discard };
         self.world.commits.roles.borrow_mut().insert(client, log_role);
         let decryption =
             self.keys.clone().map(|keys| Decryption { ciphers: CipherChain::start(&keys, None).unwrap(), keys });
-        let exclusive = config.exclusive && role != Role::Upgrade;
+        let exclusive = config.exclusive && role != TestRole::Upgrade;
         let access = Access {
             exclusive,
             encryption: decryption.as_ref().map(|decryption| Rc::new(decryption.ciphers.clone()) as _),
-            recovery: (role == Role::Recovery).then(|| self.recovery(TakeoverCause::Death)),
+            recovery: (role == TestRole::Recovery).then(|| self.recovery(TakeoverCause::Death)),
             lock_record: Some(self.folder.lock_record(client)),
             log_storage: Some(Rc::new(LogAccess { client, is_on_node: true })),
-            is_replacement: role != Role::First,
+            is_replacement: role != TestRole::First,
             ..config.access()
         };
         let opened = Box::pin(rbd::open(connect(client), &config.spec, access)).await?;
         let (image, file) = (opened.image.clone(), dirty_file.try_clone()?);
         let stack = Stack::over(opened, config, exclusive, |tuning| Slots::in_file(file, tuning.bytes)).await?;
-        Ok(Worker { stack: stack.with_decryption(decryption), image, dirty_file })
+        Ok(TestWorker { stack: stack.with_decryption(decryption), image, dirty_file })
     }
 
     pub fn recovery(&self, cause: TakeoverCause) -> RecoveryState {
@@ -110,7 +110,7 @@ impl Mapping {
     }
 
     /// Makes a worker the one that serves, and checks that it finds all that must have survived.
-    pub async fn take_on(&self, worker: &Worker) {
+    pub async fn take_on(&self, worker: &TestWorker) {
         let (world, disk) = (&self.world, &worker.stack.top);
         let dirty_file = (self.config.cache_mode != Mode::None).then(|| worker.dirty_file.try_clone().unwrap());
         self.folder.workers.replace((vec![worker.stack.client.clone()], dirty_file));
@@ -122,14 +122,14 @@ impl Mapping {
         }
     }
 
-    pub async fn start(&self, client: u64, role: Role) -> Result<Worker> {
+    pub async fn start(&self, client: u64, role: TestRole) -> Result<TestWorker> {
         let worker = self.open(client, role).await?;
         self.take_on(&worker).await;
         Ok(worker)
     }
 
     /// Writes to some sectors, and commits that in one of the two ways if it `commits`.
-    pub async fn change(&self, worker: &Worker, commits: bool) {
+    pub async fn change(&self, worker: &TestWorker, commits: bool) {
         let (world, disk) = (&self.world, &worker.stack.top);
         let sectors = world.sectors(disk.geometry().size / SECTOR);
         let sectors = sectors.start..sectors.end.min(sectors.start + REQUEST_SECTORS_MAX);
@@ -154,7 +154,7 @@ impl Mapping {
     }
 
     /// Makes changes, some at the same time, until it `is_over`.
-    pub async fn work(&self, worker: &Worker, is_over: impl Fn() -> bool) {
+    pub async fn work(&self, worker: &TestWorker, is_over: impl Fn() -> bool) {
         let writer = async || {
             while !is_over() {
                 self.change(worker, self.world.one_in(2)).await;
@@ -165,7 +165,7 @@ impl Mapping {
     }
 
     /// Works for a while, and kills the worker just after a commit.
-    pub async fn work_until_killed(&self, worker: &Worker) {
+    pub async fn work_until_killed(&self, worker: &TestWorker) {
         let mut working = pin!(self.work(worker, || false));
         let commit = async {
             sleep(self.world.pause(&[20, 200])).await;
@@ -179,7 +179,7 @@ impl Mapping {
     }
 
     /// A whole life that ends so. Gives the mode that was in force at its end.
-    pub async fn crash(&self, role: Role) -> Result<CommitMode> {
+    pub async fn crash(&self, role: TestRole) -> Result<CommitMode> {
         let life = async |client| {
             let worker = self.start(client, role).await?;
             self.work_until_killed(&worker).await;
@@ -189,7 +189,7 @@ impl Mapping {
     }
 
     /// A life that ends with a commit and an `unmap`.
-    pub async fn visit(&self, role: Role) -> Result<()> {
+    pub async fn visit(&self, role: TestRole) -> Result<()> {
         let life = async |client| {
             let worker = self.start(client, role).await?;
             self.change(&worker, true).await;
@@ -210,18 +210,18 @@ impl Mapping {
     }
 
     /// A worker has died, perhaps with its node. Gives the role of the next.
-    pub async fn choose_recovery(&self) -> Role {
+    pub async fn choose_recovery(&self) -> TestRole {
         if self.world.one_in(2) {
-            return Role::Recovery;
+            return TestRole::Recovery;
         }
         self.cut_power().await;
-        Role::First
+        TestRole::First
     }
 
     /// Maps the image and cuts the power, until the log is left with a commit that the journal lacks.
     pub async fn leave_commits(&self) {
         loop {
-            assert_eq!(self.crash(Role::First).await.unwrap(), CommitMode::Local);
+            assert_eq!(self.crash(TestRole::First).await.unwrap(), CommitMode::Local);
             self.cut_power().await;
             if self.world.check_local_commits() > 0 {
                 return;

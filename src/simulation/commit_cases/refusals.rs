@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::mapping::{Mapping, Role};
+use super::mapping::{TestMapping, TestRole};
 use super::neighbours::create_dead_neighbour;
 use super::{MODES, in_turn, run};
 use crate::commit_log::CommitMode::{Data, Journal};
@@ -14,10 +14,10 @@ use crate::commit_log::CommitMode::{Data, Journal};
 fn a_refused_mapping_seldom_reads_the_log_and_goes_on_once_that_is_back() {
     run(2, &["recovered commits"], async |world, seed| {
         let other = create_dead_neighbour(world).await;
-        let waiting = Mapping::new(world, in_turn(&[Data, Journal], seed), None);
+        let waiting = TestMapping::new(world, in_turn(&[Data, Journal], seed), None);
         let life = async |client| {
-            let worker = waiting.start(client, Role::First).await.unwrap();
-            Mapping::local(world).leave_commits().await;
+            let worker = waiting.start(client, TestRole::First).await.unwrap();
+            TestMapping::local(world).leave_commits().await;
             let path = world.log_disk.paths().remove(0);
             world.log_disk.move_log("/saved/log".as_ref());
             other.log_disk.move_log(&path);
@@ -43,23 +43,23 @@ fn a_refused_mapping_seldom_reads_the_log_and_goes_on_once_that_is_back() {
 #[test]
 fn a_log_that_is_sent_and_cannot_be_removed_causes_no_refusal() {
     run(6, &["logs left after a replay", "logs left after an unmap"], async |world, seed| {
-        let mapping = Mapping::local(world);
+        let mapping = TestMapping::local(world);
         if in_turn(&[true, false], seed) {
             mapping.leave_commits().await;
             world.count("logs left after a replay");
             world.log_disk.refuses_removals.set(true);
         } else {
             world.log_disk.refuses_removals.set(true);
-            mapping.visit(Role::First).await.unwrap();
+            mapping.visit(TestRole::First).await.unwrap();
             world.count("logs left after an unmap");
         }
         // The journal goes on without the log.
-        Mapping::new(world, Journal, None).visit(Role::First).await.unwrap();
+        TestMapping::new(world, Journal, None).visit(TestRole::First).await.unwrap();
         assert!(world.log_disk.has_log() && world.counted("refused removals") > 0);
 
         world.log_disk.refuses_removals.set(false);
-        let next = Mapping::new(world, in_turn(&MODES, seed), Some("/logs"));
-        next.visit(Role::First).await.expect("refused for no reason");
+        let next = TestMapping::new(world, in_turn(&MODES, seed), Some("/logs"));
+        next.visit(TestRole::First).await.expect("refused for no reason");
         assert!(!world.log_disk.has_log());
     });
 }

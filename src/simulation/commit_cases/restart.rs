@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use super::mapping::{Mapping, Role};
+use super::mapping::{TestMapping, TestRole};
 use super::{MODES, in_turn, run};
 use crate::commit_log::CommitMode::{Data, Journal, Local};
 use crate::disk::TakeoverCause;
@@ -23,7 +23,7 @@ enum Step {
 }
 
 /// Takes the steps of the supervisor and of both workers. The last of them is killed, at the latest after some work.
-pub async fn restart(world: &World, mapping: &Mapping, role: Role) {
+pub async fn restart(world: &World, mapping: &TestMapping, role: TestRole) {
     let (step, mode) = (watch::Sender::new(Step::Starting), mapping.config.commit.mode);
     let reached = async |wanted: Step| *step.subscribe().wait_for(|step| *step >= wanted).await.unwrap();
     let (victims, time) = (world.choose(&[0, 0, 1, 2, 2]), world.pause(&[100, 500]));
@@ -64,7 +64,7 @@ pub async fn restart(world: &World, mapping: &Mapping, role: Role) {
     };
     let new = async |client| {
         reached(Step::OldServes).await;
-        let worker = mapping.open(client, Role::Upgrade).await.unwrap();
+        let worker = mapping.open(client, TestRole::Upgrade).await.unwrap();
         sleep(Duration::from_millis(world.pick(0..50))).await;
         step.send_replace(Step::NewIsOpen);
         if reached(Step::OldHasDied).await == Step::OldHasDied {
@@ -102,9 +102,9 @@ fn a_restart_loses_nothing_even_if_it_is_cut_short() {
         "recovered commits",
     ];
     run(18, &expected, async |world, seed| {
-        let mut mapping = Mapping::new(world, in_turn(&MODES, seed), Some("/logs"));
+        let mut mapping = TestMapping::new(world, in_turn(&MODES, seed), Some("/logs"));
         mapping.config.exclusive = in_turn(&[false, true], seed);
-        let mut role = Role::First;
+        let mut role = TestRole::First;
         for _ in 0..2 {
             restart(world, &mapping, role).await;
             role = mapping.choose_recovery().await;
