@@ -375,6 +375,12 @@ def test_damage_is_refused_and_can_be_given_up(node):
     assert node.recover("local", "--discard-commits") == LAST - 3 and node.logs() == []
 
 
+def test_a_log_without_a_header_can_be_given_up_through_a_link_to_its_folder(node, tmp_path):
+    node.crash().write_bytes(b"")
+    (link := tmp_path / "logs").symlink_to(node.folder)
+    assert node.recover(None, "--commit-dir", link, "--discard-commits") == SENT and node.logs() == []
+
+
 def test_two_images_share_a_folder_and_neither_takes_the_others_log(node):
     other = node.beside()
     with node.serve("local") as first, other.serve("local") as second:

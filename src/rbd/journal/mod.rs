@@ -8,7 +8,7 @@
 //! - *Committed*: it and all before it have been applied, and `commit` has recorded that. No owner replays it.
 //!
 //! With `--commit local`, `local_log` copies entries that are not safe yet to a file when they are flushed. After a
-//! crash, `unsent` appends again those that the journal never got.
+//! crash, `unsent` appends again those that the journal never got. `flush_predictor` lets a commit begin before its flush.
 //!
 //! This folder may use `format`. It knows nothing of how an event is applied.
 

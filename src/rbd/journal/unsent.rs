@@ -138,6 +138,8 @@ impl CommitPlan {
         let log = format!("the commit log {}", path.display());
         let (file, data) = match in_time(self.storage.open(path)).await {
             Ok(opened) => opened,
+            // It may be the one that we have open, by another name. The image's metadata says whether it is missed.
+            Err(error) if error.kind() == Kind::Busy && !left.files.is_empty() => return Ok(()),
             Err(error) if error.kind() == Kind::Busy => bail!(Invalid, "cannot open {log}: {error}"),
             Err(error) if error.kind() == Kind::NotFound => return Ok(()),
             // The image's metadata says whether that matters.
