@@ -42,7 +42,6 @@ pub struct Migration {
     copied: RefCell<BTreeMap<u64, u64>>,
     /// Counts the queries that have gone on to the source.
     pub(super) fallbacks: Cell<u64>,
-    is_over: Cell<bool>,
 }
 
 impl Migration {
@@ -55,10 +54,15 @@ impl Migration {
         metadata: &MutableMetadata,
     ) -> Result<Option<Rc<Self>>> {
         let Some(plan) = metadata.migration_plan().cloned() else { return Ok(None) };
-        let source = match image.migration().filter(|current| current.plan == plan) {
+        let current = image.migration.borrow().clone();
+        let source = match current.filter(|current| current.plan == plan) {
             Some(current) => current.source.clone(),
             None => {
                 let opened = Box::pin(MigrationSource::open(image, header, &plan, snapshot)).await;
+                // A commit may have removed it since the header was read.
+                if opened.is_err() && header.mutable_metadata(HEAD).await?.migration_plan().is_none() {
+                    return Ok(None);
+                }
                 opened.context(|| "cannot open the source of its migration")?.into()
             }
         };
@@ -71,8 +75,8 @@ impl Migration {
             false => since.fold(plan.overlap.min(metadata.size), |overlap, (_, size)| overlap.min(*size)),
         };
         let behind = Parent::of_source(source.image.clone(), overlap);
-        let (header, data, (copied, fallbacks, is_over)) = (header.clone(), data.clone(), Default::default());
-        Ok(Some(Rc::new(Self { header, data, snapshot, plan, source, behind, sizes, copied, fallbacks, is_over })))
+        let (header, data, (copied, fallbacks)) = (header.clone(), data.clone(), Default::default());
+        Ok(Some(Rc::new(Self { header, data, snapshot, plan, source, behind, sizes, copied, fallbacks })))
     }
 
     /// The most that the source has had, in any revision.
@@ -88,10 +92,11 @@ impl Migration {
 
     /// Whether the source has been there until now. If not, the image no longer has this migration.
     pub(super) async fn is_still_needed(&self) -> Result<bool> {
-        if !self.is_over.get() && self.header.mutable_metadata(HEAD).await?.migration_plan().is_none() {
-            self.is_over.set(true);
+        let is_over = &self.source.is_over;
+        if !is_over.get() && self.header.mutable_metadata(HEAD).await?.migration_plan().is_none() {
+            is_over.set(true);
         }
-        Ok(!self.is_over.get())
+        Ok(!is_over.get())
     }
 
     /// Whether this is the head, or a snapshot that nobody has begun to remove.
@@ -154,6 +159,6 @@ impl Migration {
 impl Image {
     /// Its migration, while some of its data may be only in the source.
     pub fn migration(&self) -> Option<Rc<Migration>> {
-        self.migration.borrow().clone().filter(|migration| !migration.is_over.get())
+        self.migration.borrow().clone().filter(|migration| !migration.source.is_over.get())
     }
 }

@@ -1,5 +1,6 @@
 //! A migration's source: an image for each of its revisions, and which of those may differ behind an object.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
@@ -25,6 +26,8 @@ pub struct MigrationSource {
     pub image: Rc<Image>,
     /// Only a writer needs them.
     revisions: OnceCell<Vec<SourceRevision>>,
+    /// The migration has been executed. Every view of it must agree, since a copy stops when its own finds that out.
+    pub is_over: Cell<bool>,
 }
 
 /// A snapshot of the source, or its head.
@@ -65,7 +68,7 @@ impl MigrationSource {
         let (header, head) = destination.migration_source(plan).await?;
         let read = plan.snapshots.get(&snapshot).copied().unwrap_or(head);
         let image = open_read_only(&header, read, image.meters.clone(), image.encryption.clone()).await?;
-        Ok(Self { header, head, image, revisions: OnceCell::new() })
+        Ok(Self { header, head, image, revisions: OnceCell::new(), is_over: Cell::new(false) })
     }
 
     /// Oldest first. Those whose snapshot the destination has removed are among them, since a copy that was cut short
