@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::{Buf, Bytes};
 use nix::errno::Errno;
 
+use super::migration_record::{MigrationRecord, MigrationStage};
 use super::osd::existing;
 use crate::rbd::format::{Decode, Encoder, Features, HEAD};
 use crate::support::error::{Result, bail};
@@ -40,6 +41,7 @@ pub struct StoredHeader {
     /// By snapshot id, and `HEAD`.
     pub versions: BTreeMap<u64, StoredVersion>,
     pub metadata: BTreeMap<Bytes, Bytes>,
+    pub migration: Option<MigrationRecord>,
 }
 
 impl StoredHeader {
@@ -62,6 +64,10 @@ impl StoredHeader {
 
     fn version(&mut self, id: u64) -> Result<&mut StoredVersion> {
         existing(self.versions.get_mut(&id))
+    }
+
+    fn migration(&mut self) -> Result<&mut MigrationRecord> {
+        self.migration.as_mut().map_or_else(|| bail!(Invalid, "it is not migrating"), Ok)
     }
 
     pub fn call(&mut self, method: &str, mut input: Bytes) -> Result<Encoder> {
@@ -105,6 +111,7 @@ impl StoredHeader {
                 existing(children.first())?;
                 out.list(&Vec::from_iter(children), |out, child| out.raw(child))
             }
+            "migration_get" => self.migration()?.encode(),
             _ => self.change(method, input).map(|()| out)?,
         })
     }
@@ -155,6 +162,15 @@ impl StoredHeader {
                 }
                 self.versions.remove(&id);
                 self.forget_unused_parent();
+            }
+            "migration_set" => {
+                self.migration = Some(MigrationRecord::decode(input)?);
+                self.features |= Features::MIGRATING.0;
+            }
+            "migration_set_state" => self.migration()?.stage = MigrationStage::decode(input.get_u8()),
+            "migration_remove" => {
+                self.migration = None;
+                self.features &= !Features::MIGRATING.0;
             }
             _ => unreachable!("the simulation has no {method}"),
         }

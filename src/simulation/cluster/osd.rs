@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
+use nix::errno::Errno;
 
 use super::header::StoredHeader;
 use super::journal_class::StoredJournal;
@@ -39,6 +40,13 @@ struct StoredObject {
     clones: Vec<(u64, Option<Head>)>,
 }
 
+impl StoredObject {
+    /// The OSD forgets such an object, and which snapshots it had seen.
+    fn is_gone(&self) -> bool {
+        self.head.is_none() && self.clones.iter().all(|(_, kept)| kept.is_none())
+    }
+}
+
 /// A [`WriteOp`] on its way, with its own copy of the data.
 pub enum OwnedOp {
     AssertExists,
@@ -72,6 +80,14 @@ impl From<&WriteOp<'_>> for OwnedOp {
     }
 }
 
+impl OwnedOp {
+    /// The snapshot that the object must not have seen, if this is such a guard.
+    pub fn unseen_snapshot(&self) -> Option<u64> {
+        let Self::Call(call) = self else { return None };
+        (call.method == c"assert_snapc_seq").then(|| (&call.input[..]).get_u64_le())
+    }
+}
+
 pub fn existing<T>(object: Option<T>) -> Result<T> {
     object.map_or_else(|| bail!(NotFound, "no such object"), Ok)
 }
@@ -89,6 +105,7 @@ fn call(head: &mut Option<Head>, client: u64, call: &Call) -> Result<Bytes> {
 fn apply(head: &mut Option<Head>, client: u64, op: &OwnedOp) -> Result<bool> {
     match op {
         OwnedOp::AssertExists => return existing(head.as_ref()).map(|_| false),
+        _ if op.unseen_snapshot().is_some() => return Ok(false),
         OwnedOp::Call(call) if call.method == c"sparse_copyup" && head.is_some() => return Ok(false),
         OwnedOp::Call(call) if call.method == c"sparsify" => {
             return super::rbd_class::sparsify(head, call.input.clone().into());
@@ -139,8 +156,34 @@ impl Osd {
         Some(&self.revision(name, snapshot)?.data)
     }
 
+    /// Whether it exists in any revision, and a writer that knew of `snapshot` has changed it.
+    pub fn has_seen(&self, name: &str, snapshot: u64) -> bool {
+        self.objects.get(name).is_some_and(|object| object.sequence >= snapshot)
+    }
+
+    /// The version of the head of each object whose name begins so.
+    pub fn list(&self, prefix: &str) -> Vec<(String, Option<u64>)> {
+        let objects = self.objects.iter().filter(|(name, _)| name.starts_with(prefix));
+        objects.map(|(name, object)| (name.clone(), object.head.as_ref().map(|head| head.version))).collect()
+    }
+
+    /// Drops what those objects keep for any snapshots but these.
+    pub fn trim_snapshots(&mut self, prefix: &str, snapshots: &[u64]) {
+        for (_, object) in self.objects.iter_mut().filter(|(name, _)| name.starts_with(prefix)) {
+            let mut first = 0;
+            for (last, kept) in &mut object.clones {
+                kept.take_if(|_| !snapshots.iter().any(|id| (first..=*last).contains(id)));
+                first = *last + 1;
+            }
+        }
+        self.objects.retain(|_, object| !object.is_gone());
+    }
+
     /// Applies all of `ops` or none. The old data is kept for the snapshots up to `sequence`.
     pub fn write(&mut self, name: &str, client: u64, sequence: u64, ops: &[OwnedOp]) -> Result<()> {
+        if ops.iter().filter_map(OwnedOp::unseen_snapshot).any(|snapshot| self.has_seen(name, snapshot)) {
+            return Err(Errno::ERANGE.into());
+        }
         let mut head = self.head(name).cloned();
         let has_changed = if let [OwnedOp::RollBack(snapshot)] = ops {
             let old = std::mem::replace(&mut head, self.revision(name, Some(*snapshot)).cloned());
@@ -159,7 +202,7 @@ impl Osd {
             object.clones.push((sequence, old));
             object.sequence = sequence;
         }
-        if object.head.is_none() && object.clones.iter().all(|(_, kept)| kept.is_none()) {
+        if object.is_gone() {
             self.objects.remove(name);
         }
         Ok(())

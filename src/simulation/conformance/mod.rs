@@ -4,6 +4,7 @@
 
 mod jobs;
 mod journal;
+mod migration;
 
 use std::ffi::{CStr, CString};
 use std::rc::Rc;
@@ -63,6 +64,8 @@ impl Suite {
         suite.flatten(&headers[0]).await?;
         suite.features_and_metadata(&headers[0]).await?;
         suite.journal(&headers[0]).await?;
+        suite.guarded_steps().await?;
+        suite.migration_record(&headers[0]).await?;
         suite.suspension_and_fences().await
     }
 
