@@ -199,6 +199,6 @@ impl World {
                 data[(sector * SECTOR) as usize..][..new.len()].copy_from_slice(&new);
             }
         }
-        (!log.is_committed()).then_some(data)
+        (!log.is_committed() && self.image().has_journal()).then_some(data)
     }
 }
