@@ -25,7 +25,9 @@ pub struct History {
     by_sector: Vec<Vec<usize>>,
     /// What those snapshots held that every client had heard of.
     pub snapshots: Vec<(u64, Vec<u8>)>,
-    /// The image has shrunk while it was a clone.
+    /// When the latest flush that has succeeded began.
+    pub last_flush: u64,
+    /// The image has shrunk while it was a clone, or needed a migration's source.
     pub has_shrunk_over_parent: bool,
 }
 
@@ -65,6 +67,7 @@ impl History {
             changes: vec![blank],
             by_sector: vec![vec![0]; SECTORS as usize],
             snapshots: Vec::new(),
+            last_flush: 0,
             has_shrunk_over_parent: false,
         }
     }
@@ -99,6 +102,12 @@ impl History {
         number
     }
 
+    /// The first sector that a shrink which has not succeeded may have dropped.
+    pub fn first_forfeit(&self) -> Option<u64> {
+        let is_forfeit = |number: &usize| self.changes[*number].forfeits && !self.changes[*number].must_survive;
+        self.by_sector.iter().position(|numbers| numbers.iter().any(is_forfeit)).map(|sector| sector as u64)
+    }
+
     /// A change that has failed may or may not have taken effect.
     pub fn end(&mut self, number: u64, succeeded: bool, is_stable: bool) {
         let ended = Some(self.tick());
@@ -109,6 +118,7 @@ impl History {
 
     /// A flush that began at this time has succeeded.
     pub fn flushed(&mut self, began: u64) {
+        self.last_flush = self.last_flush.max(began);
         let covered = self.changes.iter_mut().filter(|change| change.must_survive && change.ended < Some(began));
         covered.for_each(|change| change.flushed = true);
     }

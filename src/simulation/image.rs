@@ -7,6 +7,7 @@ use std::ops::Range;
 use super::cluster::{CLONE_CHILD, Osd, OwnedOp, StoredHeader};
 use super::history::{content, value_of};
 use super::journal::create_journal;
+use super::migration::{running_migration, show_source};
 use super::world::World;
 use super::{SECTOR, SECTORS};
 use crate::commit_log::CommitMode::{Data, Journal, Local};
@@ -29,6 +30,8 @@ const PARENT_SNAPSHOT: u64 = 1;
 /// What the header says now.
 #[derive(Clone, Copy)]
 pub struct ImageView {
+    /// What the names of its data objects begin with.
+    prefix: &'static str,
     pub features: Features,
     pub sectors: u64,
     /// How many sectors of a parent show through.
@@ -38,14 +41,19 @@ pub struct ImageView {
     unit: u64,
     count: u64,
     /// The newest snapshot.
-    sequence: u64,
+    pub sequence: u64,
 }
 
 impl ImageView {
     pub fn of(osd: &Osd) -> Self {
-        let header = header_of(osd);
+        Self::new(header_of(osd), DATA_PREFIX)
+    }
+
+    /// The same for another image.
+    pub fn new(header: &StoredHeader, prefix: &'static str) -> Self {
         let ((unit, count), head) = (header.striping.unwrap_or((1 << header.order, 1)), &header.versions[&HEAD]);
         Self {
+            prefix,
             features: Features(header.features),
             sectors: head.size / SECTOR,
             overlap: head.overlap.unwrap_or(0) / SECTOR,
@@ -66,6 +74,10 @@ impl ImageView {
 
     pub fn has_journal(self) -> bool {
         self.features.has(Features::JOURNALING)
+    }
+
+    pub fn object_name(self, number: u64) -> String {
+        object_name(self.prefix, number)
     }
 
     /// The sectors that an object has or would have, in its order.
@@ -101,17 +113,23 @@ pub fn object_name(prefix: &str, number: u64) -> String {
     format!("{prefix}.{number:016x}")
 }
 
-fn call(osd: &mut Osd, object: &str, arguments: Encoder, method: &'static CStr) {
+pub fn call(osd: &mut Osd, object: &str, arguments: Encoder, method: &'static CStr) {
     osd.write(object, 0, 0, &[OwnedOp::CreateNew]).unwrap_or_default();
     osd.write(object, 0, 0, &[OwnedOp::Call(arguments.rbd(method))]).unwrap();
 }
 
-fn create_header(osd: &mut Osd, id: &str, sectors: u64, order: u8, features: u64) {
+pub fn create_header(osd: &mut Osd, id: &str, sectors: u64, order: u8, features: u64) {
     let arguments = Encoder::new().u64(sectors * SECTOR).u8(order).u64(features).bytes(format!("rbd_data.{id}"));
     call(osd, &format!("rbd_header.{id}"), arguments, c"create");
 }
 
-fn sector_of(data: &[u8], sector: u64) -> [u8; SECTOR as usize] {
+/// Makes an image a clone of the parent's snapshot.
+pub fn attach_parent(osd: &mut Osd, header: &str) {
+    let spec = Encoder::new().u64(1).bytes("").bytes("parent").u64(PARENT_SNAPSHOT).versioned(1);
+    call(osd, header, spec.u64(PARENT_SECTORS * SECTOR), c"parent_attach");
+}
+
+pub fn sector_of(data: &[u8], sector: u64) -> [u8; SECTOR as usize] {
     let (mut whole, stored) = ([0; SECTOR as usize], data.get((sector * SECTOR) as usize..).unwrap_or_default());
     let length = stored.len().min(whole.len());
     whole[..length].copy_from_slice(&stored[..length]);
@@ -152,8 +170,15 @@ fn behind<'a>(parent: &[Option<&'a [u8]>], overlap: u64, sector: u64) -> Option<
 
 /// What `read_all` would give if so many sectors of the parent showed through.
 pub fn read_over(osd: &Osd, snapshot: Option<u64>, overlap: u64) -> Vec<u8> {
-    let (image, parent) = (ImageView::of(osd), parent_objects(osd, overlap));
-    let names = (0..image.object_count(SECTORS)).map(|number| object_name(DATA_PREFIX, number));
+    let mut all = read_own(osd, ImageView::of(osd), snapshot, overlap);
+    show_source(osd, snapshot.unwrap_or(HEAD), &mut all);
+    all
+}
+
+/// The same for any image, from its objects and its parent alone.
+pub fn read_own(osd: &Osd, image: ImageView, snapshot: Option<u64>, overlap: u64) -> Vec<u8> {
+    let parent = parent_objects(osd, overlap);
+    let names = (0..image.object_count(SECTORS)).map(|number| image.object_name(number));
     let objects: Vec<_> = names.map(|name| osd.data(&name, snapshot)).collect();
     let mut all = Vec::with_capacity((SECTORS * SECTOR) as usize);
     for sector in 0..SECTORS {
@@ -176,7 +201,7 @@ impl World {
     /// Makes `rbd/disk`, with a random layout and features. It may be a clone.
     pub fn create_image(&self) {
         let (order, sectors) = (self.pick(12..16) as u8, self.choose(&[SECTORS, SECTORS, PARENT_SECTORS]));
-        let striping = self.one_in(3).then(|| (self.choose(&[1024, 4096]), self.pick(2..5)));
+        let striping = self.choose_striping();
         let features = LAYERING | self.choose(&FEATURES) | striping.map_or(0, |_| Features::STRIPING.0);
         let osd = &mut *self.osd.borrow_mut();
         create_header(osd, "id", sectors, order, features);
@@ -198,6 +223,11 @@ impl World {
         }
     }
 
+    /// A stripe unit and count, or none.
+    pub fn choose_striping(&self) -> Option<(u64, u64)> {
+        self.one_in(3).then(|| (self.choose(&[1024, 4096]), self.pick(2..5)))
+    }
+
     fn create_parent(&self, osd: &mut Osd) {
         create_header(osd, "parent", PARENT_SECTORS, PARENT_ORDER, LAYERING);
         let per_object = PARENT_OBJECT_SECTORS;
@@ -211,8 +241,7 @@ impl World {
             osd.write(&name, 0, PARENT_SNAPSHOT, &[OwnedOp::Write(0, vec![0xff; 4096])]).unwrap();
         }
         call(osd, PARENT_HEADER, Encoder::new().bytes("base").u64(PARENT_SNAPSHOT), c"snapshot_add");
-        let spec = Encoder::new().u64(1).bytes("").bytes("parent").u64(PARENT_SNAPSHOT).versioned(1);
-        call(osd, HEADER, spec.u64(PARENT_SECTORS * SECTOR), c"parent_attach");
+        attach_parent(osd, HEADER);
         let child = Encoder::new().u64(1).bytes("id").bytes("").versioned(2);
         call(osd, PARENT_HEADER, Encoder::new().u64(PARENT_SNAPSHOT).raw(&child.0), c"child_attach");
         call(osd, HEADER, Encoder::new().u64(CLONE_CHILD).u64(CLONE_CHILD), c"op_features_set");
@@ -239,18 +268,29 @@ impl World {
         id
     }
 
-    /// Grows or shrinks the image, in one step.
+    /// Grows or shrinks the image, in one step. One that needs a migration's source is left to the lock's owner.
     pub fn resize(&self, sectors: u64) {
         let (image, osd) = (self.image(), &mut *self.osd.borrow_mut());
-        if sectors < image.sectors {
-            let change = self.history.borrow_mut().begin(sectors..SECTORS, true, false);
-            trim(osd, image, sectors);
+        if running_migration(osd).is_none() {
+            self.cut_off(osd, image, sectors);
+            self.count(if sectors < image.sectors { "shrinks" } else { "growths" });
+            set_size(osd, sectors);
+        }
+    }
+
+    /// Drops the data that an image has from the sector `end` on.
+    pub fn cut_off(&self, osd: &mut Osd, image: ImageView, end: u64) {
+        if end < image.sectors {
+            let change = self.history.borrow_mut().begin(end..SECTORS, true, false);
+            trim(osd, image, end);
             self.history.borrow_mut().end(change, true, true);
         }
-        self.count(if sectors < image.sectors { "shrinks" } else { "growths" });
-        resize_map(osd, sectors);
-        call(osd, HEADER, Encoder::new().u64(sectors * SECTOR), c"set_size");
     }
+}
+
+pub fn set_size(osd: &mut Osd, sectors: u64) {
+    resize_map(osd, sectors);
+    call(osd, HEADER, Encoder::new().u64(sectors * SECTOR), c"set_size");
 }
 
 fn resize_map(osd: &mut Osd, sectors: u64) {
@@ -260,11 +300,10 @@ fn resize_map(osd: &mut Osd, sectors: u64) {
     }
 }
 
-/// Drops all data from the sector `end` on.
 fn trim(osd: &mut Osd, image: ImageView, end: u64) {
-    let old = read_all(osd, None);
+    let old = read_own(osd, image, None, image.overlap);
     for number in 0..image.object_count(image.sectors) {
-        let name = object_name(DATA_PREFIX, number);
+        let name = image.object_name(number);
         let sectors: Vec<u64> = (0..image.sectors).filter(|sector| image.locate(*sector).0 == number).collect();
         let kept = sectors.iter().filter(|sector| **sector < end).count();
         if kept == sectors.len() {
@@ -274,12 +313,12 @@ fn trim(osd: &mut Osd, image: ImageView, end: u64) {
         if sectors[0] < image.overlap && osd.head(&name).is_none() {
             let data = sectors.iter().flat_map(|sector| sector_of(&old, *sector)).collect();
             osd.write(&name, 0, 0, &[OwnedOp::Write(0, data)]).unwrap();
-            for id in Vec::from_iter(header_of(osd).snapshots()) {
+            for id in Vec::from_iter(header_of(osd).snapshots().filter(|_| image.has_map())) {
                 mark_written(osd, id, number);
             }
         }
         let op = if kept == 0 { OwnedOp::Remove } else { OwnedOp::Truncate(kept as u64 * SECTOR) };
-        if osd.write(&name, 0, image.sequence, &[OwnedOp::AssertExists, op]).is_ok() {
+        if osd.write(&name, 0, image.sequence, &[OwnedOp::AssertExists, op]).is_ok() && image.has_map() {
             mark_written(osd, HEAD, number);
         }
     }

@@ -10,6 +10,7 @@ use tokio::task::LocalSet;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::image::{SECTORS_MIN, header_of};
+use super::migration::running_migration;
 use super::peers::{dismiss, open_as_librbd};
 use super::world::World;
 use super::{SECTOR, SECTORS};
@@ -21,6 +22,9 @@ use crate::support::error::Result;
 const SILENCE_MAX: Duration = Duration::from_secs(30);
 const REQUESTS_MAX: u64 = 12;
 const MAPS: Features = Features(Features::OBJECT_MAP.0 | Features::FAST_DIFF.0);
+
+/// A job, and the name under which it is counted.
+type CountedJob = (Job, &'static str);
 
 pub struct AskedJob {
     job: Job,
@@ -66,25 +70,39 @@ pub async fn run(world: &World) {
 async fn run_commands(world: &World) {
     for _ in 0..world.pick(4..16) {
         sleep(world.pause(&[0, 100, 1000])).await;
-        while world.worker.get().is_none() && !world.calm.get() {
-            sleep(world.pause(&[500])).await;
-        }
-        if world.worker.get().is_none() || !world.image().has_lock() {
+        if !wait_for_owner(world).await {
             return;
         }
-        let client = world.next_id();
-        let life = if world.one_in(8) { world.pause(&[200, 1000]) } else { Duration::MAX };
-        let is_killed = LocalSet::new().run_until(timeout(life, run_command(world, client))).await.is_err();
-        if is_killed {
-            world.count("abandoned jobs");
-        }
-        // A watch that is left behind holds up every notification.
-        if is_killed && world.one_in(2) { world.kill(client) } else { dismiss(world, client) }
+        run_mortal(world, async |header| choose_job(world, header).await).await;
     }
 }
 
-/// A random job, and the name under which it is counted.
-async fn choose_job(world: &World, header: &Header) -> Result<(Job, &'static str)> {
+/// Gives false if nobody is going to take requests any more.
+pub async fn wait_for_owner(world: &World) -> bool {
+    while world.worker.get().is_none() && !world.calm.get() {
+        sleep(world.pause(&[500])).await;
+    }
+    world.worker.get().is_some() && world.image().has_lock()
+}
+
+/// Runs one command, which may be killed. Gives whether it has been told of its job's success.
+pub async fn run_mortal(world: &World, choose: impl AsyncFnOnce(&Header) -> Result<CountedJob>) -> bool {
+    let client = world.next_id();
+    let life = if world.one_in(8) { world.pause(&[200, 1000]) } else { Duration::MAX };
+    let ended = LocalSet::new().run_until(timeout(life, run_command(world, client, choose))).await;
+    if ended.is_err() {
+        world.count("abandoned jobs");
+    }
+    // A watch that is left behind holds up every notification.
+    if ended.is_err() && world.one_in(2) {
+        world.kill(client)
+    } else {
+        dismiss(world, client)
+    }
+    matches!(ended, Ok(Ok(true)))
+}
+
+async fn choose_job(world: &World, header: &Header) -> Result<CountedJob> {
     let (snapshots, image) = (header.snapshots().await?, world.image());
     let set_features = |features: Features| {
         (Job::SetFeatures { features, enable: !image.features.has(features) }, "feature changes by the owner")
@@ -121,9 +139,13 @@ async fn choose_job(world: &World, header: &Header) -> Result<(Job, &'static str
     })
 }
 
-async fn run_command(world: &World, client: u64) -> Result<()> {
+async fn run_command(
+    world: &World,
+    client: u64,
+    choose: impl AsyncFnOnce(&Header) -> Result<CountedJob>,
+) -> Result<bool> {
     let (header, me, mut messages) = open_as_librbd(client).await?;
-    let (job, kind) = choose_job(world, &header).await?;
+    let (job, kind) = choose(&header).await?;
     let (index, began) = (world.asked.borrow().len(), world.history.borrow_mut().tick());
     world.asked.borrow_mut().push(AskedJob {
         job: job.clone(),
@@ -135,11 +157,11 @@ async fn run_command(world: &World, client: u64) -> Result<()> {
     let mut shrink = None;
     if let Job::Resize { size, may_shrink: true } = job {
         let mut history = world.history.borrow_mut();
-        history.has_shrunk_over_parent |= world.image().overlap > 0;
+        history.has_shrunk_over_parent |= world.image().overlap > 0 || running_migration(&world.osd.borrow()).is_some();
         shrink = Some(history.begin_shrink(size / SECTOR));
     }
 
-    let Some(answer) = ask(world, &header, RequestId(me, 1), &job, &mut messages).await else { return Ok(()) };
+    let Some(answer) = ask(world, &header, RequestId(me, 1), &job, &mut messages).await else { return Ok(false) };
     shrink.inspect(|shrink| world.history.borrow_mut().end(*shrink, answer == Answer::Yes, true));
     let has_been_done = world.asked.borrow()[index].has_been_done;
     let is_right = match (answer, &job) {
@@ -157,8 +179,16 @@ async fn run_command(world: &World, client: u64) -> Result<()> {
     };
     assert!(is_right, "`{job}` is answered with {answer:?}, and its being done is {has_been_done}");
     world.count(if answer == Answer::Yes { kind } else { "failed jobs" });
+    if answer == Answer::Yes && running_migration(&world.osd.borrow()).is_some() {
+        match job {
+            Job::CreateSnapshot(..) => world.count("snapshots during a migration"),
+            Job::RemoveSnapshot(_) => world.count("snapshot removals during a migration"),
+            Job::Resize { .. } => world.count("resizes during a migration"),
+            _ => {}
+        }
+    }
     world.check_snapshots();
-    Ok(())
+    Ok(answer == Answer::Yes)
 }
 
 /// `None` if no owner has seen the job through. librbd would then take the lock.
