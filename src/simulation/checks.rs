@@ -10,6 +10,7 @@ use super::image::{
     values_in,
 };
 use super::journal::{JOURNAL, JOURNAL_PREFIX};
+use super::migration::awaits_copy;
 use super::world::World;
 use crate::commit_log::CommitMode;
 use crate::rados::Call;
@@ -23,13 +24,13 @@ fn valid_map(osd: &Osd, revision: u64) -> Option<&[u8]> {
 }
 
 /// No map may hide one of these objects, or that it has changed since the snapshot before.
-fn check_maps(osd: &Osd, objects: impl Iterator<Item = u64>) {
+pub fn check_maps(osd: &Osd, objects: impl Iterator<Item = u64>) {
     let (image, mut earlier) = (ImageView::of(osd), None);
     let objects: Vec<_> = objects.map(|number| (number, object_name(DATA_PREFIX, number))).collect();
     for (&revision, version) in &header_of(osd).versions {
         if let Some(states) = valid_map(osd, revision) {
             assert!(states.len() as u64 >= image.object_count(version.size / SECTOR), "a map is too short");
-            for (number, name) in &objects {
+            for (number, name) in objects.iter().filter(|(_, name)| !awaits_copy(osd, name, revision)) {
                 let version_in = |revision: u64| osd.revision(name, Some(revision)).map(|object| object.version);
                 let state = states.get(*number as usize).copied().unwrap_or(ObjectState::Absent as u8);
                 assert!(
@@ -43,18 +44,19 @@ fn check_maps(osd: &Osd, objects: impl Iterator<Item = u64>) {
                 );
             }
         }
-        earlier = Some(revision);
+        // Nobody asks what has changed since one in the trash, and a migration may store the same data again after it.
+        earlier = Some(revision).filter(|_| !version.is_trashed);
     }
 }
 
-fn check_all_maps(osd: &Osd) {
+pub fn check_all_maps(osd: &Osd) {
     if ImageView::of(osd).has_map() {
         check_maps(osd, 0..ImageView::of(osd).object_count(super::SECTORS));
     }
 }
 
 /// The head and the snapshots that can still be read.
-fn revisions(osd: &Osd) -> impl Iterator<Item = u64> {
+pub fn revisions(osd: &Osd) -> impl Iterator<Item = u64> {
     header_of(osd).versions.iter().filter(|(_, version)| !version.is_trashed).map(|(id, _)| *id)
 }
 
@@ -76,7 +78,7 @@ impl World {
         }
     }
 
-    fn check_owner(&self, object: &str, client: u64) {
+    pub fn check_owner(&self, object: &str, client: u64) {
         // A dead owner's last writes may arrive while the next worker is cutting it off.
         let locker = self.osd.borrow().locker(HEADER, "rbd_lock");
         let is_owner = locker.is_some_and(|locker| locker.address == client.to_string());
@@ -169,7 +171,9 @@ impl World {
         }
         let (data, has_all) = (read_all(&osd, Some(id)), worker.is_some_and(|worker| self.has_image(worker)));
         self.history.borrow().check("a snapshot", 0, &data, began, !has_all);
-        self.history.borrow_mut().snapshots.push((id, data));
+        if !self.may_uncover_source() {
+            self.history.borrow_mut().snapshots.push((id, data));
+        }
         self.count("checked snapshots");
     }
 

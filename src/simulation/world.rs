@@ -235,7 +235,9 @@ impl World {
             self.on_marker_removal(client);
         }
         self.osd.borrow_mut().head_mut(object).into_iter().for_each(|head| head.modified = self.unix_seconds());
-        if before.as_deref() != self.osd.borrow().data(object, None) {
+        if ops[0].unseen_snapshot().is_some() {
+            self.on_copy_step(object, client, sequence, &ops[1..]);
+        } else if before.as_deref() != self.osd.borrow().data(object, None) {
             self.on_change(object, client, before.as_deref());
         }
         if let [OwnedOp::Call(call)] = ops {
