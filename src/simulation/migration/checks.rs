@@ -64,6 +64,7 @@ impl World {
     pub fn on_copy_step(&self, object: &str, client: u64, sequence: u64, changes: &[OwnedOp]) {
         let Some(number) = object.strip_prefix(DATA_PREFIX).filter(|_| !changes.is_empty()) else { return };
         self.check_owner(object, client);
+        assert!(!self.osd.borrow().has_seen(object, sequence + 1), "{object} is taken back to an earlier revision");
         check_maps(&self.osd.borrow(), [u64::from_str_radix(&number[1..], 16).unwrap()].into_iter());
         self.count(match changes {
             [OwnedOp::Remove] => "steps that remove",
