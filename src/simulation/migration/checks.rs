@@ -1,10 +1,12 @@
 //! What the destination of a migration reads as, and what must hold at each step of a copy and after the last.
 
+use std::collections::BTreeSet;
+
 use super::source::read_source;
-use crate::rbd::format::HEAD;
+use crate::rbd::format::{HEAD, ObjectState};
 use crate::simulation::checks::{check_maps, revisions};
 use crate::simulation::cluster::{MigrationRecord, MigrationStage, Osd, OwnedOp};
-use crate::simulation::image::{DATA_PREFIX, ImageView, header_of, read_all, read_own, sector_of};
+use crate::simulation::image::{DATA_PREFIX, ImageView, MAP, header_of, read_all, read_own, sector_of, values_in};
 use crate::simulation::world::World;
 use crate::simulation::{SECTOR, SECTORS};
 
@@ -38,6 +40,21 @@ pub fn show_source(osd: &Osd, revision: u64, all: &mut [u8]) {
             }
         }
     }
+}
+
+/// The absent objects with data behind them that the head's map calls present. librbd's flatten would pass over them.
+pub fn falsely_marked(osd: &Osd) -> BTreeSet<u64> {
+    let image = ImageView::of(osd);
+    let Some(states) = osd.data(MAP, None).filter(|_| image.has_map() && header_of(osd).versions[&HEAD].flags == 0)
+    else {
+        return BTreeSet::new();
+    };
+    let is_false = |number: &u64| {
+        [ObjectState::Written as u8, ObjectState::Unchanged as u8].contains(&states[*number as usize])
+            && osd.head(&image.object_name(*number)).is_none()
+            && values_in(osd, *number, None).iter().any(|value| *value != 0)
+    };
+    (0..image.object_count(image.sectors)).filter(is_false).collect()
 }
 
 impl World {

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 
 use tokio::time::sleep;
 
-use super::checks::{running_migration, snapshot_before};
+use super::checks::{falsely_marked, running_migration, snapshot_before};
 use super::source::{SOURCE_HEADER, SOURCE_PREFIX};
 use crate::rbd::format::{Encoder, HEAD, Job, Message};
 use crate::simulation::checks::check_all_maps;
@@ -50,8 +50,11 @@ async fn execute(world: &World) -> bool {
 /// Runs the command again and again, until it has succeeded.
 async fn ask_owner(world: &World) -> bool {
     while wait_for_owner(world).await {
-        let worker = world.worker.get();
+        let (worker, marked) = (world.worker.get(), falsely_marked(&world.osd.borrow()));
         if run_mortal(world, async |_| Ok((Job::Migrate, "migrations by the owner"))).await {
+            // Any others are being copied for a write.
+            let left = &marked & &falsely_marked(&world.osd.borrow());
+            assert!(left.is_empty(), "the objects {left:?} stay marked and absent over the parent");
             if world.worker.get() != worker {
                 world.count("migrations that outlast a worker");
             }
