@@ -239,6 +239,34 @@ def test_a_shrink_after_a_new_snapshot_removes_what_it_has_copied_for_that(name,
     history.assert_stored()
 
 
+@pytest.mark.ceph16
+def test_a_snapshot_keeps_what_librbd_has_cut_off_after_it(name, pool):
+    history = History(pool, name).make_past()
+    history.prepare()
+    with history.open() as image:
+        history.snapshot(image, "third")
+        history.resize(image, 5 * OBJECT + 2 * PAGE)
+    with Server(name, "--cache", "none") as server, history.open() as peer:
+        history.write(server.connect(), 0)
+        history.finish()
+        assert "`migration execute` is done" in server.log()
+        history.resize(peer, SIZE)
+    history.assert_stored()
+
+
+def test_a_discard_hides_the_source_where_an_interrupted_shrink_has_removed_an_object(name, pool):
+    history = History(pool, name).make_past()
+    history.prepare()
+    with Server(name, "--cache", "none") as server:
+        client = server.connect()
+        history.write(client, 6 * OBJECT)
+        pool.remove_object(f"{rbd_json('info', name)['block_name_prefix']}.{6:016x}")
+        history.discard(client, 6 * OBJECT, OBJECT)
+        history.assert_served(client)
+        history.finish()
+    history.assert_stored()
+
+
 def test_an_object_that_only_a_removed_snapshot_had_stays_away(name, pool):
     """An OSD remembers which snapshots a trimmed object has seen, and would refuse the last step of a second copy."""
     history = History(pool, name).make_past()

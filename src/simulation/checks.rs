@@ -141,7 +141,8 @@ impl World {
             "client_commit" => self.check_commit(),
             "tag_create" => self.check_tag(),
             "set_features" if !self.image().has_journal() => self.on_going_on(client),
-            "snapshot_add" => {
+            // Without a lock, others write to it until they hear of it.
+            "snapshot_add" if self.image().has_lock() => {
                 let (name, id) = (input.take_bytes().unwrap(), input.get_u64_le());
                 let (began, worker) = self.request_for_snapshot(&name);
                 self.check_new_snapshot(id, began, worker);
@@ -171,9 +172,8 @@ impl World {
         }
         let (data, has_all) = (read_all(&osd, Some(id)), worker.is_some_and(|worker| self.has_image(worker)));
         self.history.borrow().check("a snapshot", 0, &data, began, !has_all);
-        if !self.may_uncover_source() {
-            self.history.borrow_mut().snapshots.push((id, data));
-        }
+        let lasting = self.first_uncovered().map_or(&data[..], |sector| &data[..(sector * SECTOR) as usize]);
+        self.history.borrow_mut().snapshots.push((id, lasting.to_vec()));
         self.count("checked snapshots");
     }
 
@@ -205,7 +205,7 @@ impl World {
         let osd = self.osd.borrow();
         for (id, content) in &self.history.borrow().snapshots {
             let is_removed = !revisions(&osd).any(|other| other == *id);
-            assert!(is_removed || read_all(&osd, Some(*id)) == *content, "snapshot {id} has changed");
+            assert!(is_removed || read_all(&osd, Some(*id)).starts_with(content), "snapshot {id} has changed");
         }
     }
 }

@@ -23,7 +23,7 @@ pub struct History {
     clock: u64,
     changes: Vec<RecordedChange>,
     by_sector: Vec<Vec<usize>>,
-    /// What those snapshots held that every client had heard of.
+    /// What those snapshots held that every client had heard of, as far as that must last.
     pub snapshots: Vec<(u64, Vec<u8>)>,
     /// When the latest flush that has succeeded began.
     pub last_flush: u64,

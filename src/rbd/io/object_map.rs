@@ -102,16 +102,22 @@ impl ObjectMap {
             let is_shared =
                 async { Ok(features.has(Features::FAST_DIFF) && !objects.exists_in(object, snapshot).await?) };
             let (marked, is_shared): (_, Result<_>) =
-                tokio::join!(self.mark_in_snapshot(snapshot, object, state), is_shared);
+                tokio::join!(self.mark_in_snapshot(snapshot, object, state, Some(ObjectState::Absent)), is_shared);
             state = if marked.and(is_shared)? { ObjectState::Unchanged } else { ObjectState::Written };
         }
         Ok(state)
     }
 
-    /// Gives an object this state in the map of one snapshot, if that lacks it.
-    pub async fn mark_in_snapshot(&self, snapshot: u64, object: u64, state: ObjectState) -> Result<()> {
+    /// Gives an object this state in the map of one snapshot.
+    pub async fn mark_in_snapshot(
+        &self,
+        snapshot: u64,
+        object: u64,
+        state: ObjectState,
+        only_if: Option<ObjectState>,
+    ) -> Result<()> {
         let map = MapObject::new(&self.header, snapshot)?;
-        match map.update(object..object + 1, state, Some(ObjectState::Absent)).await {
+        match map.update(object..object + 1, state, only_if).await {
             Err(error) if matches!(error.kind(), Kind::NotFound | Kind::Invalid) => {
                 self.header.invalidate_map(snapshot, self.metadata.features).await.unless(Kind::NotFound).map(drop)
             }

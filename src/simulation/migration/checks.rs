@@ -59,18 +59,20 @@ pub fn falsely_marked(osd: &Osd) -> BTreeSet<u64> {
 
 impl World {
     /// As under librbd, the source shows through the objects that an unfinished shrink has removed. So a snapshot that is
-    /// taken now may lose that data at the commit.
-    pub fn may_uncover_source(&self) -> bool {
-        running_migration(&self.osd.borrow()).is_some() && self.history.borrow().first_forfeit().is_some()
+    /// taken now may lose its data from this sector on at the commit.
+    pub fn first_uncovered(&self) -> Option<u64> {
+        running_migration(&self.osd.borrow()).and(self.history.borrow().first_forfeit())
     }
 
     /// Every revision must read the same without the source.
     pub fn check_independent(&self) {
         let (osd, history) = (self.osd.borrow(), self.history.borrow());
-        for id in revisions(&osd).filter(|id| *id == HEAD || history.snapshots.iter().any(|(known, _)| known == id)) {
+        let snapshots = history.snapshots.iter().map(|(id, data)| (*id, data.len() as u64 / SECTOR));
+        let ends = snapshots.chain([(HEAD, history.first_forfeit().unwrap_or(SECTORS))]);
+        for (id, end) in ends.filter(|(id, _)| revisions(&osd).any(|other| other == *id)) {
             let overlap = header_of(&osd).versions[&id].overlap.unwrap_or(0) / SECTOR;
             let (own, all) = (read_own(&osd, self.image(), Some(id), overlap), read_all(&osd, Some(id)));
-            for sector in 0..history.first_forfeit().filter(|_| id == HEAD).unwrap_or(SECTORS) {
+            for sector in 0..end {
                 let is_same = sector_of(&own, sector) == sector_of(&all, sector);
                 assert!(is_same, "revision {id} needs the source, in sector {sector}");
             }

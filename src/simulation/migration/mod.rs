@@ -10,8 +10,6 @@ mod commands;
 mod reader;
 mod source;
 
-use std::collections::BTreeMap;
-use std::panic::catch_unwind;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -25,7 +23,7 @@ pub use checks::{awaits_copy, running_migration, show_source};
 use super::checks::revisions;
 use super::image::DATA_PREFIX;
 use super::world::World;
-use super::{device, in_world, operator, peers, seeds};
+use super::{device, in_world, operator, peers, seeds_or, tally};
 use crate::commit_log::CommitMode;
 
 /// Each takes a third of a second in a debug build.
@@ -75,13 +73,8 @@ fn simulate(seed: u64) -> Rc<World> {
 
 #[test]
 fn every_seed_keeps_the_promises_of_a_migration() {
-    let seeds = if std::env::var_os("SEEDS").is_some() { seeds() } else { 0..DEFAULT_SEEDS };
-    let mut totals = BTreeMap::<&str, u64>::new();
-    for seed in seeds.clone() {
-        let Ok(world) = catch_unwind(|| simulate(seed)) else { panic!("it failed with SEEDS={seed}..{}", seed + 1) };
-        world.tally.borrow().iter().for_each(|(what, count)| *totals.entry(what).or_default() += count);
-    }
-    println!("{totals:#?}");
+    let seeds = seeds_or(DEFAULT_SEEDS);
+    let totals = tally(seeds.clone(), simulate);
     let often = [
         "first steps",
         "later steps",

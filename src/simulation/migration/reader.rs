@@ -64,7 +64,7 @@ fn check(world: &World, revision: u64, sectors: Range<u64>, data: &[u8], last_fl
         world.count("reads of the head");
     } else if !is_removed(world, revision) {
         let (_, all) = history.snapshots.iter().find(|(id, _)| *id == revision).unwrap();
-        let is_right = all[(sectors.start * SECTOR) as usize..].starts_with(data);
+        let is_right = all.iter().skip((sectors.start * SECTOR) as usize).zip(data).all(|(due, read)| due == read);
         assert!(is_right, "a reader finds other data in the sectors {sectors:?} of snapshot {revision}");
         world.count("reads of snapshots");
     }

@@ -31,20 +31,38 @@ enum CopyProgress {
     Begun,
 }
 
+async fn any_data(source: &Parent, ranges: impl Iterator<Item = Range<u64>>) -> Result<bool> {
+    for range in ranges {
+        if source.has_data(&range).await? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
 impl Image {
     /// Changes an object of a migrating image. It gives the change back if the image is not, or no longer, migrating.
     pub(in crate::rbd::io) async fn change_migrating(&self, object: u64, change: Change) -> Result<Option<Change>> {
         self.copy_from_source(object, CopyScope::SourceAndParent).await?;
         let Some(migration) = self.migration() else { return Ok(Some(change)) };
-        // An object that is still absent reads as zeros, and one that went would let the source show through again.
-        let is_covering = self.layout.bytes_below(object, migration.plan.overlap) > 0;
-        let (change, if_absent) = match change {
-            Change::Write(_) | Change::Provision(_) => (change, IfAbsent::Create),
-            _ if self.exists(object) == Some(false) => return Ok(None),
-            Change::Remove if is_covering => (Change::Truncate(0), IfAbsent::Skip),
-            _ => (change, IfAbsent::Skip),
+        // An object that went would let the source show through again.
+        let covered = self.layout.bytes_below(object, migration.plan.overlap);
+        let change = match change {
+            Change::Write(_) | Change::Provision(_) => {
+                return self.apply(object, change, IfAbsent::Create).await.map(|_| None);
+            }
+            Change::Remove if covered > 0 => Change::Truncate(0),
+            _ => change,
         };
-        self.apply(object, change, if_absent).await.map(|_| None)
+        if self.exists(object) != Some(false) && self.apply(object, change.clone(), IfAbsent::Skip).await? {
+            return Ok(None);
+        }
+        // One that is still absent reads as zeros, unless a shrink that did not end has removed it.
+        match any_data(&migration.behind, self.layout.units(object, covered)).await {
+            Ok(true) => self.apply(object, change, IfAbsent::Create).await.map(|_| None),
+            Err(error) if migration.is_still_needed().await? => Err(error),
+            _ => Ok(None),
+        }
     }
 
     /// Makes an object independent of the migration's source, if there is one, in the head and in every snapshot.
@@ -66,16 +84,14 @@ impl Image {
         self.copy_from_source(object, CopyScope::SourceAndParent).await?;
         let Some(migration) = self.migration() else { return Ok(()) };
         let source = Parent::of_source(migration.source.image.clone(), migration.plan.overlap);
-        for unit in self.layout.units(object, part.end).filter(|unit| unit.end > self.size.get()) {
-            if source.has_data(&unit).await? {
-                return self.apply(object, Change::Truncate(part.start), IfAbsent::Create).await.map(drop);
-            }
+        if any_data(&source, self.layout.units(object, part.end).filter(|unit| unit.end > self.size.get())).await? {
+            self.apply(object, Change::Truncate(part.start), IfAbsent::Create).await?;
         }
         Ok(())
     }
 
     async fn copy_history(&self, migration: &Migration, object: u64, scope: CopyScope) -> Result<()> {
-        let Migration { data, plan, sizes, source, .. } = migration;
+        let Migration { data, plan, behind, keeps_later_snapshot, source, .. } = migration;
         self.wait_for_lease().await?;
         // librbd marks some maps after the last step, and may have died before.
         let is_unmarked = self.map().is_some_and(|map| map.may_lack(object));
@@ -83,35 +99,38 @@ impl Image {
             migration.note_copied(object);
             return Ok(());
         }
-        // The source's head is what the first of the later snapshots has.
-        let first_later = sizes.range(plan.last_snapshot() + 1..).next();
-        let head_size = first_later.map_or(self.geometry().size, |(_, size)| *size).min(plan.overlap);
+        // Only a later snapshot needs what a shrink is cutting off. One that has ended has copied that already.
+        let head_size = if *keeps_later_snapshot { behind.overlap } else { behind.overlap.min(self.geometry().size) };
         let revisions = source.revisions(plan).await?;
         let history = history(revisions, self.layout, object, head_size).await?;
         let footprints = || history.iter().flatten();
         let has_objects = footprints().any(Footprint::has_objects);
         let is_inherited = footprints().any(|footprint| footprint.over_parent > 0);
-        // One that exists may have been begun for a write.
-        let may_stay_absent = scope == CopyScope::Source && !has_objects && self.parent.borrow().is_some();
+        let is_optional = !has_objects && self.parent.borrow().is_some();
+        // One that exists or is marked may have been begun for a write.
+        let may_stay_absent = scope == CopyScope::Source && is_optional && self.exists(object) != Some(true);
         if may_stay_absent && is_inherited && !self.objects.exists(object).await? {
             return Ok(());
         }
         if has_objects || is_inherited {
             let _room = self.copy_ups.take_room().await;
-            self.take_steps(migration, object, revisions.iter().zip(&history)).await?;
+            self.take_steps(migration, object, revisions.iter().zip(&history), is_optional).await?;
         }
         migration.note_copied(object);
         Ok(())
     }
 
+    /// The migration may end in the middle of a copy that `is_optional`, and nobody would finish that. So there all maps
+    /// are marked before the first step. Its data is the parent's, which is the same in every revision.
     async fn take_steps(
         &self,
         migration: &Migration,
         object: u64,
         history: impl Iterator<Item = (&SourceRevision, &Option<Footprint>)>,
+        is_optional: bool,
     ) -> Result<()> {
         let (mut content, mut before, mut is_written) = (None, SnapContext::default(), false);
-        let mut progress = CopyProgress::NotBegun;
+        let (mut progress, mut steps) = (CopyProgress::NotBegun, Vec::new());
         for (revision, footprint) in history {
             let mut changes = Vec::new();
             if let Some(footprint) = footprint {
@@ -137,21 +156,41 @@ impl Image {
             is_written |= !changes.is_empty();
             // Each map is marked no sooner than it must be: librbd reads what the head's says is there, finished or not.
             let holders = if revision.id == HEAD { before.sequence + 1..=HEAD } else { revision.id..=revision.id };
-            let head = (revision.id == HEAD).then_some((&HEAD, self.size.get()));
+            let head = (revision.id == HEAD && !is_optional).then_some((&HEAD, self.size.get()));
             for (&id, size) in migration.sizes.range(holders).map(|(id, size)| (id, *size)).chain(head) {
-                if content.is_some() && object < self.layout.object_count(size) {
-                    self.mark_copied(object, id, is_written).await?;
+                match self.map().filter(|_| object < self.layout.object_count(size)) {
+                    Some(_) if content.is_some() => self.mark_copied(object, id, is_written).await?,
+                    // It may have been made between two steps, and a removal is a change too.
+                    Some(map) if is_written && id != HEAD => {
+                        map.mark_in_snapshot(id, object, ObjectState::Written, Some(ObjectState::Unchanged)).await?
+                    }
+                    _ => {}
                 }
                 is_written = false;
             }
             if !changes.is_empty() {
-                self.wait_for_lease().await?;
-                migration.data.take_step(object, &before, changes).await?;
+                steps.push((before.clone(), changes));
+            }
+            if revision.id == HEAD && !steps.is_empty() {
+                // An earlier copy may have marked what a shrink now cuts off.
+                let is_pending = |state| is_optional || (content.is_none() && state != ObjectState::Absent);
+                if let Some(map) = self.map().filter(|map| map.state(object).is_some_and(is_pending)) {
+                    map.set(object, ObjectState::Pending).await?;
+                }
+            }
+            if revision.id == HEAD || !is_optional {
+                for (before, changes) in steps.drain(..) {
+                    self.wait_for_lease().await?;
+                    migration.data.take_step(object, &before, changes).await?;
+                }
             }
             before.sequence = revision.id;
             if migration.sizes.contains_key(&revision.id) {
                 before.ids.insert(0, revision.id);
             }
+        }
+        if is_optional && content.is_some() && object < self.layout.object_count(self.size.get()) {
+            self.mark_copied(object, HEAD, true).await?;
         }
         Ok(())
     }
@@ -180,8 +219,13 @@ impl Image {
         let is_written = is_written || map.diff_base().is_none();
         let state = if is_written { ObjectState::Written } else { ObjectState::Unchanged };
         match map.state(object) {
-            _ if snapshot != HEAD => map.mark_in_snapshot(snapshot, object, state).await,
+            // A map that was made between two steps calls the object unchanged.
+            _ if snapshot != HEAD => {
+                map.mark_in_snapshot(snapshot, object, state, (!is_written).then_some(ObjectState::Absent)).await
+            }
             Some(ObjectState::Written | ObjectState::Unchanged) if !is_written => Ok(()),
+            // A change was on its way, and may have been made.
+            Some(ObjectState::Pending) => map.set(object, ObjectState::Written).await,
             _ => map.set(object, state).await,
         }
     }

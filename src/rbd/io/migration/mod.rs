@@ -20,7 +20,7 @@ pub use copy::CopyScope;
 
 use self::source::MigrationSource;
 use super::{Image, Layout, Parent};
-use crate::rbd::format::{DataObjects, HEAD, Header, MigrationPlan, MutableMetadata, SnapshotKind};
+use crate::rbd::format::{DataObjects, HEAD, Header, MigrationPlan, MutableMetadata, SnapshotKind, SnapshotRecord};
 use crate::support::error::{Context, Kind, Result};
 
 /// Bounds the memory for copied objects, at some 2 MiB. One that is forgotten is examined again.
@@ -38,10 +38,17 @@ pub struct Migration {
     pub(super) behind: Parent,
     /// The size of each snapshot that the image has now, by id.
     sizes: BTreeMap<u64, u64>,
+    /// Whether any that was taken after the migration began is to stay.
+    keeps_later_snapshot: bool,
     /// One bit for each object that is known to need nothing more from the source.
     copied: RefCell<BTreeMap<u64, u64>>,
     /// Counts the queries that have gone on to the source.
     pub(super) fallbacks: Cell<u64>,
+}
+
+/// Whether nobody has begun to remove it.
+fn is_kept(snapshot: &SnapshotRecord) -> bool {
+    snapshot.name.kind() != SnapshotKind::Trash || snapshot.children > 0
 }
 
 impl Migration {
@@ -66,9 +73,11 @@ impl Migration {
                 opened.context(|| "cannot open the source of its migration")?.into()
             }
         };
-        let mut sizes = BTreeMap::from_iter(header.snapshots().await?.into_iter().map(|it| (it.id, it.size)));
-        sizes.retain(|id, _| metadata.snapshots.ids.contains(id));
-        // What a shrink has cut off does not come back.
+        let mut records = header.snapshots().await?;
+        records.retain(|it| metadata.snapshots.ids.contains(&it.id));
+        let sizes = BTreeMap::from_iter(records.iter().map(|it| (it.id, it.size)));
+        let keeps_later_snapshot = records.iter().any(|it| it.id > plan.last_snapshot() && is_kept(it));
+        // These sizes are the header's only trace of a shrink.
         let since = sizes.iter().filter(|(id, _)| (plan.last_snapshot() + 1..=snapshot).contains(id));
         let overlap = match plan.snapshots.contains_key(&snapshot) {
             true => metadata.size,
@@ -76,7 +85,18 @@ impl Migration {
         };
         let behind = Parent::of_source(source.image.clone(), overlap);
         let (header, data, (copied, fallbacks)) = (header.clone(), data.clone(), Default::default());
-        Ok(Some(Rc::new(Self { header, data, snapshot, plan, source, behind, sizes, copied, fallbacks })))
+        Ok(Some(Rc::new(Self {
+            header,
+            data,
+            snapshot,
+            plan,
+            source,
+            behind,
+            sizes,
+            keeps_later_snapshot,
+            copied,
+            fallbacks,
+        })))
     }
 
     /// The most that the source has had, in any revision.
@@ -99,13 +119,13 @@ impl Migration {
         Ok(!is_over.get())
     }
 
-    /// Whether this is the head, or a snapshot that nobody has begun to remove.
+    /// Whether this is the head, or a snapshot that is still kept.
     async fn will_keep(&self, snapshot: u64) -> Result<bool> {
         if !self.sizes.contains_key(&snapshot) {
             return Ok(snapshot == HEAD);
         }
         let record = self.header.snapshot(snapshot).await.unless(Kind::NotFound)?;
-        Ok(record.is_some_and(|it| it.name.kind() != SnapshotKind::Trash || it.children > 0))
+        Ok(record.as_ref().is_some_and(is_kept))
     }
 
     /// Whether any snapshots came with the image, which makes a copy take several steps.
