@@ -47,7 +47,12 @@ impl HeaderSession {
             self.suspend();
             match self.await_proof().await.and_then(|()| self.header.cluster().resume()) {
                 Ok(()) => info!("the image is still ours, and the writes are sent"),
-                Err(error) => return self.fence(&Error::new(Kind::Fenced, error)),
+                Err(error) => {
+                    // The changes may have ended meanwhile, and the reads of a suspended client would wait for ever.
+                    let fence = Error::new(Kind::Fenced, error);
+                    self.header.cluster().fence(&fence);
+                    return self.fence(&fence);
+                }
             }
             not_before = self.header.cluster().now() + RENEWAL_TIME;
         }
