@@ -381,6 +381,16 @@ def test_a_log_without_a_header_can_be_given_up_through_a_link_to_its_folder(nod
     assert node.recover(None, "--commit-dir", link, "--discard-commits") == SENT and node.logs() == []
 
 
+def test_a_log_in_use_is_not_given_up_with_a_damaged_one_in_another_folder(node, tmp_path):
+    log = node.crash()
+    (other := tmp_path / "other").mkdir()
+    (other / log.name).write_bytes(b"")
+    with log.open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert "in use" in node.refusal(None, "--commit-dir", other, "--discard-commits")
+    assert node.recover("local") == LAST
+
+
 def test_two_images_share_a_folder_and_neither_takes_the_others_log(node):
     other = node.beside()
     with node.serve("local") as first, other.serve("local") as second:

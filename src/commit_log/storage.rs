@@ -51,6 +51,11 @@ pub trait LogFile {
 
     /// Removes it from its folder.
     async fn remove(&self) -> Result<()>;
+
+    /// Whether another path than its own leads to it too, as through a link.
+    async fn is_at(&self, _path: &Path) -> Result<bool> {
+        Ok(false)
+    }
 }
 
 /// This machine's file systems.
@@ -182,5 +187,11 @@ impl LogFile for LockedFile {
             sync_folder_of(&path)
         })
         .await
+    }
+
+    async fn is_at(&self, path: &Path) -> Result<bool> {
+        let (file, path) = (self.0.clone(), path.to_owned());
+        let identity = |metadata: fs::Metadata| (metadata.dev(), metadata.ino());
+        off_loop(move || Ok(identity(file.metadata()?) == identity(fs::metadata(path)?))).await
     }
 }

@@ -40,7 +40,7 @@ struct RingState {
     is_writing: bool,
     /// Whether a reader would take any record for unsent.
     shows_unsent: bool,
-    /// After a failed sync nobody knows what the file holds, so it is never written again.
+    /// After a failed sync nobody knows what the file holds, so it gets no more records.
     failure: Option<Error>,
 }
 
@@ -166,6 +166,10 @@ impl LogWriter {
 
     /// Removes the file.
     pub async fn remove(&self) -> Result<()> {
+        // A frame that is on its way could overwrite the last.
+        while self.state.borrow().is_writing {
+            self.written.notified().await;
+        }
         remove_log(&*self.file, Some(self.id)).await
     }
 }

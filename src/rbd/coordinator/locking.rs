@@ -68,6 +68,9 @@ impl ImageCoordinator {
         self.load_map().await?;
         if self.header.metadata.features.has(Features::JOURNALING) && self.demand().may_own {
             self.open_journal().await?;
+        } else if self.commit_plan.is_opening() && self.demand().may_own {
+            // The journal has been disabled since we opened the image.
+            self.commit_plan.clear_left(&self.session.header).await?;
         }
         Ok(())
     }
@@ -96,6 +99,7 @@ impl ImageCoordinator {
 
     pub(super) async fn close_journal(&mut self) -> Result<()> {
         if let Some(journal) = self.image.journal() {
+            let _paused = self.image.pause_redo().await;
             journal.close().await.unless(Kind::Fenced).context(|| "cannot close the image's journal")?;
             self.image.set_journal(None);
             self.session.note_journal(&self.image);

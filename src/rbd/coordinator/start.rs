@@ -174,8 +174,7 @@ impl ImageCoordinator {
             spawn_local(self.session.clone().suspend_when_cut_off());
             self.image.check_readable()?;
             if may_have_commits && !self.header.metadata.features.has(Features::JOURNALING) {
-                let (plan, header) = (&self.commit_plan, &self.session.header);
-                plan.remove_left(header, plan.find_left(header, None).await?).await?;
+                self.commit_plan.clear_left(&self.session.header).await?;
             }
             let Some(mut recovery) = recovery else { return self.reconcile().await };
             let me = self.session.header.client_id()?;

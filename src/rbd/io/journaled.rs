@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, MutexGuard};
 
 use super::Image;
 use crate::disk::{Clear, Disk, Extent, overlap, total_bytes};
@@ -101,6 +101,12 @@ impl Image {
     pub fn set_journal(&self, journal: Option<Rc<Journal>>) {
         self.journal.replace(journal);
         self.failed.changes.take();
+    }
+
+    /// Waits for a failed change that is being made again, and holds back others. Reads make them too, and no drain
+    /// waits for those.
+    pub async fn pause_redo(&self) -> MutexGuard<'_, ()> {
+        self.failed.redoing.lock().await
     }
 
     pub(super) async fn make(&self, change: DataChange) -> Result<()> {

@@ -8,6 +8,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 use uuid::Uuid;
@@ -138,8 +139,7 @@ impl CommitPlan {
         let log = format!("the commit log {}", path.display());
         let (file, data) = match in_time(self.storage.open(path)).await {
             Ok(opened) => opened,
-            // It may be the one that we have open, by another name. The image's metadata says whether it is missed.
-            Err(error) if error.kind() == Kind::Busy && !left.files.is_empty() => return Ok(()),
+            Err(error) if error.kind() == Kind::Busy && left.includes(path).await => return Ok(()),
             Err(error) if error.kind() == Kind::Busy => bail!(Invalid, "cannot open {log}: {error}"),
             Err(error) if error.kind() == Kind::NotFound => return Ok(()),
             // The image's metadata says whether that matters.
@@ -199,6 +199,16 @@ impl CommitPlan {
         Ok(())
     }
 
+    /// Finds and removes what was left, for an image that has no journal.
+    pub async fn clear_left(&self, header: &Header) -> Result<()> {
+        self.remove_left(header, self.find_left(header, None).await?).await
+    }
+
+    /// Whether what was found at first may still be there.
+    pub fn is_opening(&self) -> bool {
+        self.is_opening.get()
+    }
+
     /// Nothing is left of what was found at first, or an owner that is alive has it.
     pub fn end_opening(&self) {
         self.is_opening.set(false);
@@ -218,6 +228,11 @@ async fn first_missing(replayed: &JournalReader, log: Uuid) -> Result<Option<u64
 }
 
 impl LeftLogs {
+    /// Whether we have that file open, under whichever name.
+    async fn includes(&self, path: &Path) -> bool {
+        join_all(self.files.iter().map(|(file, _)| in_time(file.is_at(path)))).await.iter().flatten().any(|is| *is)
+    }
+
     /// Whether there is anything to append.
     pub fn has_unsent(&self) -> bool {
         self.unsent.is_some()
