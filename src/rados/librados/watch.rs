@@ -1,9 +1,10 @@
 //! Watching an object, and notifying its watchers.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::rc::{Rc, Weak};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -18,7 +19,18 @@ use super::{rados_aio_notify, rados_watch3};
 use crate::rados::{Notification, Registration, Watch, WatchEvent};
 use crate::support::error::{Context, Kind, Result};
 
-type Sink = UnboundedSender<WatchEvent>;
+/// What the callbacks write to.
+struct Sink {
+    events: UnboundedSender<WatchEvent>,
+    /// The handles whose error librados has reported. It keeps those watches until we end them.
+    failed: Mutex<BTreeSet<u64>>,
+}
+
+impl Sink {
+    fn failed(&self) -> MutexGuard<'_, BTreeSet<u64>> {
+        self.failed.lock().expect("no holder panics")
+    }
+}
 
 thread_local! {
     /// Whether each handle in use has been given to a later watch.
@@ -27,8 +39,8 @@ thread_local! {
 
 /// A watch's handle, which is an address inside librados.
 ///
-/// librados frees a watch without a word when its pool gets the `eio` flag or is deleted. The next watch may then have
-/// the same address, and would be ended in place of the first.
+/// librados frees a watch without a word when its pool gets the `eio` flag or is deleted. The next watch or notification
+/// may then have the same address, and would be ended in place of the first.
 struct Handle {
     value: u64,
     is_reused: Rc<Cell<bool>>,
@@ -60,8 +72,9 @@ struct WatchHandle {
 }
 
 pub(super) fn create(pool: PoolHandle) -> (Rc<dyn Watch>, UnboundedReceiver<WatchEvent>) {
-    let (sink, events) = unbounded_channel();
-    (Rc::new(WatchHandle { pool, object: RefCell::default(), sink: Box::leak(Box::new(sink)) }), events)
+    let (events, receiver) = unbounded_channel();
+    let sink = Box::leak(Box::new(Sink { events, failed: Mutex::default() }));
+    (Rc::new(WatchHandle { pool, object: RefCell::default(), sink }), receiver)
 }
 
 #[async_trait(?Send)]
@@ -71,14 +84,15 @@ impl Watch for WatchHandle {
         let (sink, seconds) = (self.sink, timeout.as_secs() as u32);
         let registered = self.pool.blocking(object, move |pool, object| {
             let (io, mut handle, sink) = (pool.handle(), 0, std::ptr::from_ref(sink).cast_mut().cast());
-            // SAFETY: the context is live, and the callbacks only read the sink, which lives for ever.
+            // SAFETY: the context is live, and the callbacks only share the sink, which lives for ever.
             let code = unsafe {
                 rados_watch3(io, object.as_ptr(), &mut handle, Some(on_notify), Some(on_error), seconds, sink)
             };
             pool.client().check(code).map(|()| handle)
         });
         let handle = Handle::new(registered.await.context(|| "cannot watch the image's header")?);
-        Ok(Box::new(Registered { pool: self.pool.clone(), object: object.into(), handle }))
+        let is_disconnected = Cell::new(false);
+        Ok(Box::new(Registered { pool: self.pool.clone(), object: object.into(), handle, sink, is_disconnected }))
     }
 
     fn acknowledge(&self, notification: &Notification, answer: &[u8]) {
@@ -93,6 +107,9 @@ struct Registered {
     pool: PoolHandle,
     object: CString,
     handle: Handle,
+    sink: &'static Sink,
+    /// librados has said so, which it also says of a watch that it has freed.
+    is_disconnected: Cell<bool>,
 }
 
 #[async_trait(?Send)]
@@ -102,14 +119,17 @@ impl Registration for Registered {
     }
 
     fn age(&self) -> Option<Duration> {
-        let handle = self.handle.get()?;
+        let handle = self.handle.get().filter(|_| !self.is_disconnected.get())?;
         // SAFETY: we have not ended the watch, since `unregister` consumes this value.
         let milliseconds = unsafe { rados_watch_check(self.pool.handle(), handle) };
+        self.is_disconnected.set(milliseconds == -(Errno::ENOTCONN as c_int));
         milliseconds.try_into().ok().map(Duration::from_millis)
     }
 
     async fn unregister(self: Box<Self>) -> Result<()> {
-        let Some(handle) = self.handle.get() else { return Ok(()) };
+        let has_failed = self.sink.failed().remove(&self.handle.value);
+        let is_freed = self.is_disconnected.get() && !has_failed;
+        let Some(handle) = self.handle.get().filter(|_| !is_freed) else { return Ok(()) };
         let ended = self.pool.blocking(&self.object, move |pool, _| {
             // SAFETY: we have not ended the watch, and this is the last use of its handle.
             pool.client().check(unsafe { rados_unwatch2(pool.handle(), handle) })
@@ -121,12 +141,14 @@ impl Registration for Registered {
 extern "C" fn on_notify(sink: *mut c_void, id: u64, handle: u64, sender: u64, data: *mut c_void, length: usize) {
     // SAFETY: `sink` is the one that `register` passed, and the payload is valid during this call.
     let (sink, payload) = unsafe { (&*sink.cast::<Sink>(), Bytes::copy_from_slice(borrow(data.cast(), length))) };
-    let _ = sink.send(WatchEvent::Notified(Notification { id, handle, sender, payload }));
+    let _ = sink.events.send(WatchEvent::Notified(Notification { id, handle, sender, payload }));
 }
 
-extern "C" fn on_error(sink: *mut c_void, _handle: u64, code: c_int) {
+extern "C" fn on_error(sink: *mut c_void, handle: u64, code: c_int) {
     // SAFETY: `sink` is the one that `register` passed.
-    let _ = unsafe { &*sink.cast::<Sink>() }.send(WatchEvent::Lost(Errno::from_raw(-code)));
+    let sink = unsafe { &*sink.cast::<Sink>() };
+    sink.failed().insert(handle);
+    let _ = sink.events.send(WatchEvent::Lost(Errno::from_raw(-code)));
 }
 
 pub(super) fn notify(

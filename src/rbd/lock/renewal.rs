@@ -122,7 +122,10 @@ impl HeaderSession {
         let register = self.watch.register(&object, WATCH_TIMEOUT);
         // If it arrived much later, it would cover the trace of a client that has come and gone.
         match if self.is_lockless.get() { self.lease.count(register).await } else { register.await } {
-            Ok(registration) => state.replaced.extend(state.registration.replace(registration)),
+            Ok(registration) => {
+                state.replaced.extend(state.registration.replace(registration));
+                self.watchers.note_new(self.peer(state)?);
+            }
             Err(error) if error.kind() == Kind::NotFound => bail!(Fenced, "the image was removed"),
             // A watch counts as a write. A reader does without, and reads the header more often.
             Err(error) if error.kind() == Kind::Denied && self.read_only => state.may_not_watch = true,

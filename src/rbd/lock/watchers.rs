@@ -50,6 +50,13 @@ impl Watchers {
         self.own.set(Some(watch));
     }
 
+    /// A new watch has begun. If it has the handle of our own, that one has ended, and this one proves nothing.
+    pub fn note_new(&self, watch: Peer) {
+        if self.is_own(watch) {
+            self.own.set(Some(Peer { handle: u64::MAX, ..watch }));
+        }
+    }
+
     /// Lets every check pass until the next watch is adopted.
     pub fn forget_own(&self) {
         self.own.set(None);
