@@ -241,7 +241,8 @@ def test_a_shrink_after_a_new_snapshot_removes_what_it_has_copied_for_that(name,
 
 @pytest.mark.ceph16
 def test_a_snapshot_keeps_what_librbd_has_cut_off_after_it(name, pool):
-    history = History(pool, name).make_past()
+    """It has no object map, since librbd's own copies would fail that one's check."""
+    history = History(pool, name, flags=["--image-feature", "layering,exclusive-lock"]).make_past()
     history.prepare()
     with history.open() as image:
         history.snapshot(image, "third")
