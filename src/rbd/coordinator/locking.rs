@@ -68,9 +68,6 @@ impl ImageCoordinator {
         self.load_map().await?;
         if self.header.metadata.features.has(Features::JOURNALING) && self.demand().may_own {
             self.open_journal().await?;
-        } else if self.commit_plan.is_opening() && self.demand().may_own {
-            // The journal has been disabled since we opened the image.
-            self.commit_plan.clear_left(&self.session.header).await?;
         }
         Ok(())
     }
@@ -97,9 +94,12 @@ impl ImageCoordinator {
         self.refresh().await.map(|()| replayed)
     }
 
-    pub(super) async fn close_journal(&mut self) -> Result<()> {
+    /// Leaves the next owner no change that could still arrive, and nothing to replay but those that have failed.
+    pub(super) async fn end_changes(&mut self) -> Result<()> {
+        let _paused = self.image.pause_redo().await;
+        // A job, a replay or a read may have sent one that has timed out.
+        self.image.objects().sync().await.unless(Kind::Fenced)?;
         if let Some(journal) = self.image.journal() {
-            let _paused = self.image.pause_redo().await;
             journal.close().await.unless(Kind::Fenced).context(|| "cannot close the image's journal")?;
             self.image.set_journal(None);
             self.session.note_journal(&self.image);
@@ -112,7 +112,7 @@ impl ImageCoordinator {
         if !self.session.may_hold_lock().await {
             return Ok(());
         }
-        self.close_journal().await?;
+        self.end_changes().await?;
         self.session.is_owner.set(false);
         self.image.map.take();
         self.tell_sharing(Sharing::Unlocked).await?;

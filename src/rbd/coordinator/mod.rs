@@ -104,7 +104,7 @@ impl ImageCoordinator {
                 next = inbox.next_ready();
             }
             if let Some(waiter) = self.retiring.take_if(|_| !self.jobs.are_running()) {
-                let _ = waiter.send(self.close_journal().await);
+                let _ = waiter.send(self.end_changes().await);
             }
             if let Some(waiter) = self.closing.take_if(|_| !self.jobs.are_running()) {
                 let fence = self.session.lease.fence_error();
@@ -126,6 +126,7 @@ impl ImageCoordinator {
         self.serve_jobs().await?;
         self.drive_lock().await?;
         self.load_map().await?;
+        self.clear_log_without_journal().await?;
         self.is_polling_watchers.set(!self.image.read_only && !self.needs_lock());
         self.start_jobs();
         // The lock outlasts its feature until the job that has disabled that is reported.
@@ -177,9 +178,21 @@ impl ImageCoordinator {
 
     /// Whether the journal is damaged, or lacks commits that cannot be replayed. Waiting mends neither.
     fn is_refusal(&self, error: &Error) -> bool {
-        self.image.awaits_replay.get()
-            && self.lock.is_held_unused()
+        (self.image.awaits_replay.get() && self.lock.is_held_unused() || self.may_have_log_without_journal())
             && matches!(error.kind(), Kind::Invalid | Kind::NotFound | Kind::Unsupported)
+    }
+
+    /// The journal may have been disabled at any time since the log was left, even while we were opening the image.
+    fn may_have_log_without_journal(&self) -> bool {
+        self.commit_plan.is_opening() && !self.header.metadata.features.has(Features::JOURNALING)
+    }
+
+    async fn clear_log_without_journal(&self) -> Result<()> {
+        let (plan, header) = (&self.commit_plan, &self.session.header);
+        if self.may_have_log_without_journal() {
+            plan.remove_left(header, plan.find_left(header, None).await?).await?;
+        }
+        Ok(())
     }
 
     fn answer_writers(&mut self, answer: &Result<()>) {

@@ -66,7 +66,7 @@ impl ImageCoordinator {
         let commit_plan = CommitPlan::new(access.commit.clone(), storage, &header.identity(snapshot).await?, spec);
         let (mut this, inbox, may_have_commits) = Self::new(header, snapshot, access, commit_plan).await?;
         let (session, has_writes) = (this.session.clone(), recovery.as_ref().is_some_and(|it| it.writes.is_some()));
-        if let Err((error, has_cut_off)) = this.make_ready(recovery, may_have_commits).await {
+        if let Err((error, has_cut_off)) = this.make_ready(recovery).await {
             // Our lock and our watch are the next worker's proof, and a free lock would let others write at once.
             let must_stay = has_writes || (!has_cut_off && session.may_hold_lock().await);
             if !must_stay || error.kind() == Kind::Fenced {
@@ -162,20 +162,14 @@ impl ImageCoordinator {
 
     /// No event is heard before this is done, so no other client gets the lock or a snapshot in the middle of a
     /// recovery. An error comes with whether the earlier workers, if there were any to replace, have been cut off.
-    async fn make_ready(
-        &mut self,
-        recovery: Option<RecoveryState>,
-        may_have_commits: bool,
-    ) -> Result<(), (Error, bool)> {
+    async fn make_ready(&mut self, recovery: Option<RecoveryState>) -> Result<(), (Error, bool)> {
         let mut has_cut_off = true;
         let ready = async {
             self.session.renew().await?;
             spawn_local(self.session.clone().keep_renewing());
             spawn_local(self.session.clone().suspend_when_cut_off());
             self.image.check_readable()?;
-            if may_have_commits && !self.header.metadata.features.has(Features::JOURNALING) {
-                self.commit_plan.clear_left(&self.session.header).await?;
-            }
+            self.clear_log_without_journal().await?;
             let Some(mut recovery) = recovery else { return self.reconcile().await };
             let me = self.session.header.client_id()?;
             self.take_over(&mut recovery, &me).await.inspect_err(|_| has_cut_off = false)?;

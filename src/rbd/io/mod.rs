@@ -181,10 +181,12 @@ impl Image {
 
     /// An owner that refuses us the lock has replayed the journal itself.
     async fn wait_for_replay(&self, range: &Range<u64>) -> Result<()> {
+        // The lock may be given up meanwhile, which leaves the failed changes to a replay.
+        self.catch_up(std::slice::from_ref(range)).await?;
         if self.awaits_replay.get() {
             self.coordinator.wait_until_writable().await.unless(Kind::ReadOnly)?;
         }
-        self.catch_up(std::slice::from_ref(range)).await
+        Ok(())
     }
 
     pub(super) fn check_readable(&self) -> Result<()> {

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use async_trait::async_trait;
-use tokio::task::spawn_local;
 
 use super::journaled::EVERYTHING;
 use super::{DataChange, Image};
@@ -43,19 +42,12 @@ impl WriteAheadLog for Image {
 
     fn append(&self, extent: &Extent) -> Range<u64> {
         self.has_changed.set(true);
-        let journal = self.journal().expect("the log is offered only with a journal");
-        let entries = journal.append_ahead(extent);
-        if journal.flushes.borrow_mut().note_write() {
-            // The flush waits for the same entries, and reports what becomes of them.
-            spawn_local(async move { journal.commit_appended().await });
-        }
-        entries
+        self.journal().expect("the log is offered only with a journal").append_ahead(extent)
     }
 
     async fn commit(&self) -> Result<()> {
         let Some(journal) = self.journal() else { return Ok(()) };
-        journal.flushes.borrow_mut().note_flush();
-        journal.commit_appended().await?;
+        journal.flush().await?;
         // A local log is of no use once the image may be another client's.
         if journal.depends_on_log() { self.wait_for_lease().await } else { Ok(()) }
     }

@@ -109,6 +109,11 @@ impl Journal {
             (gathered, _) if gathered == first => self.gathering.notify_one(),
             _ => {}
         }
+        if self.flushes.borrow_mut().note_write() {
+            // The flush waits for the same entries, and reports what becomes of them.
+            let journal = self.clone();
+            spawn_local(async move { journal.commit_appended().await });
+        }
         first..self.queue.borrow().next
     }
 

@@ -98,8 +98,14 @@ impl Journal {
         if let LocalLog::Open(log) = &*self.local.borrow() { Some(log.clone()) } else { None }
     }
 
+    /// Answers a client's flush.
+    pub async fn flush(self: &Rc<Self>) -> Result<()> {
+        self.flushes.borrow_mut().note_flush();
+        self.commit_appended().await
+    }
+
     /// Waits until all entries so far are safe, or in the local log.
-    pub async fn commit_appended(self: &Rc<Self>) -> Result<()> {
+    pub(super) async fn commit_appended(self: &Rc<Self>) -> Result<()> {
         let end = self.queue.borrow().next;
         let safe = || self.wait_for_entries(end);
         if let Some(log) = self.log() {
@@ -146,7 +152,7 @@ impl Journal {
         }
     }
 
-    /// How [`Self::commit_appended`] answers.
+    /// How [`Self::flush`] answers.
     pub fn commit_status(&self) -> CommitStatus {
         let ((lag_bytes, lag), failure) = match &*self.local.borrow() {
             LocalLog::Unused => return CommitStatus { mode: CommitMode::Journal, ..CommitStatus::default() },

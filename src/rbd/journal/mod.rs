@@ -50,7 +50,7 @@ pub struct Journal {
     pub oldest_dirty: Cell<Option<u64>>,
     local: RefCell<LocalLog>,
     /// For the writes that the cache keeps.
-    pub flushes: RefCell<FlushPredictor>,
+    flushes: RefCell<FlushPredictor>,
     /// Fires when entries have begun to gather.
     gathering: Notify,
     /// Fires when entries have become safe, or have failed to.

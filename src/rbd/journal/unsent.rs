@@ -199,11 +199,6 @@ impl CommitPlan {
         Ok(())
     }
 
-    /// Finds and removes what was left, for an image that has no journal.
-    pub async fn clear_left(&self, header: &Header) -> Result<()> {
-        self.remove_left(header, self.find_left(header, None).await?).await
-    }
-
     /// Whether what was found at first may still be there.
     pub fn is_opening(&self) -> bool {
         self.is_opening.get()

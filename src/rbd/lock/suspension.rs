@@ -75,6 +75,7 @@ impl HeaderSession {
 
     async fn await_proof(&self) -> Result<()> {
         loop {
+            self.lease.fence_error().map_or(Ok(()), Err)?;
             let began = self.header.cluster().now();
             match self.prove().await {
                 Ok(()) if self.header.cluster().now() - began < PROOF_TIME_MAX => {
@@ -94,7 +95,8 @@ impl HeaderSession {
 
     async fn prove(&self) -> Result<()> {
         let cluster = self.header.cluster();
-        let header = self.header.with_client(cluster.second_client().await?)?;
+        let header = self.header.with_client(cluster.second_client().await?).unless(Kind::NotFound)?;
+        let Some(header) = header else { bail!(Fenced, "the image's pool was removed") };
         if header.cluster().is_blocklisted(&cluster.address()?).await? {
             bail!(Fenced, "this client is blocklisted, so another may have taken the image; unmap it and map it again");
         }

@@ -107,9 +107,8 @@ impl Image {
         let has_objects = footprints().any(Footprint::has_objects);
         let is_inherited = footprints().any(|footprint| footprint.over_parent > 0);
         let is_optional = !has_objects && self.parent.borrow().is_some();
-        // One that exists or is marked may have been begun for a write.
-        let may_stay_absent = scope == CopyScope::Source && is_optional && self.exists(object) != Some(true);
-        if may_stay_absent && is_inherited && !self.objects.exists(object).await? {
+        // One that exists may have been begun for a write.
+        if scope == CopyScope::Source && is_optional && is_inherited && !self.objects.exists(object).await? {
             return Ok(());
         }
         if has_objects || is_inherited {
