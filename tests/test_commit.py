@@ -391,6 +391,21 @@ def test_a_log_in_use_is_not_given_up_with_a_damaged_one_in_another_folder(node,
     assert node.recover("local") == LAST
 
 
+@pytest.mark.parametrize("mode", ["data", "journal", "local"])
+def test_a_migration_that_would_leave_out_commits_is_refused(node, mode):
+    with node.serve(mode) as server:
+        commit(server.connect(), 1, LAST)
+        node.kill(server)
+    wait_for(lambda: "Watchers: none" in rbd("status", node.name))
+    rbd("migration", "prepare", node.name)
+    if mode != "data":
+        assert "rbd migration abort" in node.refusal(None)
+        rbd("migration", "abort", node.name)
+        assert node.recover(mode) == LAST
+        rbd("migration", "prepare", node.name)
+    assert node.recover(None) == LAST
+
+
 def test_two_images_share_a_folder_and_neither_takes_the_others_log(node):
     other = node.beside()
     with node.serve("local") as first, other.serve("local") as second:

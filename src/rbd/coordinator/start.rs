@@ -101,6 +101,9 @@ impl ImageCoordinator {
         }
         let is_new_writer = !access.read_only && !access.is_replacement;
         let may_have_commits = is_new_writer && commit_plan.check(&header, metadata.features).await?;
+        if let Some(plan) = metadata.migration_plan().filter(|_| is_new_writer) {
+            commit_plan.check_migration(&header, plan).await?;
+        }
         let (layout, data) = open_objects(&header, snapshot, &metadata).await?;
         let (watch, notifications) = header.watch()?;
         let ((sender, events), (session_sender, session_events)) = (unbounded_channel(), unbounded_channel());

@@ -118,7 +118,7 @@ pub struct JournalTag {
     pub number: u64,
     /// Whether its entries were made in this cluster.
     pub is_local: bool,
-    /// Where its first entry is in a local commit log, if it is in one.
+    /// Where its first entry is in a local commit log. With a nil id, flushes were answered from the journal alone.
     pub source: Option<LogPosition>,
 }
 

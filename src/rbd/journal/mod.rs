@@ -16,6 +16,7 @@ mod append;
 mod commit;
 mod flush_predictor;
 mod local_log;
+mod migration_source;
 mod reader;
 mod unsent;
 
@@ -34,6 +35,7 @@ use self::append::AppendQueue;
 use self::flush_predictor::FlushPredictor;
 use self::local_log::LocalLog;
 use super::format::{EntryPosition, JournalHeader, JournalObjects, LogPosition};
+use crate::commit_log::CommitMode;
 use crate::support::concurrent::finish_all;
 use crate::support::error::Result;
 use crate::support::log::RateLimitedLog;
@@ -70,7 +72,9 @@ impl Journal {
     /// Commits what `replayed` has given, which must be all and must have been applied, and begins a tag.
     pub async fn open(replayed: JournalReader, plan: &CommitPlan) -> Result<Rc<Self>> {
         let (local, marker) = plan.create_log().await;
-        let source = marker.as_ref().map(|marker| LogPosition { log: marker.log, position: 0 });
+        // Without a log the id is nil, and the tag says only that flushes were answered ahead of the objects.
+        let log = marker.as_ref().map(|marker| marker.log).unwrap_or_default();
+        let source = (plan.options.mode != CommitMode::Data).then_some(LogPosition { log, position: 0 });
         let journal = Self::begin_tag(replayed, source).await?;
         if let Some(marker) = marker {
             journal.header.image().set_log_marker(&marker).await?;

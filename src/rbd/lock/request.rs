@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use tokio::time::{Instant, sleep};
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::SessionEvent;
 use super::session::HeaderSession;
@@ -51,7 +51,10 @@ impl HeaderSession {
                 ),
                 // It is alive, and between owning the lock and not.
                 Some(Some(Answer::Seen)) => return self.remind_owner(&locker, owner).await,
-                Some(None) => return Ok(Some(Duration::ZERO)),
+                Some(None) => {
+                    info!("{client} holds the image's lock and does not answer; if it is dead, that ends within 30 s");
+                    return Ok(Some(Duration::ZERO));
+                }
                 Some(Some(_)) => return Ok(Some(ASK_AGAIN_AFTER)),
                 None if owner.instance == self.header.instance() => Duration::ZERO,
                 // It has a new watch, and has yet to tie its lock to that.
