@@ -45,7 +45,7 @@ pub fn check_maps(osd: &Osd, objects: impl Iterator<Item = u64>) {
             }
         }
         // Nobody asks what has changed since one in the trash, and a migration may store the same data again after it.
-        earlier = Some(revision).filter(|_| !version.is_trashed);
+        earlier = Some(revision).filter(|_| !(version.is_trashed && osd.has_migration));
     }
 }
 
@@ -141,8 +141,7 @@ impl World {
             "client_commit" => self.check_commit(),
             "tag_create" => self.check_tag(),
             "set_features" if !self.image().has_journal() => self.on_going_on(client),
-            // Without a lock, others write to it until they hear of it.
-            "snapshot_add" if self.image().has_lock() => {
+            "snapshot_add" => {
                 let (name, id) = (input.take_bytes().unwrap(), input.get_u64_le());
                 let (began, worker) = self.request_for_snapshot(&name);
                 self.check_new_snapshot(id, began, worker);

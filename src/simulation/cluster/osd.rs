@@ -134,6 +134,8 @@ fn apply(head: &mut Option<Head>, client: u64, op: &OwnedOp) -> Result<bool> {
 pub struct Osd {
     objects: BTreeMap<String, StoredObject>,
     last_version: u64,
+    /// The image is, or has been, a migration's destination.
+    pub has_migration: bool,
 }
 
 impl Osd {

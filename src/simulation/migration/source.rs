@@ -43,6 +43,7 @@ pub fn prepare(world: &World) {
     }
     change_source(world);
     let (overlap, osd) = (world.image().sectors * SECTOR, &mut *world.osd.borrow_mut());
+    osd.has_migration = true;
     let (other, stage) = ("source".into(), MigrationStage::Prepared);
     let record = MigrationRecord { is_source: false, pool: 1, other, snapshots, overlap, flattens, stage };
     call(osd, HEADER, record.encode(), c"migration_set");
