@@ -1,5 +1,6 @@
 """Everything about /dev/nbdN, under real kernels. A boot runs one file in guest/, whose `test_` functions are cases."""
 
+import contextlib
 import functools
 import os
 import re
@@ -16,7 +17,7 @@ from support import NBD, NBD_16, ROOT, rbd, rbd_json, run
 KERNELS = {"6.12": "linux-image-6.12-amd64", "6.1": "linux-image-amd64", "newest": "linux-image-amd64/forky"}
 BOOTS = [("survival.sh", "6.12"), ("callers.sh", "6.12"), ("changes.sh", "6.12"), ("volumes.sh", "6.12"),
          ("linux-6.12.sh", "6.12"), ("linux-6.1.sh", "6.1"), ("encryption.sh", "6.12"), ("takeover.sh", "6.12"),
-         ("linux-newest.sh", "newest")]
+         ("linux-newest.sh", "newest"), ("daemon.sh", "6.12"), ("kubelet-1.30.sh", "6.12"), ("kubelet-1.34.sh", "6.12")]
 ON_CEPH_16 = "test_a_file_system_and_random_writes_on_three_replicas"
 PREFIX = "test"
 # These do not fit in CI's time.
@@ -30,17 +31,32 @@ CASES = [pytest.param(file, kernel, case,
          for case in re.findall(rf"(?m)^({PREFIX}_\w+)\(\)", (ROOT / "tests/guest" / file).read_text())]
 
 
-def guest(command, prepare=lambda out: None, **settings):
+@contextlib.contextmanager
+def control_plane(out, version):
+    """Kubernetes in $OUT/kube. From 1.31 on, its node also gets our image."""
+    folder, port = f"{out}/kube", 20000 + 100 * (os.getpid() % 100) + 10 * (int(version.split(".")[1]) % 10)
+    try:
+        run(ROOT / "scripts/kube-up", folder, env={**os.environ, "VERSION": version, "PORT": str(port)})
+        if version > "1.30":
+            run(ROOT / "scripts/image", f"{folder}/images/nbd.tar", env={**os.environ, "NBD": NBD_16})
+        yield
+    finally:
+        run(ROOT / "scripts/kube-up", folder, "down")
+
+
+def guest(command, prepare=lambda out: None, kubernetes=None, **settings):
     """The files that a command in the guest has left in $OUT."""
-    with tempfile.TemporaryDirectory() as out:
+    with tempfile.TemporaryDirectory() as out, contextlib.ExitStack() as stack:
         prepare(out)
+        if kubernetes:
+            stack.enter_context(control_plane(out, kubernetes))
         path = f"{Path(NBD).parent}:{Path(shutil.which('rbd')).parent}:/usr/sbin:/usr/bin:/sbin:/bin"
         try:
             run(ROOT / "scripts/guest", command, cwd=ROOT,
                 env={**os.environ, "PATH": path, "OUT": out, "LIMIT": "840", "CPUS": "1", **settings})
         except AssertionError as failure:
             print(failure)
-        return {path.name: path.read_text(errors="replace") for path in Path(out).iterdir()}
+        return {path.name: path.read_text(errors="replace") for path in Path(out).iterdir() if path.is_file()}
 
 
 @functools.cache
@@ -51,10 +67,15 @@ def boot(file, kernel, cases):
     variables = f"BOOT={uuid.uuid4().hex[:6]} THOROUGH={thorough} NBD_16={shlex.quote(NBD_16)}"
     if file == "upgrade.sh":
         variables += f" NBD_OLD={shlex.quote(run(ROOT / 'scripts/old-release').strip())}"
+    if file == "daemon.sh":
+        variables += f" SHIM={shlex.quote(run(ROOT / 'scripts/shim').strip())}"
+    kubernetes = file.removeprefix("kubelet-").removesuffix(".sh") if file.startswith("kubelet-") else None
+    if kubernetes:
+        variables += " CASE_LIMIT=700"
     command = f"{variables} tests/guest/run {file} {' '.join(cases)}"
     with tempfile.TemporaryDirectory() as folder:
         disk = f"{folder}/disk" if file in ("survival.sh", "commits.sh") else ""
-        return guest(command, KERNEL=KERNELS[kernel], MEM=memory, DISK=disk)
+        return guest(command, kubernetes=kubernetes, KERNEL=KERNELS[kernel], MEM=memory, DISK=disk)
 
 
 @pytest.mark.timeout(900)

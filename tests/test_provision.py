@@ -3,12 +3,13 @@
 import base64
 import json
 import re
+import subprocess
 import uuid
 
 import pytest
 import yaml
 
-from support import MIB, Server, nbd, rbd, rbd_json, run
+from support import MIB, NBD, Server, nbd, rbd, rbd_json, run
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +63,11 @@ def test_a_claim_becomes_an_image_and_a_volume(objects, provision, login, name):
                          "secretRef": {"name": "no", "namespace": "1e3"}}}}
     assert " 1e3\n" not in text and login[1] not in text
     info = rbd_json("info", image)
-    assert (info["size"], info["objects"], info["features"], info["format"]) == (9537 * MIB, 2385, [], 2)
+    assert (info["size"], info["objects"], info["format"]) == (9537 * MIB, 2385, 2)
+    assert info["features"] == ["layering", "exclusive-lock"]
+    assert rbd_json("image-meta", "list", image) == {
+        "csi.storage.k8s.io/pv/name": volume["metadata"]["name"], "csi.storage.k8s.io/pvc/name": name,
+        "csi.storage.k8s.io/pvc/namespace": "1e3"}
 
     assert provision(objects) == text
     assert rbd_json("info", image)["id"] == info["id"]
@@ -75,7 +80,7 @@ def image_of(volume):
 
 
 @pytest.mark.ceph16
-@pytest.mark.parametrize("features", ["", "layering,exclusive-lock,object-map"])
+@pytest.mark.parametrize("features", ["layering", "layering,exclusive-lock,object-map"])
 def test_a_claim_without_a_uid_gets_no_image_that_has_been_used(objects, provision, open_image, features):
     objects[1]["parameters"]["imageFeatures"] = features
     image = image_of(volume := provision(objects))
@@ -125,6 +130,35 @@ def test_two_claims_with_one_uid_share_no_image(objects, provision, name):
     copy = {**objects[2], "metadata": {"name": "copy", "uid": uid}}
     assert "its own metadata.uid" in provision([*objects, copy], status=1) and uid not in rbd("ls")
     assert rbd("image-meta", "get", image_of(provision(objects)), "nbd.claim").strip() == f"1e3/{name}/{uid}"
+
+
+def test_a_bound_claim_gets_no_second_image(objects, provision, name):
+    uid, other, before = str(uuid.uuid4()), str(uuid.uuid4()), rbd("ls")
+    claim = {**objects[2], "metadata": {**objects[2]["metadata"], "uid": uid}}
+    volume = {"kind": "PersistentVolume", "metadata": {"name": "mine"}, "spec": {"rbd": {"image": "older"}}}
+    reserved = {**volume, "spec": {**volume["spec"], "claimRef": {"name": name, "namespace": "1e3", "uid": uid}}}
+
+    def naming(volume_name):
+        return {**claim, "spec": {**claim["spec"], "volumeName": volume_name}}
+
+    marked = {**claim, "metadata": {**claim["metadata"], "annotations": {"pv.kubernetes.io/bind-completed": "yes"}}}
+    for more in [marked], [naming(f"pvc-{uid}")], [naming(f"pvc-{other}")], [naming("mine"), volume], [claim, reserved]:
+        assert "has its volume already" in provision([*objects[:2], *more], status=1)
+    assert rbd("ls") == before
+    # Neither the volume of an earlier claim of that name counts, nor our own output.
+    reserved["spec"]["claimRef"]["uid"] = other
+    text = provision([*objects[:2], naming("new"), reserved])
+    assert provision([*objects[:2], naming("new"), yaml.safe_load(text)]) == text
+
+
+def test_it_says_when_its_volume_needs_the_in_tree_plugin(objects):
+    def notes(*flags):
+        command = [NBD, "provision", "-f", "-", *flags]
+        return subprocess.run(command, input=json.dumps({"kind": "List", "items": objects}), capture_output=True,
+                              text=True, check=True).stderr
+
+    assert "Kubernetes 1.31 and later cannot use this kind of volume; for those, give --csi" in notes()
+    assert "1.31" not in notes("--csi")
 
 
 def test_a_static_volume_for_ceph_csi(objects, provision):

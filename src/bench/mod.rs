@@ -206,7 +206,7 @@ impl BenchRunner<'_> {
     fn measure_mapped(&self, config: &Config, workload: &Workload) -> Result<Measurement> {
         let request =
             MapRequest::with_defaults(config.clone(), None, self.host.state.clone(), log::Destination::System);
-        let target = Target::Device(mapping::map_on_behalf(&request)?);
+        let target = Target::Device(mapping::map_on_behalf(request)?);
         let measured = self.host.find(&target).and_then(|mapping| device::measure(&mapping, workload));
         mapping::unmap(self.host, &target, true, UNMAP_TIME_MAX).and(measured)
     }

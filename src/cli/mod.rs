@@ -14,15 +14,17 @@ mod output;
 mod parse;
 
 use std::ffi::OsString;
-use std::io::{self, Write};
+use std::io;
+use std::os::fd::AsFd;
 
 use clap::error::ErrorKind;
 
-use self::args::Cli;
+use self::args::{Cli, CliCommand};
 use self::hide_key::hide_key;
 use self::output::{note, print};
-use self::parse::parse;
+use self::parse::{parse, parse_for_shim};
 use crate::support::error::Result;
+use crate::support::system::caller;
 use crate::{mapping, rados};
 
 /// Runs the `nbd` command with this process's arguments, and ends the process: with status 0, or 1 on any failure.
@@ -36,7 +38,7 @@ pub fn main() -> ! {
         note(&error.to_string());
         1
     });
-    let _ = io::stdout().flush();
+    caller::finish(status);
     rados::exit(status)
 }
 
@@ -50,5 +52,11 @@ fn run(arguments: &[OsString]) -> Result<i32> {
         }
         Err(help) => return Ok(help.print().map(|()| help.use_stderr().into())?),
     };
+    if let CliCommand::ShimCommand = command {
+        mapping::leave_container();
+        caller::use_shim(io::stdin().as_fd().try_clone_to_owned()?.into())?;
+        let Cli { command, store, .. } = parse_for_shim(caller::arguments().get(1..).unwrap_or_default())?;
+        return commands::run(command, store);
+    }
     commands::run(command, store)
 }

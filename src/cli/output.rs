@@ -1,6 +1,6 @@
 //! Writes to standard output and standard error, and formats the tables and JSON of all commands.
 
-use std::io::{self, Write};
+use std::io;
 use std::path::Path;
 
 use indicatif::HumanCount;
@@ -8,21 +8,22 @@ use serde::Serialize;
 use serde_json::ser::{PrettyFormatter, Serializer};
 
 use crate::support::error::Result;
+use crate::support::system::caller;
 
 /// The name under which we were started. Callers of rbd-nbd look for its name in messages.
 pub fn program() -> &'static str {
-    let path = std::env::args_os().next().unwrap_or_default();
+    let path = caller::arguments().into_iter().next().unwrap_or_default();
     if Path::new(&path).file_name().is_some_and(|name| name == "rbd-nbd") { "rbd-nbd" } else { "nbd" }
 }
 
 /// Writes a line to standard error, after the program's name.
 pub fn note(text: &str) {
-    let _ = writeln!(io::stderr(), "{}: {text}", program());
+    let _ = caller::write_stderr(&format!("{}: {text}\n", program()));
 }
 
 /// Writes to standard output.
 pub fn print(text: &str) -> Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
+    match caller::write_stdout(text) {
         // A reader such as `head` has seen enough.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => Ok(written?),

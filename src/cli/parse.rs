@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use clap::Parser;
 use clap::error::{ContextKind, ErrorKind};
 
-use super::args::Cli;
+use super::args::{Cli, CliCommand};
 use super::normalize::Normalizer;
 use super::output::{note, program};
 use crate::support::error::{Result, bail};
@@ -42,4 +42,16 @@ pub fn parse(arguments: &[OsString]) -> Result<Result<Cli, clap::Error>> {
         }
     }
     Ok(Ok(cli))
+}
+
+/// The same for a shim, which has only the commands of rbd-nbd, and prints its own help.
+pub fn parse_for_shim(arguments: &[OsString]) -> Result<Cli> {
+    use CliCommand::{Attach, Detach, ListMapped, Map, Unmap};
+    match parse(arguments)? {
+        Ok(Cli { command: Map(args) | Attach { args, .. }, .. }) if args.foreground || args.foreground_log => {
+            bail!(Unsupported, "the daemon's mappings do not stay in the foreground; leave out -f and -d")
+        }
+        Ok(cli @ Cli { command: Map(_) | Attach { .. } | Unmap { .. } | Detach(_) | ListMapped { .. }, .. }) => Ok(cli),
+        _ => bail!(Invalid, "expected map, attach, unmap, detach or list-mapped; run others where the daemon is"),
+    }
 }

@@ -11,6 +11,7 @@ mod objects;
 mod range_lock;
 mod ranges;
 mod recovery;
+mod volume_names;
 mod write_ahead;
 
 use std::ops::Range;
@@ -25,6 +26,7 @@ pub use objects::{Change, IfAbsent, Objects, any_exists};
 pub use range_lock::{RangeGuard, RangeLock};
 pub use ranges::{blocks, concat, overlap, relative, split};
 pub use recovery::{ClientId, LockRecord, RecoveryLog, RecoveryState, TakeoverCause};
+pub use volume_names::VolumeNames;
 pub use write_ahead::WriteAheadLog;
 
 use crate::support::error::{Result, bail};

@@ -10,6 +10,7 @@ use super::state::{Label, MappingDir, MappingRecord, StateDir, Subject};
 use crate::nbd::kernel::{Device, process};
 use crate::support::error::{Result, bail};
 use crate::support::spec::Spec;
+use crate::support::system::caller;
 
 /// The programs whose command lines we can read.
 const PROGRAMS: [&str; 3] = ["rbd-nbd", "rbd-nbd.stock", "nbd"];
@@ -69,6 +70,11 @@ pub(super) enum ServedBy {
 }
 
 impl Mapping {
+    pub(super) fn ours(folder: MappingDir, record: MappingRecord) -> Self {
+        let (device, pid, subject) = (record.device, record.pid, Some(record.subject.clone()));
+        Self { device, pid, subject, served_by: ServedBy::Ours(folder, record.into()) }
+    }
+
     /// Whether the device is still this mapping's.
     pub(super) fn is_connected(&self) -> bool {
         match &self.served_by {
@@ -134,7 +140,7 @@ impl Host {
     fn invocation(&self, pid: u32) -> Option<Invocation> {
         let words = process::command_line(pid);
         let program = Path::new(words.first()?).file_name()?;
-        (PROGRAMS.iter().any(|name| program == *name) && pid != std::process::id()).then(|| (self.reader)(&words))?
+        (PROGRAMS.iter().any(|name| program == *name) && pid != caller::pid()).then(|| (self.reader)(&words))?
     }
 
     /// The process that serves a device. Sysfs names the first for ever, so one that has attached must be looked for.
@@ -148,12 +154,7 @@ impl Host {
 
     /// All mappings, by device.
     pub fn mappings(&self) -> Result<Vec<Mapping>> {
-        let ours = self.state.mappings()?.into_iter().map(|(folder, record)| Mapping {
-            device: record.device,
-            pid: record.pid,
-            subject: Some(record.subject.clone()),
-            served_by: ServedBy::Ours(folder, record.into()),
-        });
+        let ours = self.state.mappings()?.into_iter().map(|(folder, record)| Mapping::ours(folder, record));
         let mut mappings: Vec<Mapping> = ours.collect();
         for device in Device::all()? {
             let Some(first) = device.pid() else { continue };

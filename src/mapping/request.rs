@@ -12,6 +12,9 @@ use crate::stack::Config;
 use crate::support::log;
 
 /// What a supervisor is asked for. It may hold a key, so it has no `Debug`.
+///
+/// The daemon's supervisors get it from other releases, and save it for later ones. So a field that is added here needs a
+/// default, and none may change its meaning.
 #[derive(Serialize, Deserialize)]
 pub struct MapRequest {
     /// The image and its cache.
@@ -24,6 +27,8 @@ pub struct MapRequest {
     pub cookie: Option<String>,
     /// How long the kernel waits for us.
     pub timeouts: Timeouts,
+    /// Whether the user has chosen how long it waits for `attach`.
+    pub names_reattach_timeout: bool,
     /// Whether a new device offers discard.
     pub trim: bool,
     /// What to run around snapshots.
@@ -34,6 +39,8 @@ pub struct MapRequest {
     pub state_is_ephemeral: bool,
     /// Where both processes log.
     pub log: log::Destination,
+    /// Whether the daemon has started the supervisor, which then saves this request.
+    pub is_resumable: bool,
 }
 
 impl MapRequest {
@@ -55,11 +62,13 @@ impl MapRequest {
             place,
             cookie: None,
             timeouts,
+            names_reattach_timeout: false,
             trim: true,
             hook: None,
             state,
             state_is_ephemeral: false,
             log,
+            is_resumable: false,
         }
     }
 }
@@ -76,4 +85,6 @@ pub enum Place {
         /// Go on even if writes may have been lost.
         force: bool,
     },
+    /// One of the daemon's, whose processes have all died.
+    Resume(Device),
 }

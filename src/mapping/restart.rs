@@ -8,10 +8,10 @@ use std::{fs, thread};
 use serde::{Deserialize, Serialize};
 
 use super::channel::Channel;
-use super::host::{Host, ServedBy, Target};
+use super::host::{Host, Mapping, ServedBy, Target};
 use super::state::MappingDir;
 use crate::nbd::kernel;
-use crate::support::error::{Context, Kind, Result, bail};
+use crate::support::error::{Context, Error, Kind, Result, bail};
 use crate::support::system::by_short_path;
 
 /// What the caller asks for. The supervisor may be an older release.
@@ -44,7 +44,20 @@ pub(super) fn listen(folder: &MappingDir, deliver: impl Fn(RestartRequest, Chann
 /// writes within `drain_timeout`, that one stays.
 pub fn restart(host: &Host, target: &Target, drain_timeout: Duration) -> Result<()> {
     kernel::require_privilege()?;
-    let mapping = host.find(target)?;
+    restart_one(&host.find(target)?, drain_timeout)
+}
+
+/// The same for each connected device in the state folder, one after another. It gives the errors.
+pub fn restart_all(host: &Host, drain_timeout: Duration) -> Result<Vec<Error>> {
+    kernel::require_privilege()?;
+    let mut mappings = host.mappings()?;
+    mappings.retain(|mapping| matches!(mapping.served_by, ServedBy::Ours(..)));
+    // One may be unmapped before its turn, or during it.
+    let failure = |mapping: &Mapping| restart_one(mapping, drain_timeout).err().filter(|_| mapping.is_connected());
+    Ok(mappings.iter().filter_map(failure).collect())
+}
+
+fn restart_one(mapping: &Mapping, drain_timeout: Duration) -> Result<()> {
     let restarted = || {
         let ServedBy::Ours(folder, _) = &mapping.served_by else {
             bail!(Unsupported, "it is not in this state folder; `detach` and `attach` take over rbd-nbd's devices")

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::container::leave_container;
 use super::spawn::{THIS_BINARY, hidden_command};
 use crate::nbd::kernel::{Device, ResizeParams};
 use crate::support::error::{Context, Result, bail};
@@ -66,6 +67,7 @@ pub(super) fn shorten_timer(device: Device, time: Duration) {
 
 /// The work of the hidden command that runs a task.
 pub fn run_task(device: Device, task: &str) -> Result<()> {
+    leave_container();
     match serde_json::from_str(task)? {
         Task::Sync => Ok(File::open(device.path())?.sync_all()?),
         Task::DrainQueue => device.drain_queue(),

@@ -20,6 +20,10 @@ impl Librados {
         Self::blank()
     }
 
+    pub fn capture(_: &Options) -> Result<Options> {
+        Self::blank().map(|this| match *this {})
+    }
+
     pub async fn connect(_: &Options) -> Result<&'static dyn Cluster> {
         Self::blank().map(|this| match *this {})
     }

@@ -6,6 +6,7 @@
 
 #[cfg(not(feature = "rados"))]
 mod absent;
+mod captured;
 #[cfg(feature = "rados")]
 mod librados;
 // Without librados, nothing reads what describes an operation.

@@ -1,9 +1,12 @@
 //! Who we are to the cluster, and how to find it.
 
+use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+use super::captured::CapturedConfig;
 
 /// What the command line says about the cluster. It may hold a key, so it has no `Debug`.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -22,6 +25,8 @@ pub struct Options {
     pub no_mon_config: bool,
     /// Whether the OSDs may take any time.
     pub waits_for_osds: bool,
+    /// If it is set, neither a configuration file nor the environment is read.
+    pub captured: Option<CapturedConfig>,
 }
 
 /// The key in a text that must hold one and nothing else.
@@ -38,8 +43,8 @@ impl Options {
     }
 
     /// Fills in what librados leaves to its caller when it reads `CEPH_ARGS`.
-    #[cfg(feature = "rados")]
-    pub(super) fn with_ceph_args(&self, ceph_args: &str) -> Self {
+    pub(super) fn with_environment(&self) -> Self {
+        let ceph_args = env::var("CEPH_ARGS").ok().filter(|_| self.captured.is_none()).unwrap_or_default();
         let mut found = Self::default();
         let mut words = ceph_args.split_whitespace();
         while let Some(word) = words.next() {
@@ -60,5 +65,10 @@ impl Options {
             conf: conf.or(found.conf),
             ..self.clone()
         }
+    }
+
+    /// The configuration file, unless it is a default one.
+    pub(super) fn named_file(&self) -> Option<PathBuf> {
+        self.conf.clone().or_else(|| env::var_os("CEPH_CONF").filter(|path| !path.is_empty()).map(Into::into))
     }
 }

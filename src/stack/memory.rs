@@ -21,7 +21,7 @@ thread_local! {
 
 /// Large buffers are mapped on their own, so they cannot use the holes that small ones have left in the heap.
 fn trim_heap_for(bytes: u64, cache: &Cache) {
-    if bytes > cache.size() / 4 && TRIMMED.get().is_none_or(|time| time.elapsed() >= TRIM_PERIOD) {
+    if bytes > cache.limit() / 4 && TRIMMED.get().is_none_or(|time| time.elapsed() >= TRIM_PERIOD) {
         trim_heap();
         TRIMMED.set(Some(Instant::now()));
     }
@@ -39,13 +39,27 @@ pub(super) fn fit(image: &Image, cache: &Rc<Cache>) {
     });
 }
 
+/// Holds the cache, and the heap with it, to this part of its size.
+pub fn limit_memory(cache: &Cache, bytes: u64) {
+    let before = cache.limit();
+    cache.set_limit(bytes);
+    if cache.limit() != before {
+        fit_heap(cache.limit());
+    }
+    if cache.limit() < before / 2 {
+        trim_heap();
+    }
+}
+
 /// A server's budget, for which `cache` shrinks.
 pub fn budget(cache: &Rc<Cache>) -> Budget {
-    // What a small cache leaves free does not cover a full budget, so when that is exceeded it makes room for that too.
-    let (shortfall, cache) = (if cache.size() < SMALL_CACHE_BELOW { cache.size() / 4 } else { 0 }, cache.clone());
-    Budget::new(cache.size(), move |excess| {
+    let (followed, cache) = (cache.clone(), cache.clone());
+    let budget = Budget::new(cache.size(), move |excess| {
+        // What a small cache leaves free does not cover a full budget, so when that is exceeded it makes room for that too.
+        let shortfall = if cache.limit() < SMALL_CACHE_BELOW { cache.limit() / 4 } else { 0 };
         let bytes = COPIES * excess + shortfall;
         trim_heap_for(bytes, &cache);
         cache.reclaim(bytes)
-    })
+    });
+    budget.following(move || followed.limit())
 }

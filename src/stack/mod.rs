@@ -17,15 +17,14 @@ use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::timeout;
 
 pub use self::embed::serve;
-pub use self::memory::budget;
+pub use self::memory::{budget, limit_memory};
 use crate::commit_log::CommitOptions;
-use crate::disk::Disk;
-use crate::disk::{ClientId, RecoveryState};
+use crate::disk::{ClientId, Disk, RecoveryState, VolumeNames};
 use crate::layers::cache::{Cache, Mode, Slots, Tuning};
 use crate::layers::crypt::{Crypt, Encryption, Keys};
 use crate::layers::qos::{Limits, Throttle};
 use crate::layers::stats::{Metered, Requests};
-use crate::rbd::format::{Settings, SettingsSource};
+use crate::rbd::format::{Header, Settings, SettingsSource};
 use crate::store::Store;
 use crate::store::{self, Access, Decryption, Identity, Image, Opened};
 use crate::support::error::{Context, Kind, Result};
@@ -81,6 +80,8 @@ pub struct Stack {
     /// If it is decrypted.
     pub keys: Option<Keys>,
     settings: Option<(Settings, SettingsSource)>,
+    /// For an image of format 2 in Ceph. No other has features or metadata.
+    header: Option<Header>,
     /// With the task that keeps its limits up to date.
     throttle: Option<(Rc<Throttle>, JoinHandle<()>)>,
     requests: Rc<Requests>,
@@ -141,6 +142,7 @@ impl Stack {
                 top: cache.clone(),
                 cache,
                 keys: None,
+                header: settings.as_ref().map(|(_, source)| source.1.clone()).filter(|header| !header.is_format_1()),
                 settings,
                 throttle: None,
                 requests: Rc::default(),
@@ -178,6 +180,18 @@ impl Stack {
     /// Takes the lock, and from now on keeps it from other writers. The last server may have left it to us.
     pub async fn take_over_exclusively(&self, recovery: RecoveryState) -> Result<()> {
         self.image.coordinator().take_over_exclusively(recovery).await.context(|| "cannot have the image exclusively")
+    }
+
+    /// What Kubernetes calls the image.
+    pub fn volume_names(&self) -> impl Future<Output = Result<VolumeNames>> + use<> {
+        let header = self.header.clone();
+        async move {
+            let Some(header) = header else { return Ok(VolumeNames::default()) };
+            let [volume, claim, namespace] =
+                VolumeNames::KEYS.map(async |key| header.metadata(key).await.map(Option::unwrap_or_default));
+            let (volume, claim, namespace) = tokio::try_join!(volume, claim, namespace)?;
+            Ok(VolumeNames { volume, claim, namespace })
+        }
     }
 
     /// Whether a server with our rights could take our place if we died.

@@ -84,7 +84,7 @@ impl Inspection {
         }
     }
 
-    /// Stores a value under a new name.
+    /// Stores a value. In a directory store, its name must be new.
     pub async fn add_metadata(&self, name: &str, value: &str) -> Result<()> {
         match self {
             Self::Directory(folder) => folder.add_metadata(name, value),

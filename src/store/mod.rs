@@ -66,6 +66,14 @@ impl Store {
         Ok(Self::Ceph(options))
     }
 
+    /// This store, for a process that cannot read the caller's files.
+    pub fn captured(&self) -> Result<Self> {
+        match self {
+            Self::Directory(_) => Ok(self.clone()),
+            Self::Ceph(options) => rados::Librados::capture(options).map(Self::Ceph),
+        }
+    }
+
     /// The pool to use when none is named. The monitors are not asked.
     pub fn default_pool(&self) -> Result<String> {
         match self {

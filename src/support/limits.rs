@@ -79,3 +79,16 @@ pub const WORKER_PROVEN_AFTER: Duration = Duration::from_secs(60);
 pub const BENCH_DEPTH_MAX: u16 = CONNECTION_REQUESTS_MAX as u16;
 /// The bytes that `bench` keeps in flight.
 pub const BENCH_BYTES_MAX: u64 = 256 * MIB;
+
+/// The largest `ceph.conf` that a caller may give to the daemon. It is kept in one key of the kernel, which takes 32 KiB.
+pub const DAEMON_CONF_BYTES_MAX: u64 = 24 * KIB;
+/// The daemon gives no cache less, even if that exceeds its budget.
+pub const CACHE_SHARE_BYTES_MIN: u64 = 2 * MIB;
+/// The largest `--memory-budget`.
+pub const MEMORY_BUDGET_BYTES_MAX: u64 = 64 << 40;
+/// Clients of the daemon's HTTP server. Others wait.
+pub const HTTP_CONNECTIONS_MAX: usize = 16;
+/// The longest head of an HTTP request.
+pub const HTTP_HEAD_BYTES_MAX: usize = 8 << 10;
+/// How long an HTTP client may take to send its request, and again to take the answer.
+pub const HTTP_TIME_MAX: Duration = Duration::from_secs(10);

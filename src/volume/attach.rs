@@ -112,7 +112,7 @@ impl Attachment {
         }
         let request =
             MapRequest::with_defaults(config.clone(), encryption.clone(), node.host.state.clone(), log.clone());
-        mapping::map_on_behalf(&request).map(|device| Self::of(device, true))
+        mapping::map_on_behalf(request).map(|device| Self::of(device, true))
     }
 
     /// Whether it shows an encrypted image's plain text.

@@ -21,6 +21,7 @@ const CLAIM_FIELDS: [&str; 9] = [
     "dataSourceRef",
     "volumeAttributesClassName",
 ];
+const BIND_COMPLETED: &str = "pv.kubernetes.io/bind-completed";
 const ACCESS_MODES: [&str; 2] = ["ReadWriteOnce", "ReadOnlyMany"];
 
 /// One claim, checked.
@@ -74,11 +75,18 @@ impl<'a> ClaimPlan<'a> {
         )?;
         let (asked, usual) = (spec.get("volumeName").text()?, format!("pvc-{id}"));
         let (names_volume, volume_name) = (asked == Some(&usual), asked.map_or(usual, Into::into));
-        if claim.get("status.phase").text()?.is_some_and(|phase| phase != "Pending") {
-            return claim.get("status.phase").fail(format!("the claim has its volume already, {volume_name}"));
+        let image = format!("kubernetes-dynamic-pvc-{id}");
+        if let Some(sign) = sign_of_binding(manifests, claim, (name, namespace, uid), asked, &image)? {
+            return sign.fail(format!("the claim {namespace}/{name} has its volume already"));
+        }
+        // Kubernetes gives such a name to a volume that it provisions, and a copy of the claim keeps it.
+        let has_provisioned_name = asked.and_then(|name| name.strip_prefix("pvc-")?.parse::<Uuid>().ok()).is_some();
+        if has_provisioned_name && !names_volume {
+            let problem = "the claim has its volume already; for a new and empty one, leave out this field";
+            return spec.get("volumeName").fail(problem);
         }
         let volume_mode = one_of(&spec.get("volumeMode"), &["Filesystem", "Block"])?;
-        let spec = image_spec(&pool, "", &format!("kubernetes-dynamic-pvc-{id}"), &pool)?;
+        let spec = image_spec(&pool, "", &image, &pool)?;
         Ok(Self {
             name,
             namespace,
@@ -94,4 +102,32 @@ impl<'a> ClaimPlan<'a> {
             spec,
         })
     }
+}
+
+/// The field which shows that Kubernetes has bound a claim, or that a volume with another image is meant for it.
+fn sign_of_binding<'a>(
+    manifests: &'a Manifests,
+    claim: &Field<'a>,
+    (name, namespace, uid): (&str, &str, Option<&str>),
+    volume_name: Option<&str>,
+    image: &str,
+) -> Result<Option<Field<'a>>> {
+    let (phase, mark) = (claim.get("status.phase"), claim.get("metadata.annotations").key(BIND_COMPLETED));
+    if phase.text()?.is_some_and(|phase| phase != "Pending") {
+        return Ok(Some(phase));
+    }
+    if mark.is_set() {
+        return Ok(Some(mark));
+    }
+    for volume in manifests.all("PersistentVolume") {
+        let text = |path| volume.get(path).text();
+        let is_reserved = text("spec.claimRef.name")? == Some(name)
+            && text("spec.claimRef.namespace")? == Some(namespace)
+            && text("spec.claimRef.uid")?.zip(uid).is_none_or(|(theirs, ours)| theirs == ours);
+        let is_named = volume_name.is_some() && text("metadata.name")? == volume_name;
+        if (is_reserved || is_named) && text("spec.rbd.image")?.or(text("spec.csi.volumeHandle")?) != Some(image) {
+            return Ok(Some(volume.get(if is_reserved { "spec.claimRef" } else { "metadata.name" })));
+        }
+    }
+    Ok(None)
 }

@@ -8,6 +8,8 @@ use crate::store::{Features, Store};
 use crate::support::error::Result;
 
 pub const PROVISIONER: &str = "kubernetes.io/rbd";
+/// Kubernetes would give the image none, and without the lock it gets no cache. krbd has both since Linux 4.9.
+const DEFAULT_FEATURES: &str = "layering,exclusive-lock";
 const PARAMETERS: [&str; 12] = [
     "monitors",
     "pool",
@@ -85,7 +87,7 @@ impl<'a> StorageClass<'a> {
             Some(_) => return format.fail("must be \"2\""),
         }
         let features = parameter("imageFeatures")?;
-        let asked = features.text()?.unwrap_or_default().parse::<Features>();
+        let asked = features.text()?.unwrap_or(DEFAULT_FEATURES).parse::<Features>();
         let features =
             asked.and_then(|asked| asked.for_new_image(false, false)).or_else(|error| features.fail(error))?;
 

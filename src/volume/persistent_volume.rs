@@ -64,12 +64,10 @@ impl ClaimPlan<'_> {
                 };
                 // ceph-csi does not delete the image of a static volume.
                 spec["persistentVolumeReclaimPolicy"] = "Retain".into();
-                // It requires the attribute of a static volume, some releases with a value, and only checks the kernel
-                // by it.
-                let features = class.features.names().join(",");
+                // It requires the attribute of a static volume, and only checks the kernel by it.
                 let attributes = json!({
                     "clusterID": cluster_id, "pool": pool, "staticVolume": "true", "mounter": "rbd-nbd",
-                    "imageFeatures": if features.is_empty() { "layering" } else { &features },
+                    "imageFeatures": class.features.names().join(","),
                 });
                 spec["csi"] = json!({
                     "driver": driver, "volumeHandle": image, "fsType": fs_type,

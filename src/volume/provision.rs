@@ -3,7 +3,8 @@
 use super::Flavor;
 use super::claim::ClaimPlan;
 use super::manifest::Manifests;
-use crate::store::{self, CreateOptions, Inspection, Store};
+use crate::disk::VolumeNames;
+use crate::store::{self, CreateOptions, FoundImage, Inspection, Store};
 use crate::support::error::{Context, Kind, Result, bail};
 use crate::support::limits::MIB;
 use crate::support::spec::human_size;
@@ -40,26 +41,37 @@ pub async fn provision(manifests: &Manifests, base: &Store, flavor: &Flavor, not
             return Err(error);
         }
     }
+    if let Flavor::InTree = flavor {
+        note("Kubernetes 1.31 and later cannot use this kind of volume; for those, give --csi");
+    }
     Ok(documents.join("---\n"))
 }
 
 impl ClaimPlan<'_> {
     /// False if the image was there already.
     async fn create(&self) -> Result<bool> {
-        let Self { store, spec, .. } = self;
+        let Self { store, spec, namespace, name, volume_name, .. } = self;
+        // Kubernetes gives its own volume for the claim the same name, and the image a random one.
+        if self.names_volume {
+            return match FoundImage::of(store, spec).await.unless(Kind::NotFound)? {
+                Some(_) => Ok(false),
+                None => bail!(
+                    Exists,
+                    "the claim {namespace}/{name} has its volume already, {volume_name}, whose image is not {spec}; for \
+                     a new and empty one, leave out its volumeName"
+                ),
+            };
+        }
         let (size, features) = (self.mebibytes * MIB, store.directory().is_none().then_some(self.class.features));
         let created = store::create(store, spec, CreateOptions { size, features, ..CreateOptions::default() }).await;
         Ok(created.unless(Kind::Exists)?.is_some())
     }
 
-    /// Makes sure that the image gives the claim nobody else's data, and records whose it is.
+    /// Makes sure that the image gives the claim nobody else's data, and records whose it is, also for metrics.
     async fn adopt(&self, is_new: bool) -> Result<()> {
         let Self { namespace, name, id, spec, .. } = self;
         // Without a uid, nothing tells this claim from a later one of the same name.
         let ours = self.uid.map(|_| format!("{namespace}/{name}/{id}"));
-        if is_new && ours.is_none() {
-            return Ok(());
-        }
         let image = Inspection::of(&self.store, spec).await?;
         let owner = image.metadata(OWNER).await?;
         if let Some(owner) = owner.as_ref().filter(|owner| Some(*owner) != ours.as_ref()) {
@@ -89,9 +101,14 @@ impl ClaimPlan<'_> {
                 human_size(size)
             );
         }
-        match (owner, ours) {
-            (None, Some(ours)) => image.add_metadata(OWNER, &ours).await,
-            _ => Ok(()),
+        if let (None, Some(ours)) = (owner, ours) {
+            image.add_metadata(OWNER, &ours).await?;
         }
+        if self.store.directory().is_none() {
+            for (key, value) in VolumeNames::KEYS.into_iter().zip([&*self.volume_name, name, namespace]) {
+                image.add_metadata(key, value).await?;
+            }
+        }
+        Ok(())
     }
 }

@@ -65,8 +65,8 @@ pub struct MapArgs {
 #[derive(Args)]
 pub struct TargetArgs {
     /// The device, or the image that is mapped on it
-    #[arg(value_name = "DEV|SPEC")]
-    pub target: String,
+    #[arg(value_name = "DEV|SPEC", required = true)]
+    pub target: Option<String>,
     /// Which of an image's devices, if it has several
     #[arg(long, value_parser = device_named)]
     pub device: Option<Device>,

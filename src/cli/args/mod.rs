@@ -5,6 +5,7 @@
 
 pub mod bench;
 mod commit;
+pub mod daemon;
 pub mod device;
 mod encryption;
 pub mod export;
@@ -20,6 +21,7 @@ use std::path::PathBuf;
 use clap::{ArgAction, Parser, Subcommand};
 
 use self::bench::BenchArgs;
+use self::daemon::DaemonArgs;
 use self::device::{ListFormat, MapArgs, TargetArgs};
 use self::export::ServeArgs;
 use self::image::{ImageArgs, InfoFormat};
@@ -82,8 +84,20 @@ pub enum CliCommand {
         force: bool,
     },
     /// Move a device, in use or not, to the binary that runs this command
-    #[command(after_help = "Example:\n  install nbd /usr/local/bin/ && nbd restart /dev/nbd0")]
-    Restart(TargetArgs),
+    #[command(after_help = "Example:\n  install nbd /usr/local/bin/ && nbd restart --all")]
+    #[command(mut_arg("target", |target| target.required(false).required_unless_present("all")))]
+    Restart {
+        #[command(flatten)]
+        target: TargetArgs,
+        /// Move every device of nbd's, one after another
+        #[arg(long, conflicts_with_all = ["target", "device", "snap_id"])]
+        all: bool,
+    },
+    /// Start this node's mappings, resume those that die, share memory among them, and serve their metrics
+    ///
+    /// While it runs, `map`, `attach` and `mount` use it. It stays in the foreground, and logs to standard error.
+    #[command(after_help = "Example:\n  nbd daemon --memory-budget 2G")]
+    Daemon(DaemonArgs),
     /// List the mapped devices
     #[command(after_help = "Example:\n  nbd list-mapped --format json")]
     ListMapped {
@@ -179,6 +193,8 @@ pub enum CliCommand {
         #[command(flatten)]
         state: StateArgs,
     },
+    #[command(hide = true)]
+    ShimCommand,
     #[command(hide = true)]
     Udev { device: Device },
 }

@@ -7,8 +7,7 @@ use clap::Args;
 use crate::layers::stats::Exports;
 use crate::mapping::StateDir;
 use crate::support::error::Result;
-
-const STATE_DIR: &str = "/run/nbd";
+use crate::support::system::frames::DEFAULT_STATE_DIR;
 
 #[derive(Args)]
 pub struct StateArgs {
@@ -25,12 +24,12 @@ impl StateArgs {
     /// Where the servers of `serve` are found. Users other than root cannot write to the usual folder.
     pub fn exports(&self) -> Result<Exports> {
         let user = nix::unistd::geteuid();
-        let default = if user.is_root() { STATE_DIR.into() } else { format!("/tmp/nbd-{user}") };
+        let default = if user.is_root() { DEFAULT_STATE_DIR.into() } else { format!("/tmp/nbd-{user}") };
         Ok(Exports(std::path::absolute(self.state_dir.clone().unwrap_or(default.into()))?))
     }
 
     /// Where mappings keep their state.
     pub fn state_dir(&self) -> Result<StateDir> {
-        Ok(StateDir(std::path::absolute(self.state_dir.clone().unwrap_or(STATE_DIR.into()))?))
+        Ok(StateDir(std::path::absolute(self.state_dir.clone().unwrap_or(DEFAULT_STATE_DIR.into()))?))
     }
 }

@@ -1,6 +1,5 @@
 //! The flags that choose a store, among them Ceph's own for finding a cluster and logging in.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,7 +10,7 @@ use crate::rados::{Options, bare_key};
 use crate::store::Store;
 use crate::support::error::{Context, Result, bail};
 use crate::support::limits::KEY_FILE_BYTES_MAX;
-use crate::support::system::read_input;
+use crate::support::system::{caller, read_input};
 
 #[derive(Args)]
 #[command(next_help_heading = "Store")]
@@ -64,15 +63,16 @@ impl StoreArgs {
             return Ok(Store::Directory(std::path::absolute(root)?));
         }
         let monitors = self.mon_host.clone().map(|monitors| ("mon_host".into(), monitors));
-        Ok(Store::Ceph(Options {
+        let options = Options {
             name: self.name.clone().or(self.id.as_ref().map(|id| format!("client.{id}"))),
             cluster: self.cluster.clone(),
             conf: self.conf.clone().or(self.no_config_file.then(|| "/dev/null".into())),
             settings: self.settings.iter().cloned().chain(monitors).collect(),
             connect_timeout: self.connect_timeout,
             no_mon_config: self.no_mon_config,
-            waits_for_osds: false,
-        }))
+            ..Options::default()
+        };
+        Ok(Store::Ceph(if caller::is_shim() { options.with_captured_config()? } else { options }))
     }
 
     /// Reads the key file now, since a caller may delete it as soon as we return.
@@ -83,7 +83,7 @@ impl StoreArgs {
             bail!(Invalid, "--id takes the user without `client.`; give --id {id}, or --name client.{id}");
         }
         if let Some(keyring) = self.keyring.as_ref().filter(|path| !path.contains([',', '$'])) {
-            File::open(keyring).context(|| format!("cannot read the keyring {keyring}"))?;
+            caller::open(keyring.as_ref()).context(|| format!("cannot read the keyring {keyring}"))?;
         }
         let key = self.keyfile.as_deref().map(read_key).transpose()?.or(self.key).map(|key| key.trim().to_owned());
         let credentials = [("keyring", self.keyring), ("key", key)].into_iter();

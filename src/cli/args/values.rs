@@ -1,5 +1,6 @@
 //! Parsers for the values of flags.
 
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::Duration;
@@ -8,7 +9,8 @@ use crate::mapping;
 use crate::nbd::kernel::{self, BLOCK_BYTES, Device};
 use crate::support::error::{Result, bail};
 use crate::support::limits::{
-    CACHE_BYTES_MAX, CACHE_BYTES_MIN, COMMIT_LOG_BYTES_MAX, COMMIT_LOG_BYTES_MIN, KIB, PAYLOAD_BYTES_MAX,
+    CACHE_BYTES_MAX, CACHE_BYTES_MIN, CACHE_SHARE_BYTES_MIN, COMMIT_LOG_BYTES_MAX, COMMIT_LOG_BYTES_MIN, KIB,
+    MEMORY_BUDGET_BYTES_MAX, PAYLOAD_BYTES_MAX,
 };
 use crate::support::spec::{human_size, parse_size};
 
@@ -23,6 +25,14 @@ fn size_within(text: &str, allowed: RangeInclusive<u64>, advice: &str) -> Result
 
 pub fn cache_size(text: &str) -> Result<u64> {
     size_within(text, CACHE_BYTES_MIN..=CACHE_BYTES_MAX, "; `--cache none` turns the cache off")
+}
+
+pub fn memory_budget(text: &str) -> Result<u64> {
+    size_within(text, CACHE_SHARE_BYTES_MIN..=MEMORY_BUDGET_BYTES_MAX, "")
+}
+
+pub fn ip_and_port(text: &str) -> Result<SocketAddr> {
+    text.trim().parse().or_else(|_| bail!(Invalid, "expected an address such as 127.0.0.1:9809 or [::]:9809"))
 }
 
 pub fn commit_log_size(text: &str) -> Result<u64> {

@@ -13,6 +13,7 @@ use crate::support::error::{Result, bail};
 use crate::support::limits::COOKIE_BYTES_MAX;
 use crate::support::log;
 use crate::support::spec::Spec;
+use crate::support::system::caller;
 
 pub const DRAIN_TIME: Duration = Duration::from_secs(60);
 const FORCED_DRAIN_TIME: Duration = Duration::from_secs(10);
@@ -25,7 +26,7 @@ pub fn map(store: StoreArgs, args: MapArgs, attach: Option<bool>) -> Result<()> 
         (Some(force), Some(device)) => Place::Attach { device, force },
         (Some(_), None) => bail!(Invalid, "must specify device to attach"),
     };
-    let encryption = args.encryption.resolve()?.into();
+    let encryption = args.encryption.resolve()?;
     let cookie = args.cookie.filter(|cookie| !cookie.is_empty());
     if cookie.as_ref().is_some_and(|cookie| cookie.len() > COOKIE_BYTES_MAX || cookie.contains(char::is_control)) {
         bail!(Invalid, "a cookie has at most {COOKIE_BYTES_MAX} bytes, and no control characters");
@@ -48,9 +49,16 @@ pub fn map(store: StoreArgs, args: MapArgs, attach: Option<bool>) -> Result<()> 
     if let Place::Attach { device, .. } = place {
         mapping::check_attachable(&host, device, cookie.as_deref())?;
     }
-    let (trim, state) = (!args.notrim, host.state);
-    let request =
-        MapRequest { config, encryption, place, cookie, timeouts, trim, hook, state, state_is_ephemeral, log };
+    let request = MapRequest {
+        place,
+        cookie,
+        timeouts,
+        names_reattach_timeout: args.reattach_timeout.is_some(),
+        trim: !args.notrim,
+        hook,
+        state_is_ephemeral,
+        ..MapRequest::with_defaults(config, encryption, host.state, log)
+    };
     let show = |device: Device| {
         mapping::misleading_link(device).inspect(|warning| note(warning));
         match device.cookie().filter(|cookie| args.show_cookie && !cookie.is_empty()) {
@@ -65,13 +73,15 @@ pub fn map(store: StoreArgs, args: MapArgs, attach: Option<bool>) -> Result<()> 
         })
     } else {
         log::listen(note);
-        show(mapping::map(&request, &process::command_line("self"))?)
+        // Ours has had its key blanked, and a shim takes none.
+        let command_line = if caller::is_shim() { caller::arguments() } else { process::command_line("self") };
+        show(mapping::map(request, &command_line)?)
     }
 }
 
 /// The kubelet's in-tree plugin always begins its command with `rbd-nbd map SPEC --id USER -m MONITORS`.
 fn is_the_kubelets_command() -> bool {
-    let words: Vec<_> = std::env::args_os().collect();
+    let words = caller::arguments();
     let has = |(place, word): (usize, &str)| words.get(place).is_some_and(|given| given == word);
     [(0, "rbd-nbd"), (1, "map"), (3, "--id"), (5, "-m")].into_iter().all(has)
 }
@@ -89,15 +99,15 @@ pub fn usable_log(log: log::Destination) -> log::Destination {
 
 /// Returns the host's mappings, the one that is meant, and the drain timeout if one was given.
 fn find_target(store: StoreArgs, args: TargetArgs) -> Result<(Host, Target, Option<Duration>)> {
-    let store = store.without_key()?;
-    let target = if args.target.starts_with("/dev/") {
-        let device = device_named(&args.target)?;
+    let (store, name) = (store.without_key()?, args.target.unwrap_or_default());
+    let target = if name.starts_with("/dev/") {
+        let device = device_named(&name)?;
         if let Some(other) = args.device.filter(|other| *other != device) {
             bail!(Invalid, "both {device} and {other} are named");
         }
         Target::Device(device)
     } else {
-        let spec = args.target.parse::<Spec>()?.with_snap_id(args.snap_id)?.in_pool(|| store.default_pool())?;
+        let spec = name.parse::<Spec>()?.with_snap_id(args.snap_id)?.in_pool(|| store.default_pool())?;
         Target::Image { spec, store: store.directory().map(Into::into), device: args.device }
     };
     let drain_time = args.drain_timeout.or(args.reattach_timeout.filter(|time| !time.is_zero()));
@@ -124,4 +134,14 @@ pub fn detach(store: StoreArgs, args: TargetArgs) -> Result<()> {
 pub fn restart(store: StoreArgs, args: TargetArgs) -> Result<()> {
     let (host, target, drain_time) = find_target(store, args)?;
     mapping::restart(&host, &target, drain_time.unwrap_or(DRAIN_TIME))
+}
+
+pub fn restart_all(store: StoreArgs, args: TargetArgs) -> Result<()> {
+    let host = host(&args.state, store.without_key()?)?;
+    let failures = mapping::restart_all(&host, args.drain_timeout.unwrap_or(DRAIN_TIME))?;
+    failures.iter().for_each(|failure| note(&failure.to_string()));
+    match failures.len() {
+        0 => Ok(()),
+        count => bail!(Io, "all devices but {count} have been restarted"),
+    }
 }

@@ -3,6 +3,7 @@
 //! [`run`] picks the file for a command. The files may use `args`, `host` and `output`, and every folder below `cli`.
 
 mod bench;
+mod daemon;
 mod device;
 mod image;
 mod list_mapped;
@@ -17,7 +18,7 @@ use super::args::store::StoreArgs;
 use super::host::host;
 use super::output::{note, print};
 use crate::mapping;
-use crate::support::error::Result;
+use crate::support::error::{Result, bail};
 use crate::support::log;
 
 /// Runs a command, and returns the exit status.
@@ -39,7 +40,10 @@ pub fn run(command: CliCommand, store: StoreArgs) -> Result<i32> {
         CliCommand::Attach { args, force } => device::map(store, args, Some(force))?,
         CliCommand::Unmap { target, force } => device::unmap(store, target, force)?,
         CliCommand::Detach(target) => device::detach(store, target)?,
-        CliCommand::Restart(target) => device::restart(store, target)?,
+        CliCommand::Restart { target, all: false } => device::restart(store, target)?,
+        CliCommand::Restart { target, all: true } => device::restart_all(store, target)?,
+        CliCommand::Daemon(args) => daemon::daemon(store, args)?,
+        CliCommand::ShimCommand => bail!(Invalid, "only `nbd daemon` runs this command"),
         CliCommand::ListMapped { format, pretty_format, state } => {
             list_mapped::list_mapped(store, state, format, pretty_format)?
         }

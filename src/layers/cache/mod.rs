@@ -23,7 +23,7 @@ mod write;
 mod write_ahead;
 mod writeback;
 
-use std::cell::{RefCell, RefMut};
+use std::cell::{Cell, RefCell, RefMut};
 use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
@@ -43,6 +43,7 @@ use self::clean::{Clean, ReadAhead, RegionPrefetch};
 use self::dirty::{Dirty, DirtyThrottle};
 use self::page::PAGE_BYTES;
 use self::policy::Policy;
+use self::reclaim::shared_pages;
 use self::write_ahead::KeptLog;
 use self::writeback::WritebackQueue;
 use crate::disk::RangeLock;
@@ -62,6 +63,8 @@ pub type ResizeAck = oneshot::Sender<()>;
 pub struct Cache {
     disk: Rc<dyn Disk>,
     tuning: Tuning,
+    /// The part of its size that it may use now, in bytes.
+    limit: Cell<u64>,
     state: RefCell<CacheState>,
     /// A change holds its range until it is staged or committed.
     range_lock: RangeLock,
@@ -116,6 +119,8 @@ struct CacheState {
     /// Of reads.
     hits: u64,
     misses: u64,
+    /// Writes and clears.
+    changes: u64,
 }
 
 impl CacheState {
@@ -140,8 +145,7 @@ impl Cache {
         let Tuning { bytes, dirty_bytes_max, dirty_age_max, .. } = tuning;
         let geometry = disk.geometry();
         let read_ahead = ReadAhead::new(bytes);
-        // A sixteenth is left for the copies of reads in flight, and for the indexes.
-        let pages = (bytes - bytes / 16 - read_ahead.capacity_bytes()) / PAGE_BYTES;
+        let pages = shared_pages(bytes, &read_ahead);
         let span_bytes = geometry.batch_bytes.clamp(PAGE_BYTES, SPAN_BYTES_MAX);
         let mut state = CacheState {
             throttle: DirtyThrottle::new(slots.ceiling().min(dirty_bytes_max / PAGE_BYTES).max(1)),
@@ -170,11 +174,13 @@ impl Cache {
             closed: false,
             hits: 0,
             misses: 0,
+            changes: 0,
         };
         state.rebalance();
         let cache = Rc::new(Self {
             disk,
             tuning,
+            limit: bytes.into(),
             state: RefCell::new(state),
             range_lock: RangeLock::default(),
             staging: Mutex::new(()),

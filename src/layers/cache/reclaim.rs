@@ -7,12 +7,18 @@ use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use tokio::time::timeout;
 
+use super::clean::{ReadAhead, RegionPrefetch};
 use super::page::PAGE_BYTES;
 use super::writeback::COPIED_PAGES_MAX;
 use super::{Cache, CacheState};
 
 /// A store that takes no writes holds up requests for no longer, and only once.
 const RECLAIM_TIME_MAX: Duration = Duration::from_secs(3);
+
+/// The pages that dirty and clean data share. A sixteenth is left for the copies of reads in flight, and for the indexes.
+pub(super) fn shared_pages(bytes: u64, read_ahead: &ReadAhead) -> u64 {
+    (bytes - bytes / 16 - read_ahead.capacity_bytes()) / PAGE_BYTES
+}
 
 impl CacheState {
     /// How many slots fit, with their copies in flight, in what large payloads have left.
@@ -37,6 +43,43 @@ impl Cache {
     /// In bytes.
     pub fn size(&self) -> u64 {
         self.tuning.bytes
+    }
+
+    /// The part of its size that it may use now.
+    pub fn limit(&self) -> u64 {
+        self.limit.get()
+    }
+
+    /// Makes it behave as a cache of this size, but of no more than its own. Clean pages go at once. The slots of dirty
+    /// ones go as they are written back, or at the next call.
+    pub fn set_limit(&self, bytes: u64) {
+        let (bytes, mut state) = (bytes.min(self.size()), self.state());
+        if self.limit.replace(bytes) != bytes {
+            state.read_ahead.resize(bytes);
+            state.pages = shared_pages(bytes, &state.read_ahead);
+            state.region_prefetch = RegionPrefetch::new(state.pages, state.dirty.span_bytes);
+            self.work.notify_one();
+            self.progress.notify_waiters();
+        }
+        let room = state.dirty_room();
+        if state.dirty.slots.reserved() > room + state.dirty.slots.step() {
+            state.dirty.slots.shrink_to(room);
+        }
+        state.rebalance();
+    }
+
+    /// The size of a cache that would be just full with what this one holds.
+    pub fn used_bytes(&self) -> u64 {
+        let state = self.state();
+        let slots = &state.dirty.slots;
+        let pages = state.clean.pages() + slots.reserved() + slots.used().min(COPIED_PAGES_MAX);
+        pages * self.limit() / state.pages
+    }
+
+    /// How many reads and changes it has had.
+    pub fn request_count(&self) -> u64 {
+        let state = self.state();
+        state.hits + state.misses + state.changes
     }
 
     /// Makes do with so many bytes less, for the next few seconds. Clean pages go at once. If dirty ones are in the

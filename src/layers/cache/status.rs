@@ -16,7 +16,7 @@ pub struct Status {
     pub mode: String,
     /// Why.
     pub reason: String,
-    /// The most that it takes.
+    /// The most that it takes now.
     pub size_bytes: u64,
     /// Copies of what the store has.
     pub clean_bytes: u64,
@@ -58,13 +58,18 @@ impl Cache {
         Status {
             mode: mode.into(),
             reason: reason.into(),
-            size_bytes: self.tuning.bytes,
+            size_bytes: self.limit(),
             clean_bytes: state.clean.pages() * PAGE_BYTES,
             dirty_bytes: state.dirty.slots.used() * PAGE_BYTES,
             dirty_age_seconds: state.dirty.oldest().map_or(0.0, |opened| opened.elapsed().as_secs_f64()),
             hits: state.hits,
             misses: state.misses,
         }
+    }
+
+    /// Whether the user has left the mode to us.
+    pub fn is_automatic(&self) -> bool {
+        self.tuning.mode == Mode::Auto
     }
 
     /// Why writes are waiting here, if they are.

@@ -1,6 +1,5 @@
 //! The cache over a disk that delays, reorders and fails operations, on a virtual clock.
 
-use std::cell::Cell;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
@@ -294,11 +293,42 @@ fn concurrent_clients_match_a_byte_model() {
     for (seed, (mode, sharing)) in (0..60).zip(policies.into_iter().cycle()) {
         run(seed, mode, sharing, async |rig| {
             let edges = [0, 30_000, 70_000, MIB + 100, 2 * MIB + 512, SIZE];
+            // Every other cache has a share that keeps changing.
+            let (cache, mut random) = (rig.cache.clone(), fastrand::Rng::with_seed(seed));
+            spawn_local(async move {
+                while seed % 2 == 1 && !cache.state().closed {
+                    cache.set_limit(random.u64(MIB / 8..2 * MIB));
+                    sleep(Duration::from_millis(random.u64(1..200))).await;
+                }
+            });
             join_all(edges.windows(2).map(|edge| client(rig, seed * SIZE + edge[0], edge[0]..edge[1]))).await;
             rig.cache.close().await.unwrap();
             assert_eq!(rig.dirty_bytes(), 0);
         });
     }
+}
+
+#[test]
+fn a_limit_frees_memory_and_loses_no_write() {
+    run_alone(async |rig| {
+        for page in (0..200).rev() {
+            rig.cache.read(MIB + page * 8192..MIB + page * 8192 + 4096).await.unwrap();
+        }
+        rig.disk.full.set(true);
+        rig.burst(BURST_BYTES).await;
+        rig.cache.set_limit(MIB / 4);
+        let status = rig.cache.status();
+        assert_eq!((status.size_bytes, status.clean_bytes, status.dirty_bytes), (MIB / 4, 0, BURST_BYTES));
+        assert!(rig.cache.used_bytes() > BURST_BYTES);
+
+        rig.disk.full.set(false);
+        rig.cache.flush().await.unwrap();
+        rig.cache.set_limit(MIB / 4);
+        assert!(rig.cache.used_bytes() <= MIB / 4 && rig.file.metadata().unwrap().blocks() * 512 <= MIB / 8);
+        assert_eq!(rig.stable(BURST_BYTES as usize - 1), 1);
+        rig.cache.set_limit(u64::MAX);
+        assert_eq!(rig.cache.limit(), MIB);
+    });
 }
 
 #[test]

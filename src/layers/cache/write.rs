@@ -48,6 +48,7 @@ impl<'a> PendingChange<'a> {
         }
         self.check_size()?;
         cache.state().admitted += 1;
+        cache.state().changes += 1;
         self.admitted = true;
         Ok(())
     }

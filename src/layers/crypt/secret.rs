@@ -1,6 +1,5 @@
 //! Passphrases and keys.
 
-use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
@@ -11,6 +10,7 @@ use zeroize::Zeroizing;
 use crate::support::error::{Context, Result, bail};
 use crate::support::limits::PASSPHRASE_BYTES_MAX;
 use crate::support::spec::human_size;
+use crate::support::system::caller;
 
 /// Bytes that are wiped when they are dropped. They must never grow, since that leaves a copy behind.
 #[derive(Clone, PartialEq, Eq)]
@@ -20,7 +20,7 @@ impl SecretBytes {
     /// Reads a passphrase. Every byte of the file counts, including a final newline.
     pub fn from_file(path: &Path) -> Result<Self> {
         let read = || {
-            let secret = Self::read(File::open(path)?, PASSPHRASE_BYTES_MAX + 1)?;
+            let secret = Self::read(caller::open(path)?, PASSPHRASE_BYTES_MAX + 1)?;
             match secret.0.len() {
                 0 => bail!(Invalid, "it is empty"),
                 1..=PASSPHRASE_BYTES_MAX => Ok(secret),

@@ -51,6 +51,10 @@ pub struct Sample {
     pub waiting: Option<Wait>,
     /// Why they fail, if they do.
     pub failed: Option<String>,
+    /// Whether that is because the image is no longer ours.
+    pub fenced: bool,
+    /// How the user could make it faster.
+    pub advice: Option<String>,
     /// The latest error that was sent to a client.
     pub last_error: Option<String>,
 }

@@ -55,8 +55,12 @@ impl MappingDir {
         is_locked(&self.0.join(WORKER_FILE))
     }
 
+    pub fn has_supervisor(&self) -> bool {
+        is_locked(&self.0)
+    }
+
     pub fn has_process(&self) -> bool {
-        is_locked(&self.0) || self.has_worker()
+        self.has_supervisor() || self.has_worker()
     }
 
     /// Whether nothing of the mapping is left: no device, no process, and no loss to report.
@@ -114,6 +118,7 @@ impl MappingDir {
     }
 
     pub fn remove(&self) -> Result<()> {
+        self.forget_request();
         fs::remove_dir_all(&self.0)
             .unless(Kind::NotFound)
             .map(drop)

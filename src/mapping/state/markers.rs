@@ -23,6 +23,10 @@ impl MappingDir {
         self.mark(FENCED_FILE).or_else(|| self.failure())
     }
 
+    pub fn is_fenced(&self) -> bool {
+        self.mark(FENCED_FILE).is_some()
+    }
+
     pub fn clear_fatal_errors(&self) -> Result<()> {
         [FAILED_FILE, FENCED_FILE]
             .iter()

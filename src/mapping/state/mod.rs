@@ -3,16 +3,19 @@
 //! Each mapping has a folder in the state folder, and `docs/formats.md` describes its files. The supervisor keeps a
 //! `flock` on that folder, and the worker keeps one on a file in it. The locks show who is alive from any pid
 //! namespace. A label on the device's node repeats what `attach` must know if the folder is lost. This code writes only
-//! those files and that label, and it never opens an image.
+//! those files, that label and the kernel's keyring, and it never opens an image.
 
 mod history;
 mod label;
 mod mapping_dir;
 mod markers;
 mod record;
+mod saved_request;
+mod share;
 mod state_dir;
 
 pub use label::Label;
 pub use mapping_dir::MappingDir;
 pub use record::{MappingRecord, Subject};
+pub use share::{CacheUsage, ShareFile};
 pub use state_dir::{StateDir, advise};

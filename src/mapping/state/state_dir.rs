@@ -17,7 +17,7 @@ const FOLDER_PREFIX: &str = "mapping-";
 pub struct StateDir(pub PathBuf);
 
 impl StateDir {
-    fn folders(&self) -> Result<Vec<MappingDir>> {
+    pub(in crate::mapping) fn folders(&self) -> Result<Vec<MappingDir>> {
         let entries = fs::read_dir(&self.0).context(|| format!("cannot read {}", self.0.display()));
         let mut folders = Vec::new();
         // Users other than root find the mappings through their processes.
@@ -44,8 +44,7 @@ impl StateDir {
 
     /// Makes a mapping's folder, and gives the supervisor's lock on it. Folders of mappings that are over are removed.
     pub(in crate::mapping) fn create(&self) -> Result<(MappingDir, File)> {
-        let create = || -> Result<(MappingDir, File)> {
-            DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
+        self.change(|| {
             // Without this lock, another `map` could take a folder that is not locked yet for one that is over.
             let root = File::open(&self.0)?;
             root.lock()?;
@@ -60,8 +59,14 @@ impl StateDir {
             lock.lock()?;
             folder.clear_history()?;
             Ok((folder, lock))
-        };
-        create().context(|| format!("cannot use the state folder {} (NBD_STATE_DIR)", self.0.display())).map_err(advise)
+        })
+    }
+
+    /// Makes the folder if need be, and runs `change`, whose error then names it.
+    pub(in crate::mapping) fn change<T>(&self, change: impl FnOnce() -> Result<T>) -> Result<T> {
+        let created = DirBuilder::new().recursive(true).mode(0o700).create(&self.0);
+        let changed = created.map_err(Error::from).and_then(|()| change());
+        changed.context(|| format!("cannot use the state folder {} (NBD_STATE_DIR)", self.0.display())).map_err(advise)
     }
 }
 

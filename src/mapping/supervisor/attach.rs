@@ -1,6 +1,7 @@
 //! `attach`: gives a device that has lost its server a new socket and a new worker.
 
 use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
 
 use super::attach_target::AttachTarget;
 use super::monitor::Supervisor;
@@ -10,9 +11,9 @@ use super::workers::Workers;
 use crate::mapping::link;
 use crate::mapping::messages::Role;
 use crate::mapping::request::MapRequest;
-use crate::mapping::state::MappingDir;
+use crate::mapping::state::{MappingDir, MappingRecord};
 use crate::nbd::kernel::{Device, Interface};
-use crate::support::error::Result;
+use crate::support::error::{Result, bail};
 
 /// Returns when the mapping has ended.
 pub fn take_over(
@@ -48,7 +49,7 @@ pub fn take_over(
             link::publish(device, &socket);
             // The worker is resizing the device if need be. A caller that has gone will look for it if it comes back.
             let _ = (device.wait_until_ready(Some(size)), announce(device));
-            Supervisor { request, folder, workers, record, socket, deaths: 0 }.run(worker)
+            Supervisor { request, folder, workers, record, socket, deaths: 0 }.run(Some(worker))
         }
         Err(error) => {
             let _ = socket.shutdown(Shutdown::Both);
@@ -56,4 +57,15 @@ pub fn take_over(
             Err(error)
         }
     }
+}
+
+/// The same for the daemon. Nobody has asked for this, so the supervisor goes on as if only its worker had died: it
+/// waits for the cluster, and needs proof that no other client has had the image.
+pub fn resume(request: &MapRequest, folder: &MappingDir, mut workers: Workers, target: &AttachTarget) -> Result<()> {
+    (workers.read_only, workers.exclusive) = (target.read_only, target.exclusive);
+    let Some(record) = folder.record()? else { bail!(NotFound, "{} is gone", folder.0.display()) };
+    let record = MappingRecord { supervisor_pid: std::process::id(), ..record };
+    // The device's socket has closed with the last process.
+    let (socket, _) = UnixStream::pair()?;
+    Supervisor { request, folder, workers, record, socket, deaths: 0 }.run(None)
 }

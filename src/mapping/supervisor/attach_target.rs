@@ -113,6 +113,14 @@ impl AttachTarget {
         }
     }
 
+    /// Refuses a device that has changed hands or is being unmapped, since the daemon has looked at it.
+    pub fn check_resumable(&self) -> Result<()> {
+        match &self.folder {
+            Some((folder, _)) if folder.record()?.is_some_and(|record| folder.may_resume(&record)) => Ok(()),
+            _ => bail!(Busy, "{} no longer waits for the daemon", self.device),
+        }
+    }
+
     fn is_known(&self) -> bool {
         !matches!(self.lookup, Lookup::ByName)
     }

@@ -66,7 +66,7 @@ pub fn connect(
             announce(device).map(|()| record)
         });
         match started {
-            Ok(record) => Supervisor { request, folder, workers, record, socket, deaths: 0 }.run(worker),
+            Ok(record) => Supervisor { request, folder, workers, record, socket, deaths: 0 }.run(Some(worker)),
             Err(error) => {
                 let _ = device.disconnect();
                 worker.close();

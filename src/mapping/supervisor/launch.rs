@@ -4,18 +4,19 @@ use std::ffi::OsString;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
+use std::process::Child;
 
 use nix::unistd::dup2_stdin;
 use serde::{Deserialize, Serialize};
 
-use super::supervise;
+use super::{DaemonContext, supervise};
 use crate::mapping::MapRequest;
 use crate::mapping::channel::Channel;
-use crate::mapping::spawn::{SUPERVISOR_VARIABLE, THIS_BINARY, detached_command};
+use crate::mapping::spawn::{SUPERVISOR_VARIABLE, supervisor_command};
 use crate::nbd::kernel::{self, Device, process};
 use crate::support::error::{Context, Result, bail};
 use crate::support::log;
+use crate::support::system::{caller, frames};
 
 /// What a supervisor tells the command that has started it.
 #[derive(Serialize, Deserialize)]
@@ -24,41 +25,63 @@ enum StartupMessage {
     Ended(Result<Device>),
 }
 
-/// Starts a supervisor, and returns once its device can be used. Callers of rbd-nbd find a mapping by its process, so
-/// that shows `command_line`, which must have no key in it.
-pub fn map(request: &MapRequest, command_line: &[OsString]) -> Result<Device> {
-    let Some((name, arguments)) = command_line.split_first() else { bail!(Invalid, "the command line is empty") };
-    let (ours, theirs) = UnixStream::pair()?;
-    let mut supervisor = detached_command(THIS_BINARY);
-    supervisor.arg0(name).args(arguments).env(SUPERVISOR_VARIABLE, "1").stdin(OwnedFd::from(theirs));
-    let mut child = supervisor.spawn().context(|| "cannot start the mapping's process")?;
-    drop(supervisor);
-    let mut channel = Channel::new(ours);
-    channel.send(request)?;
-    let result = loop {
-        match channel.receive()? {
-            Some(StartupMessage::Warning(warning)) => log::forward_warning(&warning),
-            Some(StartupMessage::Ended(result)) => break result,
-            None => bail!(Io, "the mapping's process died while starting ({})", child.wait()?),
+/// Starts a supervisor or has the daemon start it, and returns once its device can be used. Callers of rbd-nbd find a
+/// mapping by its process, so that shows `command_line`, which must have no key in it.
+pub fn map(mut request: MapRequest, command_line: &[OsString]) -> Result<Device> {
+    let folder = request.state.0.display();
+    let (socket, mut child) = match frames::connect(&request.state.0).context(|| format!("the daemon in {folder}"))? {
+        Some(daemon) => {
+            request.config.store = request.config.store.captured()?;
+            frames::send(&daemon, frames::SUPERVISE, &frames::join(command_line)).context(|| "the daemon has gone")?;
+            (daemon, None)
+        }
+        None if caller::is_shim() => bail!(NotFound, "no daemon is running in {folder}"),
+        None => {
+            let (ours, theirs) = UnixStream::pair()?;
+            let child = supervisor_command(command_line, "1")?.stdin(OwnedFd::from(theirs)).spawn();
+            (ours, Some(child.context(|| "cannot start the mapping's process")?))
         }
     };
-    // A caller that tries again must find the lock and the watch gone.
-    result.inspect_err(|_| drop(child.wait())).inspect(|device| device.scan())
+    let mut channel = Channel::new(socket);
+    channel.send(&request).context(|| "cannot reach the mapping's process")?;
+    let mut result = None;
+    // A caller that tries again must find the lock and the watch gone, so after a failure this waits for the end.
+    while let Some(message) = channel.receive()? {
+        match message {
+            StartupMessage::Warning(warning) => log::forward_warning(&warning),
+            StartupMessage::Ended(Ok(device)) => {
+                device.scan();
+                return Ok(device);
+            }
+            StartupMessage::Ended(failure) => result = Some(failure),
+        }
+    }
+    let status = child.as_mut().map(Child::wait).transpose()?;
+    let status = status.map_or("see the daemon's log".into(), |status| status.to_string());
+    result.unwrap_or_else(|| bail!(Io, "the mapping's process died while starting ({status})"))
 }
 
 /// The same for a command other than `map`. The supervisor shows the command line that `map` would have had.
-pub fn map_on_behalf(request: &MapRequest) -> Result<Device> {
+pub fn map_on_behalf(request: MapRequest) -> Result<Device> {
     kernel::require_driver(None, None)?;
-    map(request, &["nbd".into(), "map".into(), request.config.spec.to_string().into()])
+    let spec = request.config.spec.to_string();
+    map(request, &["nbd".into(), "map".into(), spec.into()])
 }
 
-/// If `map` has started this process as a supervisor, this runs it to its end.
+/// If `map` or the daemon has started this process as a supervisor, this runs it to its end.
 pub fn supervise_if_asked() -> Option<Result<()>> {
-    let run = || {
+    let run = |daemon: Option<DaemonContext>| {
         process::become_daemon()?;
+        if let Some(request) = daemon.as_ref().map(DaemonContext::saved_request).transpose()?.flatten() {
+            return supervise(&request, &|_| Ok(())).context(|| format!("the mapping of {}", request.config.spec));
+        }
         let mut caller = Channel::new(io::stdin().as_fd().try_clone_to_owned()?.into());
         dup2_stdin(std::fs::File::open("/dev/null")?)?;
-        let Some(request) = caller.receive()? else { bail!(Invalid, "{SUPERVISOR_VARIABLE} is for `nbd map` to set") };
+        // The parser's message could quote a key.
+        let Ok(Some(mut request)) = caller.receive() else { bail!(Invalid, "the caller has sent no usable request") };
+        if let Some(daemon) = daemon {
+            request = daemon.adopt(request);
+        }
         let listener = caller.try_clone()?;
         log::listen(move |warning| drop(listener.send(&StartupMessage::Warning(warning.into()))));
         let end = |result: Result<Device>| {
@@ -67,5 +90,5 @@ pub fn supervise_if_asked() -> Option<Result<()>> {
         };
         supervise(&request, &|device| end(Ok(device))).inspect_err(|error| drop(end(Err(error.clone()))))
     };
-    std::env::var_os(SUPERVISOR_VARIABLE).map(|_| run())
+    std::env::var_os(SUPERVISOR_VARIABLE).map(|context| run(serde_json::from_slice(context.as_encoded_bytes()).ok()))
 }

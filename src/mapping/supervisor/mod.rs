@@ -2,12 +2,13 @@
 //!
 //! `launch` starts it. It connects a new device (`connect`) or takes over one that has lost its server (`attach`), and
 //! starts the first worker (`startup`). From then on `monitor` replaces a worker that dies, and changes workers for
-//! `restart`. It never opens the image, so no cluster can stall it. Whatever may wait for the device runs as a `Task`,
+//! `restart`. One that the daemon starts for a dead mapping (`daemon_context`) begins there. It never opens the image, so no cluster can stall it. Whatever may wait for the device runs as a `Task`,
 //! so that the supervisor can always be killed.
 
 mod attach;
 mod attach_target;
 mod connect;
+mod daemon_context;
 mod launch;
 mod monitor;
 mod socket;
@@ -15,6 +16,7 @@ mod startup;
 mod workers;
 
 pub use attach_target::check_attachable;
+pub use daemon_context::DaemonContext;
 pub use launch::{map, map_on_behalf, supervise_if_asked};
 
 use nix::sys::signal::{SigSet, Signal};
@@ -24,9 +26,11 @@ use self::attach_target::AttachTarget;
 use self::workers::Workers;
 use crate::mapping::request::{MapRequest, Place};
 use crate::mapping::spawn::SUPERVISOR_VARIABLE;
+use crate::mapping::state::ShareFile;
 use crate::mapping::systemd;
 use crate::nbd::kernel::{Device, process};
 use crate::support::error::Result;
+use crate::support::limits::CACHE_SHARE_BYTES_MIN;
 use crate::support::log;
 
 /// Makes this process the supervisor, on its main thread, until the mapping ends. `announce` is told the device once
@@ -43,6 +47,11 @@ pub fn supervise(request: &MapRequest, announce: &(dyn Fn(Device) -> Result<()> 
             target.check_decryption(&request.config.spec, request.encryption().is_some())?;
             Some(target)
         }
+        Place::Resume(device) => {
+            let target = AttachTarget::acquire(&request.state, &request.config, device, false)?;
+            target.check_resumable()?;
+            Some(target)
+        }
         Place::New(_) => None,
     };
     let existing = target.as_mut().and_then(|target| target.folder.take());
@@ -50,7 +59,13 @@ pub fn supervise(request: &MapRequest, announce: &(dyn Fn(Device) -> Result<()> 
     let (folder, _lock) = existing.map_or_else(|| request.state.create(), Ok)?;
     match &target {
         Some(target) if is_new => folder.reset_history(target.clients.clone())?,
+        _ if matches!(request.place, Place::Resume(_)) => {}
         _ => folder.mark_ending(false)?,
+    }
+    if request.is_resumable {
+        // The cache starts small, so that many new ones do not exceed the budget before the daemon sees them.
+        let shared = ShareFile::create(&folder).and_then(|file| file.set_share(CACHE_SHARE_BYTES_MIN));
+        shared.unwrap_or_else(|error| warn!("the cache is outside the daemon's budget: {error}"));
     }
     if std::env::var_os(SUPERVISOR_VARIABLE).is_some() {
         let name = folder.0.file_name().unwrap_or_default().to_string_lossy();
@@ -58,9 +73,10 @@ pub fn supervise(request: &MapRequest, announce: &(dyn Fn(Device) -> Result<()> 
         left.unwrap_or_else(|error| warn!("the mapping will end with the service that started it: {error}"));
     }
     let supervised = Workers::new(request, &folder).and_then(|workers| match (&target, request.place) {
+        (Some(target), Place::Resume(_)) => attach::resume(request, &folder, workers, target),
         (Some(target), _) => attach::take_over(request, &folder, workers, target, announce),
         (None, Place::New(device)) => connect::connect(request, &folder, workers, device, announce),
-        (None, Place::Attach { .. }) => unreachable!("its device has been acquired"),
+        (None, _) => unreachable!("its device has been acquired"),
     });
     if is_new && matches!(folder.record(), Ok(None)) {
         folder.remove()?;

@@ -39,10 +39,10 @@ pub struct Supervisor<'a> {
 }
 
 impl Supervisor<'_> {
-    /// Returns when the device has no worker and is to get none.
-    pub fn run(mut self, worker: WorkerProcess) -> Result<()> {
+    /// Returns when the device has no worker and is to get none. Without a `worker`, it first replaces the last one.
+    pub fn run(mut self, worker: Option<WorkerProcess>) -> Result<()> {
         self.workers.device = Some(self.record.device);
-        let ended = self.supervise(worker);
+        let ended = worker.map_or_else(|| self.replace(), Ok).and_then(|worker| self.supervise(worker));
         let (folder, MappingRecord { device, .. }) = (self.folder, &self.record);
         let _ = self.socket.shutdown(Shutdown::Both);
         if !matches!(ended, Ok(WorkerExit::Disconnected)) && folder.may_have_server(&self.record) {

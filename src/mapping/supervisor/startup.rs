@@ -32,6 +32,12 @@ pub fn start(
     worker: &mut WorkerProcess,
     record: &MappingRecord,
 ) -> Result<()> {
+    // By now it has keys in place of passphrases.
+    if workers.request.is_resumable {
+        folder.save_request(workers.request)?;
+    } else {
+        folder.forget_request();
+    }
     folder.write_record(record)?;
     worker.send(&WorkerCommand::Serve(record.clone().into()));
     workers.next_report(worker)?.or_else(|status| bail!(Io, "the worker ended at once ({status}); see the log"))?;

@@ -69,7 +69,7 @@ impl WorkerProcess {
 
 /// There is one worker at a time, and two during a `restart`.
 pub struct Workers<'a> {
-    request: &'a MapRequest,
+    pub request: &'a MapRequest,
     folder: &'a MappingDir,
     /// The binary of the latest worker that served. It stays ours if the file is replaced.
     pub program: File,

@@ -49,6 +49,9 @@ impl Worker {
         if !stack.cache.geometry().read_only && stack.can_blocklist().await.is_ok_and(|can| !can) {
             warn!("{MAY_NOT_BLOCKLIST}");
         }
+        if let Some(advice) = stack.adviser(&config.spec)().filter(|_| *role == Role::First) {
+            warn!("{advice}");
+        }
         if matches!((role, &self.settings.lookup), (Role::Recovery { .. }, Lookup::ByName)) {
             // If that cannot be read, the stricter check applies.
             self.is_luks.set(has_header(&*stack.cache).await.unwrap_or(true));

@@ -7,11 +7,13 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
 use nix::sys::signal::{SigSet, Signal};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::spawn_local;
 use tracing::info;
 
 use super::Worker;
+use super::daemon::{follow_share, write_through_on};
 use super::resize::follow_resizes;
 use crate::disk::{Geometry, QuiesceHook, TakeoverCause};
 use crate::mapping::health::{Restarts, waiting};
@@ -32,7 +34,7 @@ impl Worker {
         socket: UnixStream,
         mut commands: UnboundedReceiver<WorkerCommand>,
     ) -> Result<WorkerExit> {
-        let stop = Stop::on_signal()?;
+        let (stop, container_ends) = (Stop::on_signal()?, signal(SignalKind::user_defined1())?);
         SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]).thread_unblock()?;
         socket.set_nonblocking(true)?;
         let (link_socket, socket) = (socket.try_clone()?, Socket::new(socket)?);
@@ -98,6 +100,10 @@ impl Worker {
         self.folder.count_restarts(restarts);
         info!("mapped on {}", record.device);
         spawn_local(follow_resizes(&self.settings, *record.clone(), Rc::downgrade(&stack.top), stack.cache.resizes()));
+        spawn_local(follow_share(self.folder.clone(), stack.cache.clone()));
+        spawn_local(write_through_on(container_ends, stack.cache.clone()));
+        let folder = self.folder.clone();
+        spawn_local(stack.volume_names().map(move |names| folder.record_names(names)));
         if let Some(hook) = self.hook.clone() {
             hook.attach(record.device);
             // The last worker may have died with something frozen.

@@ -24,6 +24,7 @@ pub use device::{Device, is_claimed};
 pub use driver::{load_module, require_driver, require_privilege};
 pub use resize::ResizeParams;
 pub use tuning::DISCARD_LIMIT_MAX;
+pub use users::unused_devices;
 
 /// Existing partition tables and file systems depend on it.
 pub const BLOCK_BYTES: u64 = 512;

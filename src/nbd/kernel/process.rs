@@ -6,7 +6,6 @@ use std::fs::{self, File};
 use std::net::Shutdown;
 use std::ops::Range;
 use std::os::fd::RawFd;
-use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -16,12 +15,11 @@ use nix::unistd::{close, setsid};
 
 use super::syscall::{PidFd, set_io_flusher, unread_bytes};
 use crate::support::error::{Context, Result, bail};
+use crate::support::system::frames;
 
 /// The arguments of a process, given by its id or as `self`. There are none once it has ended.
 pub fn command_line(process: impl Display) -> Vec<OsString> {
-    let text = fs::read(format!("/proc/{process}/cmdline")).unwrap_or_default();
-    let words = text.strip_suffix(b"\0").into_iter().flat_map(|words| words.split(|byte| *byte == 0));
-    words.map(|word| OsString::from_vec(word.into())).collect()
+    frames::split(&fs::read(format!("/proc/{process}/cmdline")).unwrap_or_default())
 }
 
 /// Whether there is such a process, and it has not ended.

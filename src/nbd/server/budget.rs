@@ -16,6 +16,8 @@ pub struct Budget {
     held: Cell<u64>,
     shares: Cell<u64>,
     reclaim: Box<dyn Fn(u64) -> Option<Reclaiming>>,
+    /// How much of its size the cache may use now. The soft limit follows that.
+    cache_limit: Box<dyn Fn() -> u64>,
     pub(super) limits: MemoryLimits,
     pub(super) pool: PayloadPool,
 }
@@ -29,9 +31,19 @@ impl Budget {
             held: 0.into(),
             shares: 0.into(),
             reclaim: Box::new(reclaim),
+            cache_limit: Box::new(move || cache_bytes),
             limits,
             pool: PayloadPool::new(limits.pool),
         }
+    }
+
+    /// For a cache that may be held to less than its size.
+    pub fn following(self, cache_limit: impl Fn() -> u64 + 'static) -> Self {
+        Self { cache_limit: Box::new(cache_limit), ..self }
+    }
+
+    fn soft_total(&self) -> u64 {
+        MemoryLimits::for_cache((self.cache_limit)()).soft_total
     }
 
     /// Never splits a request. A split read that fails closes the connection, and the kernel would resend it for ever.
@@ -42,7 +54,7 @@ impl Budget {
 
     /// Reclaims enough memory for the connections to hold `bytes` in all.
     pub(super) fn reclaim(&self, bytes: u64) -> Option<Reclaiming> {
-        if bytes > self.limits.soft_total { (self.reclaim)(bytes - self.limits.soft_total) } else { None }
+        bytes.checked_sub(self.soft_total()).filter(|excess| *excess > 0).and_then(&self.reclaim)
     }
 
     pub(super) fn held_bytes(&self) -> u64 {
@@ -70,7 +82,7 @@ pub(super) struct BudgetShare<'a> {
 impl BudgetShare<'_> {
     /// Whether a connection that holds `bytes` may take another request.
     pub fn has_room(&self, bytes: u64) -> bool {
-        let MemoryLimits { soft_total, private, .. } = self.budget.limits;
+        let (soft_total, private) = (self.budget.soft_total(), self.budget.limits.private);
         self.others() + bytes < soft_total || bytes < private.max(soft_total / self.budget.shares.get())
     }
 

@@ -1,15 +1,13 @@
-//! Reading Ceph's configuration and logging in, with the cause in plain words if that fails.
+//! Logging in, with the cause in plain words if that fails.
 
 use std::ffi::CStr;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileTypeExt;
-use std::path::{Path, PathBuf};
-use std::{env, fs, io, ptr};
+use std::path::Path;
+use std::{fs, io};
 
 use ceph::rados::*;
 
 use super::client::Librados;
-use super::{c_string, keys};
+use super::keys;
 use crate::rados::{Cluster, Options, ReadPolicy};
 use crate::support::error::{Context, Error, Kind, Result, bail};
 use crate::support::system::off_loop;
@@ -20,14 +18,6 @@ const REPLICA_POLICY: &CStr = c"rados_replica_read_policy";
 /// The default of `ms_max_backoff`.
 const CEPH_BACKOFF_SECONDS_MAX: f64 = 15.0;
 
-fn with_environment(options: &Options) -> Options {
-    options.with_ceph_args(&env::var("CEPH_ARGS").unwrap_or_default())
-}
-
-fn named_file(options: &Options) -> Option<PathBuf> {
-    options.conf.clone().or_else(|| env::var_os("CEPH_CONF").filter(|path| !path.is_empty()).map(Into::into))
-}
-
 fn is_barred(path: impl AsRef<Path>) -> bool {
     fs::File::open(path).is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
 }
@@ -35,7 +25,7 @@ fn is_barred(path: impl AsRef<Path>) -> bool {
 /// Why no monitor is known. librados takes a file that it may not open for an empty one.
 fn unconfigured(options: &Options) -> Error {
     let cluster = options.cluster.as_deref().unwrap_or("ceph");
-    match named_file(options).unwrap_or_else(|| format!("/etc/ceph/{cluster}.conf").into()) {
+    match options.named_file().unwrap_or_else(|| format!("/etc/ceph/{cluster}.conf").into()) {
         file if is_barred(&file) => {
             Error::new(Kind::Denied, format_args!("you may not read {}; use sudo, or give -c FILE", file.display()))
         }
@@ -53,52 +43,10 @@ fn absolute(paths: &str) -> String {
 }
 
 impl Librados {
-    /// Reads the configuration as Ceph's tools do: the file, then the environment, then the command line.
-    pub fn configure(options: &Options) -> Result<Box<Self>> {
-        let options = with_environment(options);
-        let this = Self::create(&options)?;
-        let handle = this.handle;
-
-        let file = named_file(&options);
-        // librados would wait for a pipe's writer, and then ignore what it wrote.
-        if let Some(pipe) = file.as_ref().filter(|file| fs::metadata(file).is_ok_and(|it| it.file_type().is_fifo())) {
-            bail!(Invalid, "Ceph cannot read its configuration from the pipe {}; save it to a file", pipe.display());
-        }
-        let path = file.as_ref().map(|file| c_string(file.as_os_str().as_bytes())).transpose()?;
-        // SAFETY: the handle is live, and the path is null (for the default files) or outlives the call.
-        let read =
-            this.check(unsafe { rados_conf_read_file(handle, path.as_deref().map_or(ptr::null(), CStr::as_ptr)) });
-        match (read, file) {
-            (Err(error), None) if error.kind() == Kind::NotFound => {}
-            (Err(_), Some(file)) => {
-                fs::read(&file).context(|| format!("cannot read {}", file.display()))?;
-                bail!(
-                    Invalid,
-                    "Ceph cannot parse {0}; its last line must end in a newline, and `ceph-conf -c {0} -L` shows other faults",
-                    file.display()
-                );
-            }
-            (Err(error), None) if error.kind() == Kind::Denied => {
-                bail!(Denied, "you may not read the default ceph.conf; use sudo, or give -c FILE")
-            }
-            (read, _) => read.context(|| "cannot read the default ceph.conf")?,
-        }
-        // SAFETY: the handle is live, and null stands for `CEPH_ARGS`.
-        this.check(unsafe { rados_conf_parse_env(handle, ptr::null()) }).context(|| "cannot parse CEPH_ARGS")?;
-        if options.no_mon_config {
-            // It is no option, so only the parser of arguments can set it.
-            let mut arguments = [c"nbd".as_ptr(), c"--no-mon-config".as_ptr()];
-            // SAFETY: the handle is live, and there are two arguments.
-            this.check(unsafe { rados_conf_parse_argv(handle, 2, arguments.as_mut_ptr()) })?;
-        }
-        options.settings.iter().try_for_each(|(option, value)| this.set(option, value))?;
-        Ok(this)
-    }
-
     /// Connects and logs in, or says within the connect timeout why not. The handle lives until the process ends,
     /// because shutting down one that has operations can wait for ever.
     pub async fn connect(options: &Options) -> Result<&'static dyn Cluster> {
-        let mut options = with_environment(options);
+        let mut options = options.with_environment();
         let mut this = Self::log_in_soon(&options).await?;
         if let Ok(policy) = this.setting(REPLICA_POLICY) {
             let (option, policy) = (REPLICA_POLICY.to_string_lossy(), ReadPolicy::named(&policy));
@@ -116,7 +64,7 @@ impl Librados {
             this.set("ms_max_backoff", "1")?;
         }
         // The process may have another working directory by the time of a second login.
-        options.conf = named_file(&options).map(std::path::absolute).transpose()?;
+        options.conf = options.named_file().map(std::path::absolute).transpose()?;
         for option in [c"keyring", c"keyfile"] {
             options.settings.push((option.to_string_lossy().into(), absolute(&this.setting(option)?)));
         }
@@ -185,6 +133,8 @@ impl Librados {
                 if let Some(path) = keyrings.split(',').find(|path| is_barred(path)) {
                     bail!(Denied, "you may not read the keyring {path}; use sudo, or give --keyring or --keyfile");
                 }
+                // The caller has read them, if the daemon has started us.
+                let keyrings = if keyrings.is_empty() { "your keyring" } else { &keyrings };
                 bail!(
                     Denied,
                     "no key for {name} that the monitors accept is in {keyrings}; check --id, or give --keyring or --keyfile"

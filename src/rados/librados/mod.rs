@@ -10,6 +10,7 @@ mod client;
 mod clock;
 mod cluster;
 mod completion;
+mod configure;
 mod ioctx;
 mod keys;
 mod lockers;

@@ -45,12 +45,17 @@ pub enum Destination {
 
 /// Names the image in this thread's lines, and writes out the last ones when dropped.
 pub struct Log {
-    _span: EnteredSpan,
+    _span: Option<EnteredSpan>,
     _writer: WorkerGuard,
 }
 
-/// Starts this process's log.
+/// Starts this process's log, whose lines name the image.
 pub fn start(target: &Destination, spec: &Spec) -> Result<Log> {
+    start_unnamed(target).map(|log| Log { _span: Some(tracing::error_span!("nbd", image = %spec).entered()), ..log })
+}
+
+/// The same for a process that has no image.
+pub fn start_unnamed(target: &Destination) -> Result<Log> {
     let sink: Box<dyn Write + Send> = match target {
         Destination::Stderr => Box::new(io::stderr()),
         Destination::System => Box::new(SystemLog(UnixDatagram::unbound()?)),
@@ -67,7 +72,7 @@ pub fn start(target: &Destination, spec: &Spec) -> Result<Log> {
     } else {
         format.finish().with(Warnings).init()
     }
-    Ok(Log { _span: tracing::error_span!("nbd", image = %spec).entered(), _writer })
+    Ok(Log { _span: None, _writer })
 }
 
 /// A log for a failure that may repeat with every request or attempt. Each cause gets one line a minute.

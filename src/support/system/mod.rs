@@ -1,8 +1,11 @@
 //! Helpers for the operating system that several folders need: running programs, polling, and reading files.
 //!
 //! `tool` runs a program, `redact` removes Ceph keys from what it prints, and `versioned` reads the JSON files that
-//! carry a format number. They keep no state, and use only `error` and `spec`.
+//! carry a format number. `caller` has the files and the output of whoever has started the command, which `frames`
+//! carries if that is the daemon's shim. They use only `error` and `spec`.
 
+pub mod caller;
+pub mod frames;
 mod redact;
 pub mod tool;
 pub mod versioned;
@@ -42,10 +45,9 @@ pub async fn off_loop<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send
     tokio::task::spawn_blocking(work).await.map_err(io::Error::from)?
 }
 
-/// The text of a file, or for `-` of standard input.
+/// The text of one of the caller's files, or for `-` of its standard input.
 pub fn read_input(path: &Path, bytes_max: u64) -> Result<String> {
-    let source: Box<dyn Read> =
-        if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+    let source = if path == Path::new("-") { caller::stdin() } else { caller::open(path) }?;
     match io::read_to_string(source.take(bytes_max + 1))? {
         text if text.len() as u64 > bytes_max => bail!(Invalid, "such a file has at most {}", human_size(bytes_max)),
         text => Ok(text),

@@ -5,9 +5,9 @@ use std::thread;
 use crate::cli::args::state::StateArgs;
 use crate::cli::args::values::device_named;
 use crate::cli::host::host;
-use crate::layers::stats::{Exports, Sample};
-use crate::mapping::{Host, Restarts};
-use crate::nbd::kernel::Device;
+use crate::layers::stats::Exports;
+use crate::mapping::{Health, Host};
+use crate::nbd::kernel::{Device, unused_devices};
 use crate::store::Store;
 use crate::support::error::{Result, bail};
 use crate::support::spec::Spec;
@@ -15,8 +15,9 @@ use crate::support::spec::Spec;
 /// One mapping or export at one time.
 pub struct ServerSample {
     pub device: Option<Device>,
-    pub sample: Sample,
-    pub restarts: Restarts,
+    pub health: Health,
+    /// Whether anything has the device mounted or open.
+    pub is_in_use: Option<bool>,
 }
 
 enum Filter {
@@ -76,12 +77,14 @@ impl Collector {
             it.subject.as_ref().is_some_and(|subject| self.matches(Some(it.device), &subject.spec.to_string()))
         });
         let names = if let Filter::Device(_) = self.filter { Vec::new() } else { exports.names()? };
+        let unused = unused_devices(&mappings.iter().map(|it| (it.device, it.server())).collect::<Vec<_>>());
         // The servers are asked in parallel, since each one that is stopped costs a timeout.
         let results: Vec<Result<Option<ServerSample>>> = thread::scope(|scope| {
             let devices = mappings.iter().map(|mapping| {
                 scope.spawn(|| match mapping.health() {
-                    Some((sample, restarts)) => {
-                        Ok(Some(ServerSample { device: Some(mapping.device), sample, restarts }))
+                    Some(health) => {
+                        let is_in_use = Some(!unused.contains(&mapping.device));
+                        Ok(Some(ServerSample { device: Some(mapping.device), health, is_in_use }))
                     }
                     None => bail!(
                         NotFound,
@@ -90,16 +93,17 @@ impl Collector {
                     ),
                 })
             });
-            let of_export = |sample| ServerSample { device: None, sample, restarts: Restarts::default() };
+            let of_export =
+                |sample| ServerSample { device: None, health: Health { sample, ..Health::default() }, is_in_use: None };
             let served = names.iter().map(|name| scope.spawn(move || Ok(exports.sample(name)?.map(of_export))));
             let threads: Vec<_> = devices.chain(served).collect();
             threads.into_iter().map(|handle| handle.join().expect("a panic ends the process")).collect()
         });
         let skipped = results.iter().filter_map(|result| Some(result.as_ref().err()?.to_string())).collect();
         let mut found: Vec<ServerSample> = results.into_iter().flatten().flatten().collect();
-        found.retain(|it| self.matches(it.device, &it.sample.image));
-        found.sort_by_key(|it| {
-            (it.device.is_none(), it.device, it.sample.server == 0, it.sample.image.clone(), it.sample.address.clone())
+        found.retain(|it| self.matches(it.device, &it.health.sample.image));
+        found.sort_by_key(|ServerSample { device, health: Health { sample, .. }, .. }| {
+            (device.is_none(), *device, sample.server == 0, sample.image.clone(), sample.address.clone())
         });
         Ok((found, skipped))
     }

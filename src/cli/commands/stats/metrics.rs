@@ -1,11 +1,12 @@
 //! Samples in Prometheus's text format. Dashboards rely on these names.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use prometheus::TextEncoder;
 use prometheus::proto::{Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType};
 
 use super::collect::ServerSample;
+use crate::mapping::Health;
 use crate::support::error::{Error, Kind, Result};
 use crate::support::meter::Tally;
 
@@ -13,27 +14,55 @@ use crate::support::meter::Tally;
 const BOUNDS: std::ops::RangeInclusive<u32> = 4..=25;
 
 pub fn text(servers: &[ServerSample]) -> Result<String> {
-    let (mut families, mut label_sets) = (BTreeMap::new(), Vec::new());
-    for server in servers {
-        let ServerSample { device, sample, .. } = server;
-        let device = device.map(|device| device.to_string()).unwrap_or_default();
-        let labels =
-            vec![("image", &*sample.image), ("device", &device), ("address", sample.address.as_deref().unwrap_or(""))];
-        // A server that is still storing its last writes may have the same labels as the next, and series must be
-        // unique.
-        if !label_sets.contains(&format!("{labels:?}")) {
-            label_sets.push(format!("{labels:?}"));
-            describe(&mut Series { families: &mut families, labels }, server);
-        }
-    }
+    encode(families_of(servers))
+}
+
+/// The same, and what the daemon says of itself.
+pub fn daemon_metrics(servers: &[ServerSample], memory_budget: u64) -> Result<String> {
+    let mut families = families_of(servers);
+    let mut series = Series { families: &mut families, labels: Vec::new() };
+    series.gauge("memory_budget_bytes", "The most that all mappings' caches take.", memory_budget as f64);
+    encode(families)
+}
+
+fn encode(families: BTreeMap<String, MetricFamily>) -> Result<String> {
     let families: Vec<MetricFamily> = families.into_values().collect();
     TextEncoder::new().encode_to_string(&families).map_err(|error| Error::new(Kind::Invalid, error))
 }
 
-fn describe(series: &mut Series, ServerSample { sample, restarts, .. }: &ServerSample) {
+fn families_of(servers: &[ServerSample]) -> BTreeMap<String, MetricFamily> {
+    let (mut families, mut label_sets) = (BTreeMap::new(), HashSet::new());
+    for server in servers {
+        let ServerSample { device, health: Health { sample, names, .. }, .. } = server;
+        let device = device.map(|device| device.to_string()).unwrap_or_default();
+        let labels = vec![
+            ("image", &*sample.image),
+            ("device", &device),
+            ("address", sample.address.as_deref().unwrap_or("")),
+            // The kubelet's metrics have the same three.
+            ("persistentvolume", &names.volume),
+            ("persistentvolumeclaim", &names.claim),
+            ("namespace", &names.namespace),
+        ];
+        // A server that is still storing its last writes may have the same labels as the next, and series must be
+        // unique.
+        if label_sets.insert(format!("{labels:?}")) {
+            describe(&mut Series { families: &mut families, labels }, server);
+        }
+    }
+    families
+}
+
+fn describe(series: &mut Series, ServerSample { health, is_in_use, .. }: &ServerSample) {
+    let Health { sample, restarts, is_supervised, .. } = health;
     let (cache, flag) = (&sample.cache, |is_set: bool| f64::from(u8::from(is_set)));
     series.gauge("up", "Whether a server answers for it.", flag(sample.server != 0));
     series.gauge("failed", "Whether its requests fail. `nbd stats` says why.", flag(sample.failed.is_some()));
+    series.gauge("fenced", "Whether it has lost the image to another client.", flag(sample.fenced));
+    if let Some((is_supervised, is_in_use)) = is_supervised.zip(*is_in_use) {
+        series.gauge("supervised", "Whether its supervisor is there to replace a dead worker.", flag(is_supervised));
+        series.gauge("in_use", "Whether anything has the device mounted or open.", flag(is_in_use));
+    }
     let cause = sample.waiting.as_ref().map_or("", |wait| &wait.cause);
     series.with(&[("cause", cause)]).gauge("waiting", "Whether its requests wait, and why.", flag(!cause.is_empty()));
     for (kind, count) in [("planned", restarts.planned), ("unplanned", restarts.unplanned)] {
@@ -48,7 +77,7 @@ fn describe(series: &mut Series, ServerSample { sample, restarts, .. }: &ServerS
         "The mode in force, and why.",
         1.0,
     );
-    series.gauge("cache_size_bytes", "The most that the cache takes.", cache.size_bytes as f64);
+    series.gauge("cache_size_bytes", "The most that the cache takes now.", cache.size_bytes as f64);
     series.gauge("cache_clean_bytes", "Copies of what the store has.", cache.clean_bytes as f64);
     series.gauge("cache_dirty_age_seconds", "The age of the oldest unstored write.", cache.dirty_age_seconds);
     series.counter("cache_hits", "Reads that were answered from memory or by a read ahead.", cache.hits);

@@ -11,7 +11,10 @@ mod watch;
 
 use std::thread::sleep;
 
-use self::collect::{Collector, ServerSample};
+pub use collect::Collector;
+pub use metrics::daemon_metrics;
+
+use self::collect::ServerSample;
 use self::report::IntervalReport;
 use crate::cli::args::stats::{StatsArgs, StatsFormat};
 use crate::cli::args::store::StoreArgs;
@@ -45,7 +48,7 @@ pub fn stats(store: StoreArgs, args: StatsArgs) -> Result<()> {
 }
 
 fn reports(now: &[ServerSample], before: &[ServerSample]) -> Vec<IntervalReport> {
-    let key = |it: &ServerSample| (it.device, it.sample.address.clone(), it.sample.server);
-    let earlier = |now: &ServerSample| before.iter().find(|it| key(it) == key(now)).map(|it| &it.sample);
+    let key = |it: &ServerSample| (it.device, it.health.sample.address.clone(), it.health.sample.server);
+    let earlier = |now: &ServerSample| before.iter().find(|it| key(it) == key(now)).map(|it| &it.health.sample);
     now.iter().map(|now| IntervalReport::of(now, earlier(now))).collect()
 }

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::collect::ServerSample;
 use crate::commit_log::CommitStatus;
 use crate::layers::stats::Sample;
-use crate::mapping::Restarts;
+use crate::mapping::{Health, Restarts};
 use crate::support::meter::{Tally, Wait};
 
 #[derive(Serialize)]
@@ -19,6 +19,10 @@ pub struct IntervalReport {
     pub waiting: Option<Wait>,
     pub failed: Option<String>,
     pub last_error: Option<String>,
+    pub advice: Option<String>,
+    /// These two are `None` for an export.
+    pub supervised: Option<bool>,
+    pub in_use: Option<bool>,
     /// This is `None` while there is no server, like every other field that only a server knows.
     pub uptime_seconds: Option<f64>,
     pub interval_seconds: f64,
@@ -99,7 +103,8 @@ fn rates(now: &BTreeMap<String, Tally>, before: &BTreeMap<String, Tally>, second
 
 impl IntervalReport {
     /// Without an earlier sample of the same server, the report covers the time since that server started.
-    pub fn of(ServerSample { device, sample: now, restarts }: &ServerSample, before: Option<&Sample>) -> Self {
+    pub fn of(ServerSample { device, health, is_in_use }: &ServerSample, before: Option<&Sample>) -> Self {
+        let Health { sample: now, restarts, is_supervised, .. } = health;
         let nothing = Sample::default();
         let before = before.unwrap_or(&nothing);
         let (seconds, is_served) = (now.seconds - before.seconds, now.server != 0);
@@ -113,11 +118,15 @@ impl IntervalReport {
                 (Some(_), _) => "failed",
                 (None, Some(wait)) if wait.cause == "silent" => "unknown",
                 (None, Some(_)) => "waiting",
+                (None, None) if *is_supervised == Some(false) => "unsupervised",
                 (None, None) => "serving",
             },
             waiting: now.waiting.clone(),
             failed: now.failed.clone(),
             last_error: now.last_error.clone(),
+            advice: now.advice.clone(),
+            supervised: *is_supervised,
+            in_use: *is_in_use,
             uptime_seconds: is_served.then_some(now.seconds),
             interval_seconds: seconds,
             lock: now.lock.clone(),

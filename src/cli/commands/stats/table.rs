@@ -12,6 +12,7 @@ use crate::support::spec::human_size;
 
 /// These rows come first, and are shown even if they have counted nothing.
 const MAIN_OPERATIONS: [&str; 3] = ["read", "write", "flush"];
+const NO_SUPERVISOR: &str = "gone, so a dead worker may not be replaced; use `detach` and then `attach`";
 
 /// Formats all reports. The text that `more` returns follows each report's table.
 pub fn all(reports: &[IntervalReport], mut more: impl FnMut(&IntervalReport) -> String) -> String {
@@ -34,6 +35,9 @@ fn status_lines(report: &IntervalReport) -> String {
         ("failed", report.failed.clone()),
         ("waiting", report.waiting.as_ref().map(|wait| wait.text.clone())),
         ("last error", report.last_error.clone().filter(|error| Some(error) != report.failed.as_ref())),
+        ("supervisor", (report.supervised == Some(false) && uptime.is_some()).then(|| NO_SUPERVISOR.into())),
+        ("users", (report.in_use == Some(false)).then(|| "none; nothing has the device mounted or open".into())),
+        ("advice", report.advice.clone()),
         ("cache", mode.as_ref().zip(reason.as_ref()).map(|(mode, reason)| format!("{mode}, since {reason}"))),
         (
             "clean",

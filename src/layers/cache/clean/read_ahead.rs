@@ -56,6 +56,14 @@ impl ReadAhead {
         Self { chunk_bytes, streams: VecDeque::new(), chunks: BTreeMap::new(), in_flight: Rc::new(()) }
     }
 
+    /// Fits it to a cache of another size.
+    pub fn resize(&mut self, cache_bytes: u64) {
+        let resized = Self { in_flight: self.in_flight.clone(), ..Self::new(cache_bytes) };
+        if resized.chunk_bytes != self.chunk_bytes {
+            *self = resized;
+        }
+    }
+
     /// The most memory that chunks take.
     pub fn capacity_bytes(&self) -> u64 {
         self.chunk_bytes * CHUNKS_MAX as u64

@@ -1,0 +1,223 @@
+# shellcheck shell=bash
+# Cases for `nbd daemon` and its shim, which is $SHIM. `run` has the helpers.
+
+# shellcheck source=tests/guest/encryption.sh
+source "$GUEST_TESTS/encryption.sh"
+# shellcheck source=tests/guest/metrics.sh
+source "$GUEST_TESTS/metrics.sh"
+
+# It has none of our variables, so whatever its mappings know has come from their callers.
+start_daemon() {
+  env -i PATH="$PATH" nbd daemon --state-dir "$NBD_STATE_DIR" "$@" 2>daemon-log &
+  daemon=$!
+  trap 'cat daemon-log; kill "$daemon" || true' EXIT
+  wait_for grep -q "serving /metrics" daemon-log
+}
+
+stop_daemon() {
+  kill "-$1" "$daemon"
+  wait "$daemon" || [[ $1 == KILL ]]
+  cat daemon-log
+}
+
+parent_of() { awk '/^PPid/ {print $2}' "/proc/$1/status"; }
+saved_requests() { grep -c ' rados-nbd:mapping-' /proc/keys || true; }
+
+# Writes new data, which only the cache has afterwards if the image's rbd_cache_max_dirty_age is long.
+make_dirty() {
+  head -c 64K /dev/urandom >data
+  dd if=data of="$1" bs=64K oflag=direct
+  [[ $(metric cache_dirty_bytes) == 65536 ]]
+}
+
+test_the_daemon_resumes_a_mapping_without_its_callers_files() {
+  local device worker
+  nbd create resumed --size 16M --object-size 1M
+  start_daemon
+  refused "another daemon is running" nbd daemon
+  refused "Permission denied" setpriv --reuid 1 env NBD_STATE_DIR="$NBD_STATE_DIR" /proc/self/fd/3 list-mapped 3<"$SHIM"
+  printf '[global]\nmon host = %s\nkeyring = %s\n' "$(monitors)" "$PWD/\$name.keyring" >ceph.conf
+  printf '[client.other]\nkey = AAAA\n[client.user]\n\tkey = %s\n\tcaps mon = "profile rbd"\n' "$(user_key)" >client.user.keyring
+  device=$(CEPH_CONF=ceph.conf nbd map resumed)
+  rm ceph.conf client.user.keyring
+  [[ $(parent_of "$(supervisor_pid)") == "$daemon" && $(saved_requests) == 1 ]]
+  if grep -rsaF "$(user_key)" state log daemon-log /proc/[0-9]*/{cmdline,environ}; then false; fi
+  if remembers "$(user_key)" "$daemon"; then false; fi
+
+  start_writer "$device"
+  worker=$(worker_pid)
+  stop_daemon KILL
+  writer_moves
+  start_daemon
+  [[ $(worker_pid) == "$worker" && $(metric 'restarts_total.*unplanned') == 0 ]]
+
+  # As a container ends, with writes that the cluster lacks and requests in flight.
+  pause_under_writer
+  stop_daemon KILL
+  kill_both
+  start_daemon
+  nbd list-mapped | grep " $device"
+  unpause
+  trap 'cat daemon-log; kill "$daemon" || true' EXIT
+  wait_for has_logged 1 "recovered .*B of writes"
+  writer_moves
+  [[ $(metric 'restarts_total.*unplanned') == 1 && $(metric supervised) == 1 && $(metric in_use) == 1 ]]
+
+  # Nothing proves that the image has stayed ours after a `detach`, so that is left to `attach`.
+  nbd detach "$device"
+  sleep 3
+  [[ $(metric up) == 0 && -z $(nbd list-mapped) ]]
+  nbd attach resumed --device "$device" --cookie "$(<"/sys/block/${device#/dev/}/backend")"
+  kill_both
+  writer_moves
+  check_writer resumed
+  [[ $(ls state) == $'daemon\ndaemon.lock' ]]
+  wait_for eval '[[ $(saved_requests) == 0 ]]'
+  stop_daemon TERM
+  # Without a daemon, `map` does the work itself.
+  nbd unmap "$(nbd map resumed)"
+}
+
+# In a root that has nothing but the shim, the socket and the caller's files.
+shim() { env -i "${variables[@]}" /usr/sbin/chroot container /rbd-nbd "$@"; }
+
+test_the_shim_needs_no_library_and_reads_the_callers_files() {
+  local device variables=(NBD_DAEMON_TIMEOUT=0) line=(--id user -m "$(monitors)" --cookie=volume --keyfile=/key)
+  format shimmed --type luks2
+  rbd config image set shimmed rbd_cache_max_dirty_age 600
+  mount --mkdir --bind state container/run/nbd
+  cp "$SHIM" container/rbd-nbd
+  mkdir -p container/etc/ceph
+  shim --help 2>errors | grep -e --cookie
+  [[ ! -s errors ]]
+  refused "rbd-nbd: cannot reach \`nbd daemon\` in /run/nbd" shim unmap rbd/shimmed
+
+  variables=(NBD_CACHE_SIZE=5M)
+  shim list-mapped --format=json >list &
+  start_daemon --container
+  wait $!
+  [[ $(<list) == "[]" ]] || wait_for grep -qx '\[]' list
+  refused "rbd-nbd: cannot read the key file /key: No such file" shim "${line[@]}" map shimmed
+  refused "use --keyfile" shim map shimmed --io-timeout=0,key=AAAA
+  refused "run others where the daemon is" shim rm shimmed
+  refused "rbd-nbd: rbd/shimmed is not mapped" shim unmap shimmed
+  refused "no key for client.user" shim map shimmed --id user -m "$(monitors)"
+  user_key >container/key
+  printf '[global]\nrbd_default_pool = absent' >container/etc/ceph/ceph.conf
+  refused "Ceph cannot parse /etc/ceph/ceph.conf" shim "${line[@]}" map shimmed
+  echo >>container/etc/ceph/ceph.conf
+  refused 'no pool named "absent"' shim "${line[@]}" map shimmed
+
+  mv passphrase container
+  device=$(shim "${line[@]}" map rbd/shimmed --encryption-passphrase-file /passphrase)
+  mv container/{key,passphrase} .
+  [[ $(shim list-mapped --format=json) == *"\"device\":\"$device\",\"cookie\":\"volume\"}]" ]]
+  refused "rbd-nbd: $device has process $(supervisor_pid) connected" \
+    shim attach rbd/shimmed --device "$device" --cookie=volume
+  wait_for metric_is cache_size_bytes 5242880
+  make_dirty "$device"
+  kill_both
+  dd if="$device" bs=64K count=1 iflag=direct | cmp data
+  grep "recovered 64 KiB of writes" daemon-log
+
+  # The end of its container leaves nothing dirty, and the lock as the next worker's proof.
+  make_dirty "$device"
+  stop_daemon TERM
+  nbd stats --interval 0 >statistics
+  grep -E "^dirty +0 B" statistics && grep -E "^cache +writethrough" statistics
+  kill_both
+  [[ $(rbd lock ls shimmed) == *auto* ]]
+  start_daemon --container
+  dd if="$device" bs=64K count=1 iflag=direct | cmp data
+  shim unmap rbd/shimmed
+  umount container/run/nbd
+}
+
+test_metrics_name_the_volume_and_show_what_is_wrong() {
+  local device name='persistentvolume="pvc-1",persistentvolumeclaim="data \"a\"",namespace="shop"'
+  nbd create watched --size 8M
+  rbd image-meta set watched csi.storage.k8s.io/pv/name pvc-1
+  rbd image-meta set watched csi.storage.k8s.io/pvc/name 'data "a"'
+  rbd image-meta set watched csi.storage.k8s.io/pvc/namespace shop
+  rbd config image set watched rbd_cache_max_dirty_age 600
+  start_daemon
+  [[ $(scrape /healthz) == ok ]]
+  grep -q ':2651 .* 0A ' /proc/net/tcp && [[ $(awk '$4 == "0A" {print $2}' /proc/net/tcp{,6}) == 0100007F:2651 ]]
+  device=$(nbd map watched)
+  wait_for eval 'scrape | grep -F "nbd_up{image=\"rbd/watched\",device=\"$device\",$name} 1"'
+  scrape >"$OUT/metrics"
+  on-host sh -c '"$0" check metrics <"$1"' "$GUEST_TESTS/../../scripts/promtool" "$OUT/metrics"
+  [[ $(health) == "failed=0 fenced=0 in_use=0 supervised=1 up=1" ]]
+  mount --bind "$device" "$(mktemp -p .)"
+  [[ $(metric in_use) == 1 ]]
+  umount tmp.*
+
+  kill -KILL "$(supervisor_pid)"
+  wait_for metric_is supervised 0
+  [[ $(health) == "failed=0 fenced=0 in_use=0 supervised=0 up=1" ]]
+  nbd stats --interval 0 | grep ": unsupervised"
+  refused "all devices but 1" nbd restart --all
+
+  # Another client takes the image while the daemon is away.
+  make_dirty "$device"
+  stop_daemon KILL
+  fence
+  kill -KILL "$(worker_pid)"
+  start_daemon
+  wait_for eval '[[ $(health) == "failed=1 fenced=1 in_use=0 supervised=0 up=0" ]]'
+  scrape | grep -F "nbd_fenced{image=\"rbd/watched\",device=\"$device\",$name} 1"
+  if dd if="$device" bs=4K count=1 iflag=direct of=/dev/null; then false; fi
+  rbd export --no-progress watched - | cmp -n 8M /dev/zero
+  [[ $(grep -c resuming daemon-log) == 1 ]]
+  nbd unmap --force "$device"
+}
+
+read_all() { dd if="$1" of=/dev/null bs=128K iflag=direct status=none; }
+cache_sizes() { scrape | awk '/^nbd_cache_size_bytes/ {printf "%s ", $2 / 1048576}'; }
+
+# Reads the device, and checks that the shares of the two caches keep within 26 MiB.
+has_shares_after_reading() {
+  local sizes
+  read_all "$1"
+  read -ra sizes < <(cache_sizes && echo)
+  ((sizes[0] + sizes[1] <= 26)) || touch exceeded
+  [[ ${sizes[*]} == "$2" ]]
+}
+
+test_the_budget_goes_to_the_busy_cache_and_one_command_upgrades_all() {
+  local first second pid
+  export NBD_STORE=$PWD/store
+  nbd create first --size 24M
+  nbd create second --size 24M
+  start_daemon --memory-budget 26M
+  first=$(nbd map first) second=$(nbd map second)
+  wait_for has_shares_after_reading "$first" "24 2"
+  wait_for has_shares_after_reading "$second" "2 24"
+  [[ ! -e exceeded && $(metric memory_budget_bytes) == $((26 << 20)) ]]
+  (($(metric 'cache_clean_bytes.*first') < 2 << 20))
+
+  head -c 64K /dev/urandom >data
+  dd if=data of="$first" bs=64K oflag=direct
+  cp "$(command -v nbd)" new-nbd
+  ./new-nbd restart --all
+  for pid in $(worker_pid); do [[ /proc/$pid/exe -ef new-nbd ]]; done
+  [[ $(worker_pid | wc -l) == 2 ]]
+  dd if="$first" bs=64K count=1 iflag=direct | cmp data
+  nbd unmap first
+  nbd unmap second
+}
+
+test_map_and_stats_name_the_command_that_turns_the_cache_on() {
+  local device command="rbd feature enable 'rbd/no lock' exclusive-lock"
+  nbd create "no lock" --size 1M --image-feature layering
+  nbd unmap "$(nbd map "no lock" --read-only 2>warnings)"
+  [[ ! -s warnings ]]
+  device=$(nbd map "no lock" 2>warnings)
+  grep -F "\`$command\`" warnings
+  nbd stats --interval 0 | grep -F "\`$command\`"
+  eval "$command"
+  dd if=/dev/zero of="$device" bs=4K count=1 oflag=direct
+  wait_for eval 'nbd stats --interval 0 >statistics && grep -E "^cache +writeback" statistics'
+  if grep advice statistics; then false; fi
+  nbd unmap "$device"
+}
