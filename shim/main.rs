@@ -76,7 +76,10 @@ fn connect() -> io::Result<UnixStream> {
                 thread::sleep(POLL_PERIOD);
                 continue;
             }
-            Ok(None) => format!("none has come within {wait_time:?}; start it, and mount that folder from the host"),
+            Ok(None) => format!(
+                "none is running after {} s; start it, and mount that folder from the host",
+                wait_time.as_secs()
+            ),
             Err(error) => error.to_string(),
         };
         return Err(io::Error::other(format!("cannot reach `nbd daemon` in {}: {cause}", folder.display())));

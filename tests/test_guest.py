@@ -34,7 +34,7 @@ CASES = [pytest.param(file, kernel, case,
 @contextlib.contextmanager
 def control_plane(out, version):
     """Kubernetes in $OUT/kube. From 1.31 on, its node also gets our image."""
-    folder, port = f"{out}/kube", 20000 + 100 * (os.getpid() % 100) + 10 * (int(version.split(".")[1]) % 10)
+    folder, port = f"{out}/kube", 27000 + 10 * (os.getpid() % 500)
     try:
         run(ROOT / "scripts/kube-up", folder, env={**os.environ, "VERSION": version, "PORT": str(port)})
         if version > "1.30":

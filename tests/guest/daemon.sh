@@ -8,13 +8,17 @@ source "$GUEST_TESTS/metrics.sh"
 
 # It has none of our variables, so whatever its mappings know has come from their callers.
 start_daemon() {
-  env -i PATH="$PATH" nbd daemon --state-dir "$NBD_STATE_DIR" "$@" 2>daemon-log &
+  # An earlier case may have left its own.
+  [[ ! -e /run/daemon.pid ]] || kill "$(</run/daemon.pid)" || true
+  env -i PATH="$PATH" nbd daemon --state-dir "$NBD_STATE_DIR" --listen "$GUEST_ADDRESS:9809" "$@" 2>daemon-log &
   daemon=$!
-  trap 'cat daemon-log; kill "$daemon" || true' EXIT
+  echo "$daemon" >/run/daemon.pid
+  trap 'cat log daemon-log >&9' ERR
   wait_for grep -q "serving /metrics" daemon-log
 }
 
 stop_daemon() {
+  rm -f /run/daemon.pid
   kill "-$1" "$daemon"
   wait "$daemon" || [[ $1 == KILL ]]
   cat daemon-log
@@ -42,7 +46,7 @@ test_the_daemon_resumes_a_mapping_without_its_callers_files() {
   rm ceph.conf client.user.keyring
   [[ $(parent_of "$(supervisor_pid)") == "$daemon" && $(saved_requests) == 1 ]]
   if grep -rsaF "$(user_key)" state log daemon-log /proc/[0-9]*/{cmdline,environ}; then false; fi
-  if remembers "$(user_key)" "$daemon"; then false; fi
+  [[ $(remembers "$(user_key)" "$daemon") == no ]]
 
   start_writer "$device"
   worker=$(worker_pid)
@@ -58,7 +62,6 @@ test_the_daemon_resumes_a_mapping_without_its_callers_files() {
   start_daemon
   nbd list-mapped | grep " $device"
   unpause
-  trap 'cat daemon-log; kill "$daemon" || true' EXIT
   wait_for has_logged 1 "recovered .*B of writes"
   writer_moves
   [[ $(metric 'restarts_total.*unplanned') == 1 && $(metric supervised) == 1 && $(metric in_use) == 1 ]]
@@ -82,7 +85,7 @@ test_the_daemon_resumes_a_mapping_without_its_callers_files() {
 shim() { env -i "${variables[@]}" /usr/sbin/chroot container /rbd-nbd "$@"; }
 
 test_the_shim_needs_no_library_and_reads_the_callers_files() {
-  local device variables=(NBD_DAEMON_TIMEOUT=0) line=(--id user -m "$(monitors)" --cookie=volume --keyfile=/key)
+  local device early variables=(NBD_DAEMON_TIMEOUT=0) line=(--id user -m "$(monitors)" --cookie=volume --keyfile=/key)
   format shimmed --type luks2
   rbd config image set shimmed rbd_cache_max_dirty_age 600
   mount --mkdir --bind state container/run/nbd
@@ -94,14 +97,15 @@ test_the_shim_needs_no_library_and_reads_the_callers_files() {
 
   variables=(NBD_CACHE_SIZE=5M)
   shim list-mapped --format=json >list &
+  early=$!
   start_daemon --container
-  wait $!
-  [[ $(<list) == "[]" ]] || wait_for grep -qx '\[]' list
+  wait "$early"
+  [[ $(<list) == "[]" ]]
   refused "rbd-nbd: cannot read the key file /key: No such file" shim "${line[@]}" map shimmed
   refused "use --keyfile" shim map shimmed --io-timeout=0,key=AAAA
   refused "run others where the daemon is" shim rm shimmed
   refused "rbd-nbd: rbd/shimmed is not mapped" shim unmap shimmed
-  refused "no key for client.user" shim map shimmed --id user -m "$(monitors)"
+  refused "no key for client.user" shim map shimmed --id user -m "$(monitors)" --connect-timeout 1
   user_key >container/key
   printf '[global]\nrbd_default_pool = absent' >container/etc/ceph/ceph.conf
   refused "Ceph cannot parse /etc/ceph/ceph.conf" shim "${line[@]}" map shimmed
@@ -140,9 +144,12 @@ test_metrics_name_the_volume_and_show_what_is_wrong() {
   rbd image-meta set watched csi.storage.k8s.io/pvc/name 'data "a"'
   rbd image-meta set watched csi.storage.k8s.io/pvc/namespace shop
   rbd config image set watched rbd_cache_max_dirty_age 600
+  unshare --net sh -c 'busybox ip link set lo up && exec nbd daemon' 2>daemon-log &
+  daemon=$!
+  wait_for grep -qF "on http://127.0.0.1:9809" daemon-log
+  stop_daemon TERM
   start_daemon
   [[ $(scrape /healthz) == ok ]]
-  grep -q ':2651 .* 0A ' /proc/net/tcp && [[ $(awk '$4 == "0A" {print $2}' /proc/net/tcp{,6}) == 0100007F:2651 ]]
   device=$(nbd map watched)
   wait_for eval 'scrape | grep -F "nbd_up{image=\"rbd/watched\",device=\"$device\",$name} 1"'
   scrape >"$OUT/metrics"
@@ -161,8 +168,8 @@ test_metrics_name_the_volume_and_show_what_is_wrong() {
   # Another client takes the image while the daemon is away.
   make_dirty "$device"
   stop_daemon KILL
-  fence
   kill -KILL "$(worker_pid)"
+  fence
   start_daemon
   wait_for eval '[[ $(health) == "failed=1 fenced=1 in_use=0 supervised=0 up=0" ]]'
   scrape | grep -F "nbd_fenced{image=\"rbd/watched\",device=\"$device\",$name} 1"

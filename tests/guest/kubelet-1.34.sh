@@ -56,7 +56,7 @@ test_volumes_outlive_the_plugin_and_the_daemon() {
   rbd create "csi$BOOT" --size 64M --image-feature "$(sed -n 's/.*imageFeatures: //p' "$MANIFESTS/storage-class.yaml")"
   echo "csi$BOOT" >image && monitors >monitors && user_key >key && touch calls
   cp "$GUEST_TESTS/csi-stand-in" .
-  kubectl apply -f "$MANIFESTS/daemon.yaml"
+  sed "s/127\.0\.0\.1/$GUEST_ADDRESS/" "$MANIFESTS/daemon.yaml" | apply
   plugin >"$OUT/kube/plugin.yaml"
   kubectl patch --local -f "$OUT/kube/plugin.yaml" --patch-file "$MANIFESTS/ceph-csi-patch.yaml" -o yaml | apply
   rolled_out nbd-daemon

@@ -1,10 +1,14 @@
 # shellcheck shell=bash
 # Helpers for the cases that read the daemon's metrics.
 
+# Here 127.0.0.1 is the host, so the daemon listens on the guest's own address. That is reached through `lo`.
+GUEST_ADDRESS=127.0.0.15
+busybox ip link set lo up && busybox ip address flush dev lo
+
 #   scrape [PATH]
 scrape() (
   set +x
-  exec 3<>/dev/tcp/127.0.0.1/9809
+  exec 3<>"/dev/tcp/$GUEST_ADDRESS/9809"
   printf 'GET %s HTTP/1.1\r\nHost: localhost\r\n\r\n' "${1:-/metrics}" >&3
   sed '1{/ 200 /!q1}; 1,/^\r$/d' <&3
 )

@@ -92,14 +92,22 @@ impl Librados {
     async fn log_in_soon(options: &Options) -> Result<Box<Self>> {
         let this = Self::configure(options)?;
         let (monitors, time) = (this.setting(c"mon_host")?, options.connect_timeout);
+        // Without any key, librados 20 does not give up when the monitors refuse it.
+        let advice = if this.has_key_source()? {
+            "check the addresses and the network, or raise --connect-timeout".into()
+        } else {
+            format!("no key for {} was found, so give --keyring or --keyfile, and check the addresses", this.name)
+        };
         let Ok(result) = tokio::time::timeout(time, this.log_in(options)).await else {
             let at = if monitors.is_empty() { "" } else { " at " };
-            bail!(
-                TimedOut,
-                "no answer from the monitors{at}{monitors} within {time:?}; check the addresses and the network, or raise --connect-timeout"
-            );
+            bail!(TimedOut, "no answer from the monitors{at}{monitors} within {time:?}; {advice}");
         };
         result
+    }
+
+    fn has_key_source(&self) -> Result<bool> {
+        let has_keyring = self.setting(c"keyring")?.split(',').any(|path| Path::new(path).exists());
+        Ok(has_keyring || !self.setting(c"key")?.is_empty() || !self.setting(c"keyfile")?.is_empty())
     }
 
     async fn log_in(self: Box<Self>, options: &Options) -> Result<Box<Self>> {
