@@ -1,5 +1,7 @@
 //! What a worker that has ended leaves to the next one of the same device.
 
+use std::collections::BTreeSet;
+
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
@@ -18,6 +20,17 @@ pub struct ClientId {
     pub instance: u64,
     /// In the form that blocklisting takes. Empty for the directory store.
     pub address: String,
+}
+
+/// What a worker has last seen of an image without a lock, while its watch lasted.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WatchEvidence {
+    /// The global ids of the clients that watched the image.
+    pub watchers: BTreeSet<u64>,
+    /// The header's time of change, in seconds since 1970.
+    pub modified: i64,
+    /// The same by our own clock, when we read that.
+    pub at: i64,
 }
 
 /// Writes that do not overlap, in groups.
@@ -57,6 +70,10 @@ pub struct RecoveryState {
     pub writes: Option<UnstoredWrites>,
     /// The last of the device's workers to take the lock, unless it has given it up.
     pub lock_owner: Option<u64>,
+    /// What shows, once their watches have expired, whether another client has come since.
+    pub watch_evidence: Option<WatchEvidence>,
+    /// Whether the header has been found as that evidence has it.
+    pub is_header_unchanged: bool,
     /// Why we are here.
     pub cause: TakeoverCause,
     /// The user vouches that nobody else writes to the image.

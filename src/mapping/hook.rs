@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 use tracing::warn;
 
+use super::container;
 use super::state::MappingDir;
 use crate::disk::QuiesceHook;
 use crate::nbd::kernel::Device;
@@ -44,10 +45,12 @@ impl Program {
     fn run(&self, device: Device, verb: &str, input: Stdio) -> Result<()> {
         let mut shell = Command::new("timeout");
         shell.args(["--signal=KILL", &RUN_TIME_MAX.as_secs().to_string(), "/bin/sh"]);
+        // A freeze waits for the device.
+        let script = |text: &str| container::shell_prelude() + text;
         match self {
-            Self::Ours => shell.args(["-c", include_str!("../../scripts/quiesce-hook"), "quiesce-hook"]),
+            Self::Ours => shell.args(["-c", &script(include_str!("../../scripts/quiesce-hook")), "quiesce-hook"]),
             // Through a shell, a script without a `#!` line runs too.
-            Self::At(path) => shell.args(["-c", r#""$0" "$@""#]).arg(path),
+            Self::At(path) => shell.args(["-c", &script(r#""$0" "$@""#)]).arg(path),
         };
         // Not a pipe: a hook may leave a process behind that keeps a database locked until it is thawed.
         let mut errors = fs::File::from(memfd_create("hook", MFdFlags::MFD_CLOEXEC)?);

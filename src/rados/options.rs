@@ -25,6 +25,9 @@ pub struct Options {
     pub no_mon_config: bool,
     /// Whether the OSDs may take any time.
     pub waits_for_osds: bool,
+    /// The monitors that an earlier client has known. They are tried before the configured ones, which may be gone.
+    #[serde(skip)]
+    pub last_monitors: Option<String>,
     /// If it is set, neither a configuration file nor the environment is read.
     pub captured: Option<CapturedConfig>,
 }

@@ -58,6 +58,11 @@ pub trait Cluster: Clock {
     /// Why operations have been waiting for seconds, if they have.
     fn stall(&self) -> Option<String>;
 
+    /// The monitors' addresses when it last asked, as `mon_host` takes them.
+    fn monitors(&self) -> Option<String> {
+        None
+    }
+
     /// Looks up a pool by name.
     async fn pool_id(&'static self, name: &str) -> Result<i64>;
 

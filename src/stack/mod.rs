@@ -19,7 +19,7 @@ use tokio::time::timeout;
 pub use self::embed::serve;
 pub use self::memory::{budget, limit_memory};
 use crate::commit_log::CommitOptions;
-use crate::disk::{ClientId, Disk, RecoveryState, VolumeNames};
+use crate::disk::{ClientId, Disk, RecoveryState, VolumeNames, WatchEvidence};
 use crate::layers::cache::{Cache, Mode, Slots, Tuning};
 use crate::layers::crypt::{Crypt, Encryption, Keys};
 use crate::layers::qos::{Limits, Throttle};
@@ -80,7 +80,7 @@ pub struct Stack {
     /// If it is decrypted.
     pub keys: Option<Keys>,
     settings: Option<(Settings, SettingsSource)>,
-    /// For an image of format 2 in Ceph. No other has features or metadata.
+    /// For an image in Ceph.
     header: Option<Header>,
     /// With the task that keeps its limits up to date.
     throttle: Option<(Rc<Throttle>, JoinHandle<()>)>,
@@ -142,7 +142,7 @@ impl Stack {
                 top: cache.clone(),
                 cache,
                 keys: None,
-                header: settings.as_ref().map(|(_, source)| source.1.clone()).filter(|header| !header.is_format_1()),
+                header: settings.as_ref().map(|(_, source)| source.1.clone()),
                 settings,
                 throttle: None,
                 requests: Rc::default(),
@@ -182,9 +182,14 @@ impl Stack {
         self.image.coordinator().take_over_exclusively(recovery).await.context(|| "cannot have the image exclusively")
     }
 
+    /// Only format 2 has features and metadata.
+    fn format_2_header(&self) -> Option<&Header> {
+        self.header.as_ref().filter(|header| !header.is_format_1())
+    }
+
     /// What Kubernetes calls the image.
     pub fn volume_names(&self) -> impl Future<Output = Result<VolumeNames>> + use<> {
-        let header = self.header.clone();
+        let header = self.format_2_header().cloned();
         async move {
             let Some(header) = header else { return Ok(VolumeNames::default()) };
             let [volume, claim, namespace] =
@@ -192,6 +197,12 @@ impl Stack {
             let (volume, claim, namespace) = tokio::try_join!(volume, claim, namespace)?;
             Ok(VolumeNames { volume, claim, namespace })
         }
+    }
+
+    /// What tells the monitors' addresses, and for an image without a lock what our watch has seen.
+    pub fn observer(&self) -> impl Fn() -> (Option<String>, Option<WatchEvidence>) + use<> {
+        let (image, cluster) = (self.image.clone(), self.header.as_ref().map(Header::cluster));
+        move || (cluster.and_then(|cluster| cluster.monitors()), image.coordinator().watch_evidence())
     }
 
     /// Whether a server with our rights could take our place if we died.

@@ -12,7 +12,8 @@ impl Stack {
     /// What names the command that would make the image faster, for as long as there is one.
     pub fn adviser(&self, spec: &Spec) -> impl Fn() -> Option<String> + use<> {
         let image = self.image.clone();
-        let could_gain = self.header.is_some() && self.cache.is_automatic() && !self.cache.geometry().read_only;
+        let could_gain =
+            self.format_2_header().is_some() && self.cache.is_automatic() && !self.cache.geometry().read_only;
         let quoted = shlex::try_quote(&spec.to_string()).map(String::from).ok().filter(|_| could_gain);
         move || {
             let spec = quoted.as_ref().filter(|_| image.coordinator().lock_state() == "none")?;

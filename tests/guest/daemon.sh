@@ -147,7 +147,7 @@ test_metrics_name_the_volume_and_show_what_is_wrong() {
   unshare --net sh -c 'busybox ip link set lo up && exec nbd daemon' 2>daemon-log &
   daemon=$!
   wait_for grep -qF "on http://127.0.0.1:9809" daemon-log
-  stop_daemon TERM
+  kill "$daemon" && wait "$daemon"
   start_daemon
   [[ $(scrape /healthz) == ok ]]
   device=$(nbd map watched)
@@ -162,7 +162,7 @@ test_metrics_name_the_volume_and_show_what_is_wrong() {
   kill -KILL "$(supervisor_pid)"
   wait_for metric_is supervised 0
   [[ $(health) == "failed=0 fenced=0 in_use=0 supervised=0 up=1" ]]
-  nbd stats --interval 0 | grep ": unsupervised"
+  nbd stats --interval 0 | grep -E "^supervisor +gone"
   refused "all devices but 1" nbd restart --all
 
   # Another client takes the image while the daemon is away.
@@ -177,6 +177,56 @@ test_metrics_name_the_volume_and_show_what_is_wrong() {
   rbd export --no-progress watched - | cmp -n 8M /dev/zero
   [[ $(grep -c resuming daemon-log) == 1 ]]
   nbd unmap --force "$device"
+}
+
+is_unwatched() { [[ $(rbd status "$1") != *"$2"* ]] || { sleep 2 && false; }; }
+address_of() { sed -n 's/.*"address": "\(.*\)"/\1/p' "$(dirname "$(grep -l "\"$1\"" state/*/mapping.json)")/lineage.json"; }
+can_write() { dd if=/dev/zero of="/dev/nbd$1" bs=4K count=1 oflag=direct; }
+
+# Their watches expire while the daemon is away, and only one of them is used elsewhere meanwhile.
+test_an_image_without_a_lock_is_resumed_late_only_if_nobody_has_used_it() {
+  local image number=0 pids addresses=()
+  start_daemon --container
+  for image in untouched shared moved; do nbd create $image --size 1M --image-feature layering; done
+  nbd map shared --state-dir elsewhere --device /dev/nbd9
+  for image in untouched shared moved; do
+    nbd map $image --device /dev/nbd$((number++))
+    addresses+=("$(address_of $image)")
+  done
+  wait_for eval '[[ $(grep -l "\"modified\": [1-9]" state/*/seen.json | wc -l) == 3 ]]'
+  stop_daemon KILL
+  mapfile -t pids < <(supervisor_pid && worker_pid)
+  kill -STOP "${pids[@]}" && kill -KILL "${pids[@]}"
+  wait_for is_unwatched untouched "${addresses[0]}"
+  wait_for is_unwatched shared "${addresses[1]}"
+  wait_for is_unwatched moved "${addresses[2]}"
+  rbd bench --io-type write --io-size 4K --io-total 4K moved
+  rbd export --no-progress moved - >model
+
+  start_daemon --container
+  can_write 0
+  can_write 1
+  if can_write 2; then false; fi
+  wait_for metric_is 'fenced.*moved' 1
+  rbd export --no-progress moved - | cmp model
+  for number in 0 1 2; do nbd unmap /dev/nbd$number; done
+  nbd unmap shared --state-dir elsewhere
+}
+
+# The caller's address of the monitor has gone by the time that a new worker needs one.
+test_a_new_worker_finds_the_monitors_that_the_last_one_knew() {
+  local device monitor
+  nbd create roaming --size 1M
+  monitor=$(sed -n 's/^mon host = .*v2:\([^,]*\),.*/\1/p' "$CEPH_CONF")
+  echo "${monitor%:*} old-monitor" >>/etc/hosts
+  start_daemon
+  device=$(nbd map roaming -m "old-monitor:${monitor#*:}")
+  wait_for grep -rF --include seen.json "$monitor" state
+  sed -i "s/.* old-monitor/$GUEST_ADDRESS old-monitor/" /etc/hosts
+  kill_both
+  dd if=/dev/zero of="$device" bs=4K count=1 oflag=direct conv=fsync
+  nbd restart "$device"
+  nbd unmap "$device"
 }
 
 read_all() { dd if="$1" of=/dev/null bs=128K iflag=direct status=none; }

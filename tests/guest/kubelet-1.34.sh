@@ -83,7 +83,7 @@ test_volumes_outlive_the_plugin_and_the_daemon() {
   old=$(daemon_container)
   pause_under_writer
   ctr -n k8s.io tasks exec --detach --exec-id waiting "$old" \
-    sh -c "NBD_INTERNAL_CONTAINER=1 nbd device-task /dev/nbd0 '\"Sync\"' >/dev/null 2>&1 &" </dev/null
+    sh -c "nbd device-task /dev/nbd0 '\"Sync\"' >/dev/null 2>&1 &" </dev/null
   wait_for eval 'grep -x 0::/ "/proc/$(pgrep -nf ^nbd.device-task)/cgroup"'
   ctr -n k8s.io tasks kill --all --signal KILL "$old"
   wait_for eval '[[ $(daemon_container) != @($old|) ]]'

@@ -146,14 +146,8 @@ impl Daemon {
         shared.context(|| "cannot limit a cache").unwrap_or_else(|error| self.warnings.warn(error));
     }
 
-    /// One that cannot be read does not keep the others from being served.
     fn mappings(&self) -> Vec<(MappingDir, MappingRecord)> {
-        let folders = self.options.state.folders().inspect_err(|error| self.warnings.warn(error)).unwrap_or_default();
-        let read = |folder: MappingDir| {
-            let record = folder.record().inspect_err(|error| self.warnings.warn(error)).ok()??;
-            Some((folder, record))
-        };
-        folders.into_iter().filter_map(read).collect()
+        self.options.state.readable_mappings(|error| self.warnings.warn(error))
     }
 
     /// Has the workers that are about to be killed store their writes. They serve until then.

@@ -7,6 +7,7 @@
 
 mod history;
 mod label;
+mod last_seen;
 mod mapping_dir;
 mod markers;
 mod record;
@@ -15,6 +16,7 @@ mod share;
 mod state_dir;
 
 pub use label::Label;
+pub use last_seen::LastSeen;
 pub use mapping_dir::MappingDir;
 pub use record::{MappingRecord, Subject};
 pub use share::{CacheUsage, ShareFile};

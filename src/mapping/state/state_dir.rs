@@ -17,7 +17,7 @@ const FOLDER_PREFIX: &str = "mapping-";
 pub struct StateDir(pub PathBuf);
 
 impl StateDir {
-    pub(in crate::mapping) fn folders(&self) -> Result<Vec<MappingDir>> {
+    fn folders(&self) -> Result<Vec<MappingDir>> {
         let entries = fs::read_dir(&self.0).context(|| format!("cannot read {}", self.0.display()));
         let mut folders = Vec::new();
         // Users other than root find the mappings through their processes.
@@ -40,6 +40,12 @@ impl StateDir {
         }
         mappings.sort_by_key(|(_, record)| record.device);
         Ok(mappings)
+    }
+
+    /// All that have a record. For the daemon, one that cannot be read must not keep the others from being served.
+    pub(in crate::mapping) fn readable_mappings(&self, report: impl Fn(Error)) -> Vec<(MappingDir, MappingRecord)> {
+        let read = |folder: MappingDir| folder.record().map_err(&report).ok()?.map(|record| (folder, record));
+        self.folders().map_err(&report).unwrap_or_default().into_iter().filter_map(read).collect()
     }
 
     /// Makes a mapping's folder, and gives the supervisor's lock on it. Folders of mappings that are over are removed.

@@ -25,6 +25,10 @@ pub fn take_over(
 ) -> Result<()> {
     let AttachTarget { device, force, read_only, exclusive, .. } = *target;
     (workers.device, workers.read_only, workers.exclusive) = (Some(device), read_only, exclusive);
+    // The last worker was told to stop. If ours fails, that must not look like a death to the daemon.
+    if folder.clients().is_empty() {
+        folder.forget_request();
+    }
     // This shows that there is no other server before we touch the image, and stops the kernel's countdown.
     let socket = socket::reconnect(device, request.timeouts)?;
     let started =

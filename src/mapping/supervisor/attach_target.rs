@@ -5,7 +5,7 @@ use std::fs::File;
 use crate::disk::ClientId;
 use crate::mapping::host::{Host, Target};
 use crate::mapping::messages::OpenedImage;
-use crate::mapping::state::{Label, MappingDir, StateDir, Subject};
+use crate::mapping::state::{Label, MappingDir, MappingRecord, Subject};
 use crate::nbd::kernel::{BLOCK_BYTES, Device};
 use crate::stack::Config;
 use crate::store::Lookup;
@@ -46,9 +46,14 @@ pub struct AttachTarget {
 
 impl AttachTarget {
     /// Refuses another image and, unless `force` is given, a device whose answered writes cannot all be accounted for.
-    pub fn acquire(state: &StateDir, config: &Config, device: Device, force: bool) -> Result<Self> {
+    /// `found` are the mappings of the state folder.
+    pub fn acquire(
+        mut found: Vec<(MappingDir, MappingRecord)>,
+        config: &Config,
+        device: Device,
+        force: bool,
+    ) -> Result<Self> {
         let label = Label::read(device);
-        let mut found = state.mappings()?;
         found.retain(|(_, record)| record.device == device && record.is_connected());
         // A forced attach from another state folder leaves a stale one behind.
         let needed = label.as_ref().and_then(|label| label.needs.as_ref()?.file_name());

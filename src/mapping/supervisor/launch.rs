@@ -14,7 +14,7 @@ use crate::mapping::MapRequest;
 use crate::mapping::channel::Channel;
 use crate::mapping::spawn::{SUPERVISOR_VARIABLE, supervisor_command};
 use crate::nbd::kernel::{self, Device, process};
-use crate::support::error::{Context, Result, bail};
+use crate::support::error::{Context, Kind, Result, bail};
 use crate::support::log;
 use crate::support::system::{caller, frames};
 
@@ -52,6 +52,10 @@ pub fn map(mut request: MapRequest, command_line: &[OsString]) -> Result<Device>
             StartupMessage::Ended(Ok(device)) => {
                 device.scan();
                 return Ok(device);
+            }
+            // The caller may be in another network namespace.
+            StartupMessage::Ended(Err(error)) if error.kind() == Kind::TimedOut && child.is_none() => {
+                result = Some(Err(error.advise("the daemon's mappings use its network")))
             }
             StartupMessage::Ended(failure) => result = Some(failure),
         }

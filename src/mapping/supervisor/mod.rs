@@ -43,12 +43,12 @@ pub fn supervise(request: &MapRequest, announce: &(dyn Fn(Device) -> Result<()> 
     protection.unwrap_or_else(|error| warn!("{error}; the device may stall when memory is short"));
     let mut target = match request.place {
         Place::Attach { device, force } => {
-            let target = AttachTarget::acquire(&request.state, &request.config, device, force)?;
+            let target = AttachTarget::acquire(request.state.mappings()?, &request.config, device, force)?;
             target.check_decryption(&request.config.spec, request.encryption().is_some())?;
             Some(target)
         }
         Place::Resume(device) => {
-            let target = AttachTarget::acquire(&request.state, &request.config, device, false)?;
+            let target = AttachTarget::acquire(request.state.readable_mappings(drop), &request.config, device, false)?;
             target.check_resumable()?;
             Some(target)
         }

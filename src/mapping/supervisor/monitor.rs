@@ -44,6 +44,9 @@ impl Supervisor<'_> {
         self.workers.device = Some(self.record.device);
         let ended = worker.map_or_else(|| self.replace(), Ok).and_then(|worker| self.supervise(worker));
         let (folder, MappingRecord { device, .. }) = (self.folder, &self.record);
+        if ended.is_ok() || self.workers.stopping {
+            folder.forget_request();
+        }
         let _ = self.socket.shutdown(Shutdown::Both);
         if !matches!(ended, Ok(WorkerExit::Disconnected)) && folder.may_have_server(&self.record) {
             // Nobody can bring a fenced device back without losing data, so its requests need not wait.

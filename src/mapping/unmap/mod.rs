@@ -20,6 +20,7 @@ use nix::sys::signal::Signal;
 use self::deferred::defer;
 use self::disconnect::{DeviceGuard, disconnect};
 use self::drain::Drain;
+use crate::mapping::container::leave_container;
 use crate::mapping::host::{Host, Mapping, ServedBy, Target};
 use crate::mapping::link;
 use crate::mapping::state::{MappingDir, MappingRecord};
@@ -94,6 +95,8 @@ fn end_and_then(
     drain_timeout: Duration,
     release: impl FnOnce(DeviceGuard),
 ) -> Result<Unmapped> {
+    // Opening and closing the device may wait for it.
+    leave_container();
     let device = mapping.device;
     let (mut drain, was_in_use) = (Drain::Done, force && mapping.is_connected() && device.is_claimed());
     if mapping.is_connected() {

@@ -6,6 +6,7 @@
 //! within the node's budget. The worker writes to its mapping's folder and label. It must never wait for its own device, so such operations run as a `Task`.
 
 mod daemon;
+mod last_seen;
 mod open;
 mod resize;
 mod serve;
@@ -29,6 +30,7 @@ use crate::mapping::messages::{WorkerConfig, WorkerReport};
 use crate::mapping::state::{Label, MappingDir, MappingRecord};
 use crate::nbd::kernel::process;
 use crate::stack::event_loop;
+use crate::store::{Lookup, Store};
 use crate::support::error::{Result, bail};
 use crate::support::log;
 
@@ -51,6 +53,10 @@ pub fn work(folder: PathBuf, encrypted: bool) -> Result<i32> {
     let supervisor = supervisor.forward(move |command| drop(command.map(|command| sender.send(command))))?;
     let hook = settings.hook.clone().map(|program| HookRunner::new(program, MappingDir(folder.clone())));
     let encryption = settings.encryption.take().into();
+    // For `attach`, the user has just said where they are.
+    if let (Store::Ceph(options), Lookup::ByIdentity(_)) = (&mut settings.config.store, &settings.lookup) {
+        options.last_monitors = MappingDir(folder.clone()).last_seen().monitors;
+    }
     let worker = Worker {
         folder: MappingDir(folder),
         settings,

@@ -14,6 +14,7 @@ use tracing::info;
 
 use super::Worker;
 use super::daemon::{follow_share, write_through_on};
+use super::last_seen::keep_recording;
 use super::resize::follow_resizes;
 use crate::disk::{Geometry, QuiesceHook, TakeoverCause};
 use crate::mapping::health::{Restarts, waiting};
@@ -101,6 +102,7 @@ impl Worker {
         info!("mapped on {}", record.device);
         spawn_local(follow_resizes(&self.settings, *record.clone(), Rc::downgrade(&stack.top), stack.cache.resizes()));
         spawn_local(follow_share(self.folder.clone(), stack.cache.clone()));
+        spawn_local(keep_recording(self.folder.clone(), &stack));
         spawn_local(write_through_on(container_ends, stack.cache.clone()));
         let folder = self.folder.clone();
         spawn_local(stack.volume_names().map(move |names| folder.record_names(names)));

@@ -68,6 +68,10 @@ impl Cluster for Librados {
         self.stalls.reason()
     }
 
+    fn monitors(&self) -> Option<String> {
+        Some(self.monitors.lock().expect("a panic aborts").clone()).filter(|monitors| !monitors.is_empty())
+    }
+
     async fn pool_id(&'static self, name: &str) -> Result<i64> {
         let c_name = c_string(name)?;
         // SAFETY: the handle is connected, and the string outlives the call.

@@ -47,7 +47,7 @@ impl Librados {
     /// because shutting down one that has operations can wait for ever.
     pub async fn connect(options: &Options) -> Result<&'static dyn Cluster> {
         let mut options = options.with_environment();
-        let mut this = Self::log_in_soon(&options).await?;
+        let mut this = Self::log_in_at_either(&mut options).await?;
         if let Ok(policy) = this.setting(REPLICA_POLICY) {
             let (option, policy) = (REPLICA_POLICY.to_string_lossy(), ReadPolicy::named(&policy));
             options.settings.push((option.to_string(), "default".into()));
@@ -80,13 +80,24 @@ impl Librados {
         let log_in = async || {
             let second = Self::configure(&self.options)?;
             second.set("admin_socket", "").and(second.retry_promptly())?;
-            let monitors = self.monitors.lock().expect("a panic aborts").clone();
-            if !monitors.is_empty() {
+            if let Some(monitors) = self.monitors() {
                 second.set("mon_host", &monitors)?;
             }
             Result::<&'static Self>::Ok(Box::leak(second.log_in(&self.options).await?))
         };
         self.second.get_or_try_init(log_in).await.copied()
+    }
+
+    /// Afterwards `options` name the monitors that have answered.
+    async fn log_in_at_either(options: &mut Options) -> Result<Box<Self>> {
+        if let Some(monitors) = options.last_monitors.take() {
+            options.settings.push(("mon_host".into(), monitors));
+            match Self::log_in_soon(options).await {
+                Ok(this) => return Ok(this),
+                Err(_) => drop(options.settings.pop()),
+            }
+        }
+        Self::log_in_soon(options).await
     }
 
     async fn log_in_soon(options: &Options) -> Result<Box<Self>> {

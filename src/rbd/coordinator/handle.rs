@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 
 use super::ImageCoordinator;
 use super::events::{CoordinatorEvent, Waiter};
-use crate::disk::RecoveryState;
+use crate::disk::{RecoveryState, WatchEvidence};
 use crate::rbd::format::HEAD;
 use crate::rbd::io::Coordinator;
 use crate::rbd::lock::HeaderSession;
@@ -109,6 +109,10 @@ impl Coordinator for CoordinatorHandle {
             () if self.session.exclusive.get() => "exclusive",
             () => "held",
         }
+    }
+
+    fn watch_evidence(&self) -> Option<WatchEvidence> {
+        self.session.watchers.evidence()
     }
 
     fn wait_reason(&self) -> Option<Wait> {

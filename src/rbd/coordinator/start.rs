@@ -165,9 +165,12 @@ impl ImageCoordinator {
 
     /// No event is heard before this is done, so no other client gets the lock or a snapshot in the middle of a
     /// recovery. An error comes with whether the earlier workers, if there were any to replace, have been cut off.
-    async fn make_ready(&mut self, recovery: Option<RecoveryState>) -> Result<(), (Error, bool)> {
+    async fn make_ready(&mut self, mut recovery: Option<RecoveryState>) -> Result<(), (Error, bool)> {
         let mut has_cut_off = true;
         let ready = async {
+            if let Some(recovery) = &mut recovery {
+                self.session.compare_header(recovery).await?;
+            }
             self.session.renew().await?;
             spawn_local(self.session.clone().keep_renewing());
             spawn_local(self.session.clone().suspend_when_cut_off());

@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 
-use crate::disk::RecoveryState;
+use crate::disk::{RecoveryState, WatchEvidence};
 use crate::support::error::{Error, Result};
 use crate::support::meter::Wait;
 
@@ -54,6 +54,11 @@ pub trait Coordinator {
 
     /// Why writes are waiting for other clients or for the cluster, if they are.
     fn wait_reason(&self) -> Option<Wait> {
+        None
+    }
+
+    /// What the next worker needs to know if we die, and the image has no lock.
+    fn watch_evidence(&self) -> Option<WatchEvidence> {
         None
     }
 

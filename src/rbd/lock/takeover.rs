@@ -5,12 +5,21 @@
 //! other nodes away until ours began. A worker that dies at any point here leaves the same proof to the next.
 
 use super::HeaderSession;
+use super::watchers::has_changed_since;
 use crate::disk::{ClientId, RecoveryState, TakeoverCause};
 use crate::rados::Locker;
 use crate::rbd::format::owner_of;
 use crate::support::error::{Context, Kind, Result, bail};
 
 impl HeaderSession {
+    /// Compares the header with what the last worker has seen. This comes before our watch, which changes the header.
+    pub async fn compare_header(&self, recovery: &mut RecoveryState) -> Result<()> {
+        if let Some(evidence) = &recovery.watch_evidence {
+            recovery.is_header_unchanged = !has_changed_since(evidence, self.header.modified().await?);
+        }
+        Ok(())
+    }
+
     /// Proves that the image is still the device's, takes its lock, and blocklists the earlier workers. Our watch must be
     /// registered. The caller replays the writes afterwards.
     pub async fn take_over(&self, recovery: &mut RecoveryState, me: &ClientId, has_lock_feature: bool) -> Result<()> {
@@ -46,14 +55,19 @@ impl HeaderSession {
         if replies.watchers().any(|id| recovery.includes(id)) {
             return Ok(());
         }
-        match replies.other_than(me.instance) {
-            Some(client) if recovery.writes.is_some() || recovery.cause == TakeoverCause::Death => recovery
-                .fail_unless_forced(&format!(
-                    "the last server's watch has expired, and client.{client} has the image open"
-                )),
-            None if recovery.writes.is_some() && !recovery.is_sole_user => recovery
+        let (has_writes, is_unasked) = (recovery.writes.is_some(), recovery.cause == TakeoverCause::Death);
+        // Those that watched beside the last worker have chosen to share the image.
+        let is_new = |id: &u64| recovery.watch_evidence.as_ref().is_none_or(|seen| !seen.watchers.contains(id));
+        let others = || replies.watchers().filter(|id| *id != me.instance);
+        let may_have_been_used =
+            has_writes || (is_unasked && others().next().is_none() && !recovery.is_header_unchanged);
+        match others().find(|id| has_writes || (is_unasked && is_new(id))) {
+            Some(client) => recovery.fail_unless_forced(&format!(
+                "the last server's watch has expired, and client.{client} has the image open"
+            )),
+            None if may_have_been_used && !recovery.is_sole_user => recovery
                 .fail_unless_forced("the last server's watch has expired: another client may have used the image"),
-            _ => Ok(()),
+            None => Ok(()),
         }
     }
 

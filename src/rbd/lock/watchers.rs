@@ -6,6 +6,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 
+use crate::disk::WatchEvidence;
 use crate::rados::Clock;
 use crate::rbd::format::{Header, Peer, Replies};
 use crate::support::error::{Result, bail};
@@ -18,6 +19,19 @@ const SURE_SECONDS: i64 = 10;
 struct Reading {
     modified: i64,
     at: i64,
+}
+
+impl Reading {
+    /// Whether the header, which has this time now, was changed after our watch may have expired. To begin or end a watch
+    /// changes it, so a client that has come and gone leaves a trace.
+    fn is_outdated_by(self, modified: i64) -> bool {
+        modified != self.modified && modified > self.at + SURE_SECONDS
+    }
+}
+
+/// The same for what an earlier worker has seen.
+pub(super) fn has_changed_since(evidence: &WatchEvidence, modified: i64) -> bool {
+    Reading { modified: evidence.modified, at: evidence.at }.is_outdated_by(modified)
 }
 
 #[derive(Default)]
@@ -73,6 +87,12 @@ impl Watchers {
         self.note_modified(self.reading.get().map(|reading| reading.modified), clock);
     }
 
+    /// What a later worker needs for the same check. An image with a lock has none.
+    pub fn evidence(&self) -> Option<WatchEvidence> {
+        let Reading { modified, at } = self.reading.get()?;
+        Some(WatchEvidence { watchers: self.known.borrow().clone(), modified, at })
+    }
+
     /// Fails for good if another client may have taken the image for unused.
     pub async fn check(&self, header: &Header) -> Result<()> {
         const ADVICE: &str = "unmap it and map it again";
@@ -86,8 +106,7 @@ impl Watchers {
         if let Some(client) = replies.watchers().find(|id| *id != own.instance && !self.known.borrow().contains(id)) {
             bail!(Fenced, "our watch had expired, and client.{client} has opened the image since; {ADVICE}");
         }
-        // To begin or end a watch changes the header, so a client that has come and gone leaves a trace.
-        let has_changed = |reading: Reading| modified != reading.modified && modified > reading.at + SURE_SECONDS;
+        let has_changed = |reading: Reading| reading.is_outdated_by(modified);
         if replies.other_than(own.instance).is_none() && self.reading.get().is_some_and(has_changed) {
             bail!(Fenced, "our watch had expired, and another client has used the image since; {ADVICE}");
         }

@@ -118,7 +118,6 @@ impl IntervalReport {
                 (Some(_), _) => "failed",
                 (None, Some(wait)) if wait.cause == "silent" => "unknown",
                 (None, Some(_)) => "waiting",
-                (None, None) if *is_supervised == Some(false) => "unsupervised",
                 (None, None) => "serving",
             },
             waiting: now.waiting.clone(),
