@@ -1,4 +1,4 @@
-# Prometheus rules for the metrics of `nbd daemon`, scraped as the job `nbd`. docs/runbooks.md says what to do.
+# Prometheus rules for the metrics of `nbd daemon`, scraped as the job `nbd`. docs/monitoring.md says what to do.
 groups:
   - name: nbd
     rules:

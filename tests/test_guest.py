@@ -109,6 +109,7 @@ def test_the_package_maps_at_boot_and_mappings_outlast_their_mounts(cluster, tmp
     assert files["prepare"].endswith("\npassed\n")
     assert re.search(r"/system.slice/nbd-mapping-.*\.scope", files["cgroup"])
     assert "mapped on" in files["unit-log"], "the unit did not read its options"
+    assert files["daemons"] and files["stats"].count("1 planned, 0 unplanned") == 2
     assert files["mapped"].count("fs-tab") == 1
     assert rbd_json("lock", "ls", f"fs-tab {suffix}") == [], "it was not unmapped"
     for name in (f"systemd{suffix}", f"fs-tab {suffix}"):

@@ -97,6 +97,12 @@ test_volumes_outlive_the_plugin_and_the_daemon() {
   wait_for metric_is 'restarts_total.*unplanned' 2
   writer_moves
 
+  # The hook freezes the host's mount, so the snapshot's journal needs no replay.
+  rbd snap create --no-progress "csi$BOOT@frozen"
+  rbd export --no-progress "csi$BOOT@frozen" - >exported
+  [[ $(dumpe2fs -h exported) == *has_journal* && $(dumpe2fs -h exported) != *needs_recovery* ]]
+  writer_moves
+
   rbd resize --no-progress "csi$BOOT" --size 128M
   csi expand
   (($(df --output=size "$(pod_root)/data" | tail -1) > 100 * 1024))

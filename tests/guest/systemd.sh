@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# Installs the package in $OUT, and prepares a boot of systemd with two volumes. A service mounts one and ends; the
-# package's unit maps the other, for fstab. Another service writes to both and powers off.
+# Installs the package in $OUT, and prepares a boot of systemd with two volumes. A service mounts one through the
+# daemon and ends; the package's unit maps the other, for fstab. Another service upgrades, writes to both and powers off.
 # tests/test_guest.py judges the images afterwards.
 
 take_over_rbd_nbd() {
@@ -43,7 +43,7 @@ ExecStart=busybox ip address flush dev lo
 WantedBy=network-online.target
 END
   instance=$(systemd-escape "rbd/fs-tab $BOOT")
-  systemctl enable network.service "rados-nbd@$instance"
+  systemctl enable network.service rados-nbd-daemon "rados-nbd@$instance"
   mkdir $units/rados-nbd@.service.d
   printf '[Service]\nStandardOutput=append:%s\n' "$OUT/unit-output" >$units/rados-nbd@.service.d/output.conf
   echo "CEPH_CONF=$CEPH_CONF" >/etc/default/rados-nbd
@@ -52,16 +52,21 @@ END
 
   cat >$units/starter.service <<'END'
 [Unit]
-Wants=network-online.target
+Wants=network-online.target rados-nbd-daemon.service
 After=network-online.target
 [Service]
 Type=oneshot
+ExecStartPre=sh -c 'until test -S /run/nbd/daemon; do sleep 0.2; done'
 ExecStart=bash -c 'source /run/environment; nbd mount systemd$$BOOT /run/volume --driver nbd --log-file $$OUT/log >$$OUT/device 2>&1'
 END
   cat >/run/write <<'END'
 source /run/environment
 set -e
 systemctl restart 'rados-nbd@*'
+ls /run/nbd/*/resume >"$OUT/daemons"
+systemctl restart rados-nbd-daemon
+nbd restart --all
+nbd stats --interval 0 >"$OUT/stats"
 nbd list-mapped >"$OUT/mapped"
 cat "/proc/$(<"/sys/block/$(basename "$(<"$OUT/device")")/pid")/cgroup" >"$OUT/cgroup"
 echo unsynced | tee /run/volume/file >/run/fstab/file
