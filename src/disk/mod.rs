@@ -25,7 +25,7 @@ pub use identity::{Identity, Lookup};
 pub use objects::{Change, IfAbsent, Objects, any_exists};
 pub use range_lock::{RangeGuard, RangeLock};
 pub use ranges::{blocks, concat, overlap, relative, split};
-pub use recovery::{ClientId, LockRecord, RecoveryLog, RecoveryState, TakeoverCause, WatchEvidence};
+pub use recovery::{ClientId, HeaderReading, LockRecord, RecoveryLog, RecoveryState, TakeoverCause, WatchEvidence};
 pub use volume_names::VolumeNames;
 pub use write_ahead::WriteAheadLog;
 

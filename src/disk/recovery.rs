@@ -27,9 +27,16 @@ pub struct ClientId {
 pub struct WatchEvidence {
     /// The global ids of the clients that watched the image.
     pub watchers: BTreeSet<u64>,
-    /// The header's time of change, in seconds since 1970.
+    /// A takeover drops this if the header has changed since.
+    pub header: Option<HeaderReading>,
+}
+
+/// The header's time of change, and our own clock when we read it. Both are seconds since 1970.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HeaderReading {
+    /// The former.
     pub modified: i64,
-    /// The same by our own clock, when we read that.
+    /// The latter.
     pub at: i64,
 }
 
@@ -72,8 +79,6 @@ pub struct RecoveryState {
     pub lock_owner: Option<u64>,
     /// What shows, once their watches have expired, whether another client has come since.
     pub watch_evidence: Option<WatchEvidence>,
-    /// Whether the header has been found as that evidence has it.
-    pub is_header_unchanged: bool,
     /// Why we are here.
     pub cause: TakeoverCause,
     /// The user vouches that nobody else writes to the image.

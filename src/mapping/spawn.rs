@@ -4,9 +4,11 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
+use serde::Serialize;
+
 use crate::support::error::{Result, bail};
 
-/// Tells a process that it is a supervisor, whatever its arguments say. The daemon gives it a `DaemonContext` as JSON.
+/// Tells a process that it is a supervisor, whatever its arguments say. Its value is an `Option<DaemonContext>` as JSON.
 pub const SUPERVISOR_VARIABLE: &str = "NBD_INTERNAL_HOLDER";
 
 pub const THIS_BINARY: &str = "/proc/self/exe";
@@ -19,10 +21,10 @@ fn detached_command(binary: impl AsRef<OsStr>) -> Command {
 }
 
 /// The same, as a supervisor that shows this command line. `context` is the variable's value.
-pub fn supervisor_command(command_line: &[OsString], context: &str) -> Result<Command> {
+pub fn supervisor_command(command_line: &[OsString], context: &impl Serialize) -> Result<Command> {
     let Some((name, arguments)) = command_line.split_first() else { bail!(Invalid, "the command line is empty") };
     let mut supervisor = detached_command(THIS_BINARY);
-    supervisor.arg0(name).args(arguments).env(SUPERVISOR_VARIABLE, context);
+    supervisor.arg0(name).args(arguments).env(SUPERVISOR_VARIABLE, serde_json::to_string(context)?);
     Ok(supervisor)
 }
 

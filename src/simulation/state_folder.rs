@@ -57,7 +57,6 @@ impl StateFolder {
             writes,
             lock_owner: self.lock_owner.get(),
             watch_evidence: None,
-            is_header_unchanged: false,
             cause: TakeoverCause::Attach,
             is_sole_user: false,
             may_discard_writes: false,

@@ -39,13 +39,20 @@ test_the_daemon_resumes_a_mapping_without_its_callers_files() {
   nbd create resumed --size 16M --object-size 1M
   start_daemon
   refused "another daemon is running" nbd daemon
+  refused "expected an address such as" nbd daemon --listen 9809
+  refused "is not between 2 MiB and" nbd daemon --memory-budget 512
+  # A port that is taken ends no daemon.
+  nbd daemon --state-dir other --listen "$GUEST_ADDRESS:9809" 2>other-log &
+  wait_for grep "cannot serve metrics on .*already in use" other-log
+  kill $!
+  wait $!
   refused "Permission denied" setpriv --reuid 1 env NBD_STATE_DIR="$NBD_STATE_DIR" /proc/self/fd/3 list-mapped 3<"$SHIM"
   printf '[global]\nmon host = %s\nkeyring = %s\n' "$(monitors)" "$PWD/\$name.keyring" >ceph.conf
   printf '[client.other]\nkey = AAAA\n[client.user]\n\tkey = %s\n\tcaps mon = "profile rbd"\n' "$(user_key)" >client.user.keyring
   device=$(CEPH_CONF=ceph.conf nbd map resumed)
   rm ceph.conf client.user.keyring
   [[ $(parent_of "$(supervisor_pid)") == "$daemon" && $(saved_requests) == 1 ]]
-  if grep -rsaF "$(user_key)" state log daemon-log /proc/[0-9]*/{cmdline,environ}; then false; fi
+  if grep -qrsaF "$(user_key)" state log daemon-log /proc/[0-9]*/{cmdline,environ}; then false; fi
   [[ $(remembers "$(user_key)" "$daemon") == no ]]
 
   start_writer "$device"
@@ -103,6 +110,7 @@ test_the_shim_needs_no_library_and_reads_the_callers_files() {
   [[ $(<list) == "[]" ]]
   refused "rbd-nbd: cannot read the key file /key: No such file" shim "${line[@]}" map shimmed
   refused "use --keyfile" shim map shimmed --io-timeout=0,key=AAAA
+  refused "leave out -f" shim map shimmed -f
   refused "run others where the daemon is" shim rm shimmed
   refused "rbd-nbd: rbd/shimmed is not mapped" shim unmap shimmed
   refused "no key for client.user" shim map shimmed --id user -m "$(monitors)" --connect-timeout 1
@@ -128,10 +136,17 @@ test_the_shim_needs_no_library_and_reads_the_callers_files() {
   make_dirty "$device"
   stop_daemon TERM
   nbd stats --interval 0 >statistics
-  grep -E "^dirty +0 B" statistics && grep -E "^cache +writethrough" statistics
+  grep -E "^dirty +0 B" statistics
+  grep -E "^cache +writethrough" statistics
   kill_both
   [[ $(rbd lock ls shimmed) == *auto* ]]
   start_daemon --container
+  dd if="$device" bs=64K count=1 iflag=direct | cmp data
+
+  # As ceph-csi's healer does for a device that the daemon does not resume.
+  shim detach "$device"
+  mv key passphrase container
+  [[ $(shim "${line[@]}" attach rbd/shimmed --device "$device" --encryption-passphrase-file /passphrase) == "$device" ]]
   dd if="$device" bs=64K count=1 iflag=direct | cmp data
   shim unmap rbd/shimmed
   umount container/run/nbd
@@ -147,7 +162,8 @@ test_metrics_name_the_volume_and_show_what_is_wrong() {
   unshare --net sh -c 'busybox ip link set lo up && exec nbd daemon' 2>daemon-log &
   daemon=$!
   wait_for grep -qF "on http://127.0.0.1:9809" daemon-log
-  kill "$daemon" && wait "$daemon"
+  kill "$daemon"
+  wait "$daemon"
   start_daemon
   [[ $(scrape /healthz) == ok ]]
   device=$(nbd map watched)
@@ -183,33 +199,37 @@ is_unwatched() { [[ $(rbd status "$1") != *"$2"* ]] || { sleep 2 && false; }; }
 address_of() { sed -n 's/.*"address": "\(.*\)"/\1/p' "$(dirname "$(grep -l "\"$1\"" state/*/mapping.json)")/lineage.json"; }
 can_write() { dd if=/dev/zero of="/dev/nbd$1" bs=4K count=1 oflag=direct; }
 
-# Their watches expire while the daemon is away, and only one of them is used elsewhere meanwhile.
+# Their watches expire while the daemon is away. The last three are used elsewhere meanwhile.
 test_an_image_without_a_lock_is_resumed_late_only_if_nobody_has_used_it() {
-  local image number=0 pids addresses=()
+  local images=(untouched shared moved locked vouched) number pids addresses=()
   start_daemon --container
-  for image in untouched shared moved; do nbd create $image --size 1M --image-feature layering; done
+  for number in {0..4}; do nbd create "${images[number]}" --size 1M --image-feature layering; done
   nbd map shared --state-dir elsewhere --device /dev/nbd9
-  for image in untouched shared moved; do
-    nbd map $image --device /dev/nbd$((number++))
-    addresses+=("$(address_of $image)")
-  done
-  wait_for eval '[[ $(grep -l "\"modified\": [1-9]" state/*/seen.json | wc -l) == 3 ]]'
+  for number in {0..3}; do nbd map "${images[number]}" --device "/dev/nbd$number"; done
+  nbd map vouched --device /dev/nbd4 --cache writeback --rbd_cache_max_dirty_age=600
+  can_write 4
+  for number in {0..4}; do addresses+=("$(address_of "${images[number]}")"); done
+  wait_for eval '[[ $(grep -l "\"modified\": [1-9]" state/*/seen.json | wc -l) == 5 ]]'
   stop_daemon KILL
   mapfile -t pids < <(supervisor_pid && worker_pid)
-  kill -STOP "${pids[@]}" && kill -KILL "${pids[@]}"
-  wait_for is_unwatched untouched "${addresses[0]}"
-  wait_for is_unwatched shared "${addresses[1]}"
-  wait_for is_unwatched moved "${addresses[2]}"
-  rbd bench --io-type write --io-size 4K --io-total 4K moved
-  rbd export --no-progress moved - >model
+  kill -STOP "${pids[@]}"
+  kill -KILL "${pids[@]}"
+  for number in {0..4}; do wait_for is_unwatched "${images[number]}" "${addresses[number]}"; done
+  rbd feature enable locked exclusive-lock
+  for number in 2 3 4; do
+    rbd bench --io-type write --io-size 4K --io-total 4K "${images[number]}"
+    rbd export --no-progress "${images[number]}" - >"model$number"
+  done
 
   start_daemon --container
   can_write 0
   can_write 1
-  if can_write 2; then false; fi
-  wait_for metric_is 'fenced.*moved' 1
-  rbd export --no-progress moved - | cmp model
-  for number in 0 1 2; do nbd unmap /dev/nbd$number; done
+  for number in 2 3 4; do
+    if can_write "$number"; then false; fi
+    wait_for metric_is "fenced.*${images[number]}" 1
+    rbd export --no-progress "${images[number]}" - | cmp "model$number"
+  done
+  for number in {0..4}; do nbd unmap --force "/dev/nbd$number"; done
   nbd unmap shared --state-dir elsewhere
 }
 

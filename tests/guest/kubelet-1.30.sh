@@ -51,9 +51,11 @@ kill_worker_under_writer() {
 delete_claim_and_find_nothing() {
   kubectl delete pod reader
   kubectl delete pvc "$1"
-  wait_for eval '[[ -z $(kubectl get pv -o name) ]]'
+  wait_for eval 'kubectl get pv -o name >volumes && [[ ! -s volumes ]]'
   wait_for is_tidy
-  [[ -z $(rbd ls "$pool") && $(on-host rados -p "$pool" ls) != *rbd_@(data|header|id)* && ! -d /sys/module/rbd ]]
+  rbd ls "$pool" >images
+  on-host rados -p "$pool" ls >objects
+  [[ ! -s images && $(<objects) != *rbd_@(data|header|id)* && ! -d /sys/module/rbd ]]
 }
 
 test_a_claim_from_provisioning_to_deletion() {

@@ -41,7 +41,7 @@ pub fn map(store: StoreArgs, args: MapArgs, attach: Option<bool>) -> Result<()> 
     let host = host(&args.state, store.without_key()?)?;
     let default_log = if args.foreground_log { log::Destination::Stderr } else { log::Destination::System };
     let (config, log) = args.export.resolve(store.resolve()?, default_log)?;
-    let log = usable_log(log);
+    let log = log.usable(note);
 
     if !kernel::require_driver(args.nbds_max, args.max_part)? && (args.nbds_max.is_some() || args.max_part.is_some()) {
         note("ignoring --nbds_max and --max_part: the nbd module is loaded already");
@@ -84,17 +84,6 @@ fn is_the_kubelets_command() -> bool {
     let words = caller::arguments();
     let has = |(place, word): (usize, &str)| words.get(place).is_some_and(|given| given == word);
     [(0, "rbd-nbd"), (1, "map"), (3, "--id"), (5, "-m")].into_iter().all(has)
-}
-
-/// Falls back to the system log if the log file cannot be opened. As with rbd-nbd, that must not fail the mapping.
-pub fn usable_log(log: log::Destination) -> log::Destination {
-    if let log::Destination::File(path) = &log
-        && let Err(error) = log::open(path)
-    {
-        note(&format!("{error}; using the system log"));
-        return log::Destination::System;
-    }
-    log
 }
 
 /// Returns the host's mappings, the one that is meant, and the drain timeout if one was given.

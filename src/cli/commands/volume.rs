@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::device::{DRAIN_TIME, usable_log};
+use super::device::DRAIN_TIME;
 use crate::cli::args::state::StateArgs;
 use crate::cli::args::store::StoreArgs;
 use crate::cli::args::volume::{MountArgs, ProvisionArgs};
@@ -39,7 +39,7 @@ pub fn mount(store: StoreArgs, mut args: MountArgs) -> Result<()> {
     volume.options.extend(args.options);
     let config = args.cache.config(volume.store.clone(), volume.spec.clone(), volume.is_read_only());
     let config = Config { commit: args.commit.resolve()?, ..config };
-    let (encryption, log) = (args.encryption.resolve()?, usable_log(args.cache.log(log::Destination::System)?));
+    let (encryption, log) = (args.encryption.resolve()?, args.cache.log(log::Destination::System)?.usable(note));
     let how = Attach { driver: args.driver, config, encryption, log };
     let device =
         volume::mount(&Node { host, note: &note, drain_time: DRAIN_TIME }, &volume, &dir, args.fs_group, &how)?;

@@ -37,7 +37,6 @@ use crate::support::log::RateLimitedLog;
 use crate::support::spec::human_size;
 use crate::support::system::{frames, wait_until};
 
-const LOCK_FILE: &str = "daemon.lock";
 const ROUND_PERIOD: Duration = Duration::from_secs(1);
 /// The last daemon's mappings are killed a moment after it has ended. So long, rounds come more often.
 const HANDOVER_TIME: Duration = Duration::from_secs(3);
@@ -67,7 +66,7 @@ impl DaemonOptions {
 
     fn supervisor(&self, command_line: &[OsString], resume: Option<&MappingDir>) -> Result<Command> {
         let context = DaemonContext { state: self.state.clone(), resume: resume.map(|folder| folder.0.clone()) };
-        let mut supervisor = self.prepare(supervisor_command(command_line, &serde_json::to_string(&context)?)?);
+        let mut supervisor = self.prepare(supervisor_command(command_line, &context)?);
         supervisor.stderr(Stdio::inherit());
         Ok(supervisor)
     }
@@ -90,7 +89,7 @@ impl Daemon {
     /// Resumes the mappings that an earlier daemon has left, and then takes callers. So these find each device served.
     pub fn start(options: DaemonOptions) -> Result<Self> {
         kernel::require_privilege()?;
-        let lock = options.state.change(|| Ok(File::create(options.state.0.join(LOCK_FILE))?))?;
+        let lock = options.state.change(|| Ok(File::create(options.state.daemon_lock())?))?;
         if lock.try_lock().is_err() {
             let other = format!("another daemon is running in {}", options.state.0.display());
             if !options.in_container {

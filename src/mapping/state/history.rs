@@ -88,7 +88,6 @@ impl MappingDir {
             writes: reader.map(|reader| Box::new(reader.into_writes()) as _),
             lock_owner: fs::read_link(self.0.join(LOCKED_FILE)).ok().and_then(|id| id.to_str()?.parse().ok()),
             watch_evidence: self.last_seen().watch,
-            is_header_unchanged: false,
             cause,
             is_sole_user: false,
             may_discard_writes: force,

@@ -17,6 +17,11 @@ const FOLDER_PREFIX: &str = "mapping-";
 pub struct StateDir(pub PathBuf);
 
 impl StateDir {
+    /// The file on which the daemon holds its lock.
+    pub(in crate::mapping) fn daemon_lock(&self) -> PathBuf {
+        self.0.join("daemon.lock")
+    }
+
     fn folders(&self) -> Result<Vec<MappingDir>> {
         let entries = fs::read_dir(&self.0).context(|| format!("cannot read {}", self.0.display()));
         let mut folders = Vec::new();

@@ -1,9 +1,11 @@
 //! `attach`: gives a device that has lost its server a new socket and a new worker.
 
 use std::net::Shutdown;
-use std::os::unix::net::UnixStream;
+
+use tracing::{info, warn};
 
 use super::attach_target::AttachTarget;
+use super::login_queue::wait_for_turn;
 use super::monitor::Supervisor;
 use super::socket;
 use super::startup::{describe, open, start};
@@ -69,7 +71,10 @@ pub fn resume(request: &MapRequest, folder: &MappingDir, mut workers: Workers, t
     (workers.read_only, workers.exclusive) = (target.read_only, target.exclusive);
     let Some(record) = folder.record()? else { bail!(NotFound, "{} is gone", folder.0.display()) };
     let record = MappingRecord { supervisor_pid: std::process::id(), ..record };
-    // The device's socket has closed with the last process.
-    let (socket, _) = UnixStream::pair()?;
+    // On the new socket, requests wait for as long as it takes.
+    let socket = socket::reconnect(record.device, request.timeouts)?;
+    wait_for_turn(&request.state, folder, record.device).unwrap_or_else(|error| warn!("cannot queue: {error}"));
+    info!("its processes have died; resuming it");
+    link::publish(record.device, &socket);
     Supervisor { request, folder, workers, record, socket, deaths: 0 }.run(None)
 }

@@ -33,9 +33,7 @@ impl DaemonContext {
 
     /// Fits a request to the place where the daemon runs.
     pub(super) fn adopt(&self, mut request: MapRequest) -> MapRequest {
-        if matches!(&request.log, Destination::File(path) if log::open(path).is_err()) {
-            request.log = Destination::System;
-        }
+        request.log = request.log.usable(log::forward_warning);
         if container::is_inside() {
             if let Destination::System = request.log {
                 request.log = Destination::Stderr;

@@ -38,7 +38,7 @@ pub fn map(mut request: MapRequest, command_line: &[OsString]) -> Result<Device>
         None if caller::is_shim() => bail!(NotFound, "no daemon is running in {folder}"),
         None => {
             let (ours, theirs) = UnixStream::pair()?;
-            let child = supervisor_command(command_line, "1")?.stdin(OwnedFd::from(theirs)).spawn();
+            let child = supervisor_command(command_line, &None::<DaemonContext>)?.stdin(OwnedFd::from(theirs)).spawn();
             (ours, Some(child.context(|| "cannot start the mapping's process")?))
         }
     };
@@ -83,16 +83,16 @@ pub fn supervise_if_asked() -> Option<Result<()>> {
         dup2_stdin(std::fs::File::open("/dev/null")?)?;
         // The parser's message could quote a key.
         let Ok(Some(mut request)) = caller.receive() else { bail!(Invalid, "the caller has sent no usable request") };
+        let listener = caller.try_clone()?;
+        log::listen(move |warning| drop(listener.send(&StartupMessage::Warning(warning.into()))));
         if let Some(daemon) = daemon {
             request = daemon.adopt(request);
         }
-        let listener = caller.try_clone()?;
-        log::listen(move |warning| drop(listener.send(&StartupMessage::Warning(warning.into()))));
         let end = |result: Result<Device>| {
             log::stop_listening();
             caller.send(&StartupMessage::Ended(result))
         };
         supervise(&request, &|device| end(Ok(device))).inspect_err(|error| drop(end(Err(error.clone()))))
     };
-    std::env::var_os(SUPERVISOR_VARIABLE).map(|context| run(serde_json::from_slice(context.as_encoded_bytes()).ok()))
+    std::env::var_os(SUPERVISOR_VARIABLE).map(|context| run(serde_json::from_slice(context.as_encoded_bytes())?))
 }

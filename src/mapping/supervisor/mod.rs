@@ -10,6 +10,7 @@ mod attach_target;
 mod connect;
 mod daemon_context;
 mod launch;
+mod login_queue;
 mod monitor;
 mod socket;
 mod startup;

@@ -39,10 +39,10 @@ pub struct Supervisor<'a> {
 }
 
 impl Supervisor<'_> {
-    /// Returns when the device has no worker and is to get none. Without a `worker`, it first replaces the last one.
+    /// Returns when the device has no worker and is to get none. Without a `worker`, it starts one that recovers.
     pub fn run(mut self, worker: Option<WorkerProcess>) -> Result<()> {
         self.workers.device = Some(self.record.device);
-        let ended = worker.map_or_else(|| self.replace(), Ok).and_then(|worker| self.supervise(worker));
+        let ended = worker.map_or_else(|| self.start_recovery(), Ok).and_then(|worker| self.supervise(worker));
         let (folder, MappingRecord { device, .. }) = (self.folder, &self.record);
         if ended.is_ok() || self.workers.stopping {
             folder.forget_request();
@@ -133,6 +133,11 @@ impl Supervisor<'_> {
         self.socket = socket::reconnect(self.record.device, self.request.timeouts)?;
         link::publish(self.record.device, &self.socket);
         interim.shutdown(Shutdown::Both)?;
+        self.start_recovery()
+    }
+
+    /// The same on a socket that nobody has read. It keeps trying while the cluster does not answer.
+    fn start_recovery(&mut self) -> Result<WorkerProcess> {
         loop {
             let mut worker = self.workers.spawn(
                 &self.workers.program,

@@ -2,14 +2,15 @@
 //!
 //! Its standard input is the channel to the supervisor, and its standard output is the socket to the kernel. `startup`
 //! has `open` open the image and recover what an earlier worker has left, and then waits for the supervisor's command.
-//! `serve` answers requests until the end, while `resize` keeps the device as large as the image, and `daemon` the cache
+//! `serve` answers requests until the end, while `resize` keeps the device as large as the image, and `share` the cache
 //! within the node's budget. The worker writes to its mapping's folder and label. It must never wait for its own device, so such operations run as a `Task`.
 
-mod daemon;
+mod container_end;
 mod last_seen;
 mod open;
 mod resize;
 mod serve;
+mod share;
 mod startup;
 
 use std::cell::{Cell, OnceCell};
@@ -53,7 +54,7 @@ pub fn work(folder: PathBuf, encrypted: bool) -> Result<i32> {
     let supervisor = supervisor.forward(move |command| drop(command.map(|command| sender.send(command))))?;
     let hook = settings.hook.clone().map(|program| HookRunner::new(program, MappingDir(folder.clone())));
     let encryption = settings.encryption.take().into();
-    // For `attach`, the user has just said where they are.
+    // `attach` has just been told where the monitors are. Any other takeover goes by the last worker.
     if let (Store::Ceph(options), Lookup::ByIdentity(_)) = (&mut settings.config.store, &settings.lookup) {
         options.last_monitors = MappingDir(folder.clone()).last_seen().monitors;
     }

@@ -13,9 +13,10 @@ use tokio::task::spawn_local;
 use tracing::info;
 
 use super::Worker;
-use super::daemon::{follow_share, write_through_on};
+use super::container_end::write_through_on;
 use super::last_seen::keep_recording;
 use super::resize::follow_resizes;
+use super::share::follow_share;
 use crate::disk::{Geometry, QuiesceHook, TakeoverCause};
 use crate::mapping::health::{Restarts, waiting};
 use crate::mapping::link;

@@ -25,6 +25,11 @@ impl Device {
         self.to_string().into()
     }
 
+    /// The N of its name.
+    pub fn index(self) -> u32 {
+        self.0
+    }
+
     /// All that exist, connected or not.
     pub fn all() -> Result<Vec<Self>> {
         let entries = fs::read_dir("/sys/block").context(|| "/sys/block").unless(Kind::NotFound)?;

@@ -112,7 +112,7 @@ impl Coordinator for CoordinatorHandle {
     }
 
     fn watch_evidence(&self) -> Option<WatchEvidence> {
-        self.session.watchers.evidence()
+        self.session.is_lockless.get().then(|| self.session.watchers.evidence())
     }
 
     fn wait_reason(&self) -> Option<Wait> {

@@ -17,7 +17,7 @@ use super::refresh::HeaderView;
 use super::{ImageCoordinator, Inbox};
 use crate::commit_log::{CommitMode, CommitOptions, LogFiles, LogStorage};
 use crate::disk::{
-    EventReceiver, EventSender, ImageEncryption, LockRecord, Lookup, QuiesceHook, RecoveryState, Sharing,
+    EventReceiver, EventSender, ImageEncryption, LockRecord, Lookup, QuiesceHook, RecoveryState, Sharing, TakeoverCause,
 };
 use crate::rbd::format::{Features, Header, Message};
 use crate::rbd::io::{Image, open_objects};
@@ -66,9 +66,12 @@ impl ImageCoordinator {
         let commit_plan = CommitPlan::new(access.commit.clone(), storage, &header.identity(snapshot).await?, spec);
         let (mut this, inbox, may_have_commits) = Self::new(header, snapshot, access, commit_plan).await?;
         let (session, has_writes) = (this.session.clone(), recovery.as_ref().is_some_and(|it| it.writes.is_some()));
+        // The end of our watch would change the header, which the next attempt takes for another client's doing.
+        let needs_watch =
+            recovery.as_ref().is_some_and(|it| it.cause == TakeoverCause::Death && it.watch_evidence.is_some());
         if let Err((error, has_cut_off)) = this.make_ready(recovery).await {
             // Our lock and our watch are the next worker's proof, and a free lock would let others write at once.
-            let must_stay = has_writes || (!has_cut_off && session.may_hold_lock().await);
+            let must_stay = has_writes || needs_watch || (!has_cut_off && session.may_hold_lock().await);
             if !must_stay || error.kind() == Kind::Fenced {
                 let _ = this.close().await;
             }

@@ -5,7 +5,7 @@
 //! other nodes away until ours began. A worker that dies at any point here leaves the same proof to the next.
 
 use super::HeaderSession;
-use super::watchers::has_changed_since;
+use super::watchers::has_changed;
 use crate::disk::{ClientId, RecoveryState, TakeoverCause};
 use crate::rados::Locker;
 use crate::rbd::format::owner_of;
@@ -14,8 +14,9 @@ use crate::support::error::{Context, Kind, Result, bail};
 impl HeaderSession {
     /// Compares the header with what the last worker has seen. This comes before our watch, which changes the header.
     pub async fn compare_header(&self, recovery: &mut RecoveryState) -> Result<()> {
-        if let Some(evidence) = &recovery.watch_evidence {
-            recovery.is_header_unchanged = !has_changed_since(evidence, self.header.modified().await?);
+        if let Some(evidence) = &mut recovery.watch_evidence {
+            let modified = self.header.modified().await?;
+            evidence.header.take_if(|reading| has_changed(*reading, modified));
         }
         Ok(())
     }
@@ -29,7 +30,9 @@ impl HeaderSession {
         if header.cluster().is_blocklisted(&last.address).await? {
             recovery.fail_unless_forced("the last server was blocklisted: another client may have taken the image")?;
         }
-        if writes && !has_lock_feature {
+        // A feature that has come since their death proves nothing either.
+        let had_no_lock = recovery.watch_evidence.is_some() && recovery.lock_owner.is_none();
+        if writes && (!has_lock_feature || had_no_lock) {
             self.check_watch(recovery, me).await?;
         }
         recovery.log.add(me)?;
@@ -56,18 +59,17 @@ impl HeaderSession {
             return Ok(());
         }
         let (has_writes, is_unasked) = (recovery.writes.is_some(), recovery.cause == TakeoverCause::Death);
-        // Those that watched beside the last worker have chosen to share the image.
-        let is_new = |id: &u64| recovery.watch_evidence.as_ref().is_none_or(|seen| !seen.watchers.contains(id));
-        let others = || replies.watchers().filter(|id| *id != me.instance);
-        let may_have_been_used =
-            has_writes || (is_unasked && others().next().is_none() && !recovery.is_header_unchanged);
-        match others().find(|id| has_writes || (is_unasked && is_new(id))) {
-            Some(client) => recovery.fail_unless_forced(&format!(
-                "the last server's watch has expired, and client.{client} has the image open"
-            )),
-            None if may_have_been_used && !recovery.is_sole_user => recovery
-                .fail_unless_forced("the last server's watch has expired: another client may have used the image"),
-            None => Ok(()),
+        let (seen, others) = (recovery.watch_evidence.as_ref(), || replies.watchers().filter(|id| *id != me.instance));
+        // Those that watched beside the last worker have chosen to share the image, and they change the header.
+        let is_new = |id: &u64| seen.is_none_or(|seen| !seen.watchers.contains(id));
+        let may_have_been_used = others().next().is_none() && seen.is_none_or(|seen| seen.header.is_none());
+        if let Some(client) = others().find(|id| has_writes || (is_unasked && is_new(id))) {
+            let reason = format!("the last server's watch has expired, and client.{client} has the image open");
+            recovery.fail_unless_forced(&reason)
+        } else if (has_writes && !recovery.is_sole_user) || (is_unasked && may_have_been_used) {
+            recovery.fail_unless_forced("the last server's watch has expired: another client may have used the image")
+        } else {
+            Ok(())
         }
     }
 

@@ -6,7 +6,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 
-use crate::disk::WatchEvidence;
+use crate::disk::{HeaderReading, WatchEvidence};
 use crate::rados::Clock;
 use crate::rbd::format::{Header, Peer, Replies};
 use crate::support::error::{Result, bail};
@@ -14,24 +14,10 @@ use crate::support::error::{Result, bail};
 /// A change within this many seconds of a reading was made while our watch lasted, which is at least 15 s.
 const SURE_SECONDS: i64 = 10;
 
-/// The header's time of change, and our own clock when we read it. Both are seconds since 1970.
-#[derive(Clone, Copy)]
-struct Reading {
-    modified: i64,
-    at: i64,
-}
-
-impl Reading {
-    /// Whether the header, which has this time now, was changed after our watch may have expired. To begin or end a watch
-    /// changes it, so a client that has come and gone leaves a trace.
-    fn is_outdated_by(self, modified: i64) -> bool {
-        modified != self.modified && modified > self.at + SURE_SECONDS
-    }
-}
-
-/// The same for what an earlier worker has seen.
-pub(super) fn has_changed_since(evidence: &WatchEvidence, modified: i64) -> bool {
-    Reading { modified: evidence.modified, at: evidence.at }.is_outdated_by(modified)
+/// Whether the header, which has this time now, was changed after our watch may have expired. To begin or end a watch
+/// changes it, so a client that has come and gone leaves a trace.
+pub(super) fn has_changed(reading: HeaderReading, modified: i64) -> bool {
+    modified != reading.modified && modified > reading.at + SURE_SECONDS
 }
 
 #[derive(Default)]
@@ -40,7 +26,7 @@ pub struct Watchers {
     own: Cell<Option<Peer>>,
     /// The clients that were watching beside it. They have chosen to share the image with us.
     known: RefCell<BTreeSet<u64>>,
-    reading: Cell<Option<Reading>>,
+    reading: Cell<Option<HeaderReading>>,
 }
 
 impl Watchers {
@@ -79,7 +65,7 @@ impl Watchers {
     /// Takes note of the header's time of change, as read while our watch lasted. `None` forgets it.
     pub fn note_modified(&self, modified: Option<i64>, clock: &dyn Clock) {
         let at = clock.unix_seconds();
-        self.reading.set(modified.map(|modified| Reading { modified, at }));
+        self.reading.set(modified.map(|modified| HeaderReading { modified, at }));
     }
 
     /// The check has just passed, and we are about to change the header ourselves.
@@ -87,10 +73,9 @@ impl Watchers {
         self.note_modified(self.reading.get().map(|reading| reading.modified), clock);
     }
 
-    /// What a later worker needs for the same check. An image with a lock has none.
-    pub fn evidence(&self) -> Option<WatchEvidence> {
-        let Reading { modified, at } = self.reading.get()?;
-        Some(WatchEvidence { watchers: self.known.borrow().clone(), modified, at })
+    /// What a later worker needs for the same check.
+    pub fn evidence(&self) -> WatchEvidence {
+        WatchEvidence { watchers: self.known.borrow().clone(), header: self.reading.get() }
     }
 
     /// Fails for good if another client may have taken the image for unused.
@@ -106,8 +91,8 @@ impl Watchers {
         if let Some(client) = replies.watchers().find(|id| *id != own.instance && !self.known.borrow().contains(id)) {
             bail!(Fenced, "our watch had expired, and client.{client} has opened the image since; {ADVICE}");
         }
-        let has_changed = |reading: Reading| reading.is_outdated_by(modified);
-        if replies.other_than(own.instance).is_none() && self.reading.get().is_some_and(has_changed) {
+        if replies.other_than(own.instance).is_none() && self.reading.get().is_some_and(|it| has_changed(it, modified))
+        {
             bail!(Fenced, "our watch had expired, and another client has used the image since; {ADVICE}");
         }
         Ok(())

@@ -43,6 +43,19 @@ pub enum Destination {
     File(PathBuf),
 }
 
+impl Destination {
+    /// The system log in place of a file that cannot be opened. As with rbd-nbd, that must not fail a mapping.
+    pub fn usable(self, note: impl Fn(&str)) -> Self {
+        if let Self::File(path) = &self
+            && let Err(error) = open(path)
+        {
+            note(&format!("{error}; using the system log"));
+            return Self::System;
+        }
+        self
+    }
+}
+
 /// Names the image in this thread's lines, and writes out the last ones when dropped.
 pub struct Log {
     _span: Option<EnteredSpan>,

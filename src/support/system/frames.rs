@@ -77,7 +77,7 @@ pub fn receive(mut socket: &UnixStream) -> io::Result<(u8, Vec<u8>)> {
     socket.read_exact(&mut payload).map(|()| (tag, payload))
 }
 
-/// A list of words as one payload, in which each ends with a NUL.
+/// A list of words as one payload, in which each ends with a NUL, as in `/proc/PID/cmdline`.
 pub fn join(words: &[OsString]) -> Vec<u8> {
     words.iter().flat_map(|word| [word.as_bytes(), b"\0"]).flatten().copied().collect()
 }

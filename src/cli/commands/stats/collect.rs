@@ -1,15 +1,16 @@
 //! Finds the mappings and exports that the user has asked about, and takes a sample of each.
 
-use std::thread;
+use std::io;
+use std::thread::{self, Builder};
 
 use crate::cli::args::state::StateArgs;
 use crate::cli::args::values::device_named;
 use crate::cli::host::host;
 use crate::layers::stats::Exports;
-use crate::mapping::{Health, Host};
+use crate::mapping::{Health, Host, Mapping};
 use crate::nbd::kernel::{Device, unused_devices};
 use crate::store::Store;
-use crate::support::error::{Result, bail};
+use crate::support::error::{Context, Result, bail};
 use crate::support::spec::Spec;
 
 /// One mapping or export at one time.
@@ -78,27 +79,28 @@ impl Collector {
         });
         let names = if let Filter::Device(_) = self.filter { Vec::new() } else { exports.names()? };
         let unused = unused_devices(&mappings.iter().map(|it| (it.device, it.server())).collect::<Vec<_>>());
+        let of_mapping = |mapping: &Mapping| match mapping.health() {
+            Some(health) => {
+                let is_in_use = Some(!unused.contains(&mapping.device));
+                Ok(Some(ServerSample { device: Some(mapping.device), health, is_in_use }))
+            }
+            None => bail!(
+                NotFound,
+                "{} is rbd-nbd's, or its state is out of reach: run this as root, with the mapping's NBD_STATE_DIR",
+                mapping.device
+            ),
+        };
+        let of_export =
+            |sample| ServerSample { device: None, health: Health { sample, ..Health::default() }, is_in_use: None };
         // The servers are asked in parallel, since each one that is stopped costs a timeout.
-        let results: Vec<Result<Option<ServerSample>>> = thread::scope(|scope| {
-            let devices = mappings.iter().map(|mapping| {
-                scope.spawn(|| match mapping.health() {
-                    Some(health) => {
-                        let is_in_use = Some(!unused.contains(&mapping.device));
-                        Ok(Some(ServerSample { device: Some(mapping.device), health, is_in_use }))
-                    }
-                    None => bail!(
-                        NotFound,
-                        "{} is rbd-nbd's, or its state is out of reach: run this as root, with the mapping's NBD_STATE_DIR",
-                        mapping.device
-                    ),
-                })
-            });
-            let of_export =
-                |sample| ServerSample { device: None, health: Health { sample, ..Health::default() }, is_in_use: None };
-            let served = names.iter().map(|name| scope.spawn(move || Ok(exports.sample(name)?.map(of_export))));
-            let threads: Vec<_> = devices.chain(served).collect();
-            threads.into_iter().map(|handle| handle.join().expect("a panic ends the process")).collect()
-        });
+        let results = thread::scope(|scope| -> Result<Vec<Result<Option<ServerSample>>>> {
+            let devices = mappings.iter().map(|mapping| Builder::new().spawn_scoped(scope, || of_mapping(mapping)));
+            let ask = |name| Builder::new().spawn_scoped(scope, move || Ok(exports.sample(name)?.map(of_export)));
+            // At a pod's limit of processes, `spawn` would panic, and so end the daemon.
+            let threads: io::Result<Vec<_>> = devices.chain(names.iter().map(String::as_str).map(ask)).collect();
+            let threads = threads.context(|| "cannot start a thread")?.into_iter();
+            Ok(threads.map(|handle| handle.join().expect("a panic ends the process")).collect())
+        })?;
         let skipped = results.iter().filter_map(|result| Some(result.as_ref().err()?.to_string())).collect();
         let mut found: Vec<ServerSample> = results.into_iter().flatten().flatten().collect();
         found.retain(|it| self.matches(it.device, &it.health.sample.image));

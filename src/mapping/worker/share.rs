@@ -1,11 +1,9 @@
-//! What a worker does for the daemon: it keeps its cache within its share, and empties it before its container ends.
+//! Keeps the cache within its share of the daemon's budget.
 
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::signal::unix::Signal;
 use tokio::time::{Instant, sleep};
-use tracing::{info, warn};
 
 use crate::layers::cache::Cache;
 use crate::mapping::state::{CacheUsage, MappingDir, ShareFile};
@@ -31,16 +29,5 @@ pub async fn follow_share(folder: MappingDir, cache: Rc<Cache>) {
             reported = Some(usage);
         }
         sleep(PERIOD).await;
-    }
-}
-
-/// After the signal, no write is answered before it is stored. The worker keeps its lock and its watch until it is
-/// killed, since those are its successor's proof.
-pub async fn write_through_on(mut signal: Signal, cache: Rc<Cache>) {
-    signal.recv().await;
-    cache.force_writethrough(true);
-    match cache.store_answered().await {
-        Ok(()) => info!("all writes are stored, for the end of the container"),
-        Err(error) => warn!("the writes stay in the state folder, for the next daemon: {error}"),
     }
 }
