@@ -13,8 +13,8 @@ use crate::support::log;
 
 /// What a supervisor is asked for. It may hold a key, so it has no `Debug`.
 ///
-/// The daemon's supervisors get it from other releases, and save it for later ones. So a field that is added here needs a
-/// default, and none may change its meaning.
+/// The daemon's supervisors get it from other releases, and save it for later ones. So a field that is added here needs
+/// a default, and none may change its meaning.
 #[derive(Serialize, Deserialize)]
 pub struct MapRequest {
     /// The image and its cache.

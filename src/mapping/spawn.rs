@@ -8,7 +8,8 @@ use serde::Serialize;
 
 use crate::support::error::{Result, bail};
 
-/// Tells a process that it is a supervisor, whatever its arguments say. Its value is an `Option<DaemonContext>` as JSON.
+/// Tells a process that it is a supervisor, whatever its arguments say. Its value is an `Option<DaemonContext>` as
+/// JSON.
 pub const SUPERVISOR_VARIABLE: &str = "NBD_INTERNAL_HOLDER";
 
 pub const THIS_BINARY: &str = "/proc/self/exe";

@@ -55,7 +55,8 @@ pub fn limit_memory(cache: &Cache, bytes: u64) {
 pub fn budget(cache: &Rc<Cache>) -> Budget {
     let (followed, cache) = (cache.clone(), cache.clone());
     let budget = Budget::new(cache.size(), move |excess| {
-        // What a small cache leaves free does not cover a full budget, so when that is exceeded it makes room for that too.
+        // What a small cache leaves free does not cover a full budget, so when that is exceeded it makes room for that
+        // too.
         let shortfall = if cache.limit() < SMALL_CACHE_BELOW { cache.limit() / 4 } else { 0 };
         let bytes = COPIES * excess + shortfall;
         trim_heap_for(bytes, &cache);

@@ -80,7 +80,8 @@ pub const BENCH_DEPTH_MAX: u16 = CONNECTION_REQUESTS_MAX as u16;
 /// The bytes that `bench` keeps in flight.
 pub const BENCH_BYTES_MAX: u64 = 256 * MIB;
 
-/// The largest `ceph.conf` that a caller may give to the daemon. It is kept in one key of the kernel, which takes 32 KiB.
+/// The largest `ceph.conf` that a caller may give to the daemon. It is kept in one key of the kernel, which takes 32
+/// KiB.
 pub const DAEMON_CONF_BYTES_MAX: u64 = 24 * KIB;
 /// The daemon gives no cache less, even if that exceeds its budget.
 pub const CACHE_SHARE_BYTES_MIN: u64 = 2 * MIB;

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # Cases for `nbd daemon` and its shim, which is $SHIM. `run` has the helpers.
+# shellcheck disable=SC2016 # `wait_for eval` expands its text anew each time
 
 # shellcheck source=tests/guest/encryption.sh
 source "$GUEST_TESTS/encryption.sh"
@@ -231,6 +232,23 @@ test_an_image_without_a_lock_is_resumed_late_only_if_nobody_has_used_it() {
   done
   for number in {0..4}; do nbd unmap --force "/dev/nbd$number"; done
   nbd unmap shared --state-dir elsewhere
+}
+
+test_writes_are_stored_even_if_the_device_has_stopped_waiting() {
+  local device
+  nbd create late --size 1M
+  start_daemon --container
+  device=$(nbd map late --reattach-timeout 1 --rbd_cache_max_dirty_age=600)
+  make_dirty "$device"
+  stop_daemon KILL
+  kill_both
+  if dd if="$device" of=/dev/null bs=4K count=1 iflag=direct; then false; fi
+  start_daemon --container
+  wait_for has_logged 1 "recovered 64 KiB of writes"
+  rbd export --no-progress late - >exported
+  cmp -n 64K data exported
+  dd if="$device" bs=64K count=1 iflag=direct | cmp data
+  nbd unmap "$device"
 }
 
 # The caller's address of the monitor has gone by the time that a new worker needs one.

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # Kubernetes 1.30's in-tree plugin, with nbd as its rbd-nbd. `run` has the helpers.
+# shellcheck disable=SC2016 # `wait_for eval` expands its text anew each time
 
 # shellcheck source=tests/guest/kubernetes.sh
 source "$GUEST_TESTS/kubernetes.sh"

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # Our image and manifests on Kubernetes 1.34, with `csi-stand-in` for ceph-csi. `run` has the helpers.
+# shellcheck disable=SC2016 # `wait_for eval` expands its text anew each time
 
 # shellcheck source=tests/guest/kubernetes.sh
 source "$GUEST_TESTS/kubernetes.sh"
@@ -54,7 +55,7 @@ test_volumes_outlive_the_plugin_and_the_daemon() {
   start_node
   kubectl apply --dry-run=server -f "$MANIFESTS/storage-class.yaml"
   rbd create "csi$BOOT" --size 64M --image-feature "$(sed -n 's/.*imageFeatures: //p' "$MANIFESTS/storage-class.yaml")"
-  echo "csi$BOOT" >image && monitors >monitors && user_key >key && touch calls
+  echo "csi$BOOT" >image && monitors >addresses && user_key >key && touch calls
   cp "$GUEST_TESTS/csi-stand-in" .
   sed "s/127\.0\.0\.1/$GUEST_ADDRESS/" "$MANIFESTS/daemon.yaml" | apply
   plugin >"$OUT/kube/plugin.yaml"

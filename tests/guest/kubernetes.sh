@@ -54,5 +54,5 @@ stop_writer() {
 # No device, process, mount or state of a mapping is left.
 is_tidy() {
   ! compgen -G "/sys/block/nbd*/pid" && ! compgen -G "/run/nbd/mapping-*" && ! compgen -G "/dev/nbd-rbd/*" &&
-    ! grep nbd[0-9] /proc/mounts && ! pgrep -x nbd-worker && ! grep rados-nbd /proc/keys
+    ! grep "nbd[0-9]" /proc/mounts && ! pgrep -x nbd-worker && ! grep rados-nbd /proc/keys
 }

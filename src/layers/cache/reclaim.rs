@@ -15,7 +15,8 @@ use super::{Cache, CacheState};
 /// A store that takes no writes holds up requests for no longer, and only once.
 const RECLAIM_TIME_MAX: Duration = Duration::from_secs(3);
 
-/// The pages that dirty and clean data share. A sixteenth is left for the copies of reads in flight, and for the indexes.
+/// The pages that dirty and clean data share. A sixteenth is left for the copies of reads in flight, and for the
+/// indexes.
 pub(super) fn shared_pages(bytes: u64, read_ahead: &ReadAhead) -> u64 {
     (bytes - bytes / 16 - read_ahead.capacity_bytes()) / PAGE_BYTES
 }

@@ -1,9 +1,9 @@
 //! The node daemon, which starts mappings for callers that may not outlive them.
 //!
 //! `callers` starts a process for each connection to its socket. Once a second, `resume` starts a supervisor for each
-//! mapping whose processes have died, and `budget` shares the memory among the caches. All that they need is in the state
-//! folder and in the kernel's keyring, so the daemon can be killed at any time. It never sees a request or a key, and
-//! never opens an image or a device.
+//! mapping whose processes have died, and `budget` shares the memory among the caches. All that they need is in the
+//! state folder and in the kernel's keyring, so the daemon can be killed at any time. It never sees a request or a key,
+//! and never opens an image or a device.
 
 mod budget;
 mod callers;

@@ -1,5 +1,5 @@
-//! Keeps a mapping's request, with its keys, in the kernel's keyring, so that the daemon can serve the device again after
-//! all its processes have died.
+//! Keeps a mapping's request, with its keys, in the kernel's keyring, so that the daemon can serve the device again
+//! after all its processes have died.
 //!
 //! Only root's user keyring outlasts a container, and root in any other container can read that too. So the request is
 //! encrypted with a random secret, which is in the mapping's folder. Neither half is of use without the other.

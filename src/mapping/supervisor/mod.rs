@@ -2,8 +2,9 @@
 //!
 //! `launch` starts it. It connects a new device (`connect`) or takes over one that has lost its server (`attach`), and
 //! starts the first worker (`startup`). From then on `monitor` replaces a worker that dies, and changes workers for
-//! `restart`. One that the daemon starts for a dead mapping (`daemon_context`) begins there. It never opens the image, so no cluster can stall it. Whatever may wait for the device runs as a `Task`,
-//! so that the supervisor can always be killed.
+//! `restart`. One that the daemon starts for a dead mapping (`daemon_context`) begins there. It never opens the image,
+//! so no cluster can stall it. Whatever may wait for the device runs as a `Task`, so that the supervisor can always be
+//! killed.
 
 mod attach;
 mod attach_target;

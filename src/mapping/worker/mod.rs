@@ -3,7 +3,8 @@
 //! Its standard input is the channel to the supervisor, and its standard output is the socket to the kernel. `startup`
 //! has `open` open the image and recover what an earlier worker has left, and then waits for the supervisor's command.
 //! `serve` answers requests until the end, while `resize` keeps the device as large as the image, and `share` the cache
-//! within the node's budget. The worker writes to its mapping's folder and label. It must never wait for its own device, so such operations run as a `Task`.
+//! within the node's budget. The worker writes to its mapping's folder and label. It must never wait for its own
+//! device, so such operations run as a `Task`.
 
 mod container_end;
 mod last_seen;
