@@ -27,6 +27,7 @@ The flags are those of nbd, such as --cookie, --device, --io-timeout and --reatt
 const VERSION: &str = concat!("nbd ", env!("CARGO_PKG_VERSION"), " (shim)\n");
 /// The kubelet gives ceph-csi two minutes, and a restart of the daemon takes seconds.
 const WAIT_TIME: Duration = Duration::from_secs(60);
+const SILENT_TIME: Duration = Duration::from_secs(2);
 const POLL_PERIOD: Duration = Duration::from_millis(100);
 const EFBIG: i32 = 27;
 
@@ -68,11 +69,14 @@ fn connect() -> io::Result<UnixStream> {
         Ok(Err(_)) => return Err(io::Error::other("NBD_DAEMON_TIMEOUT must be a whole number of seconds")),
         Err(_) => WAIT_TIME,
     };
-    let start = Instant::now();
+    let (start, mut has_said) = (Instant::now(), false);
     loop {
         let cause = match frames::connect(&folder) {
             Ok(Some(daemon)) => return Ok(daemon),
             Ok(None) if start.elapsed() < wait_time => {
+                if start.elapsed() >= SILENT_TIME && !std::mem::replace(&mut has_said, true) {
+                    let _ = writeln!(io::stderr(), "rbd-nbd: waiting for `nbd daemon` in {}", folder.display());
+                }
                 thread::sleep(POLL_PERIOD);
                 continue;
             }

@@ -233,6 +233,8 @@ def test_mistakes_name_their_cause_and_never_the_key(login, tmp_path):
     good, wrong = ["--id", "user", "-m", monitors], run("ceph-authtool", "--gen-print-key").strip()
     (tmp_path / "keyring").write_text(f"[client.user]\nkey = {key}")
     (tmp_path / "broken").write_text("[global\n")
+    (tmp_path / "marked").write_text(f"\ufeff[client.user]\nkey = {key}\n")
+    (tmp_path / "bare").write_text(f"{key}\n")
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         nobody = ["-m", f"127.0.0.1:{silent.getsockname()[1]}", "--connect-timeout", "1"]
@@ -246,6 +248,9 @@ def test_mistakes_name_their_cause_and_never_the_key(login, tmp_path):
             (["ls", *good], "no key for client.user"),
             (["ls", *good, "--keyfile", tmp_path / "keyring"], "give a keyring with --keyring"),
             (["ls", *good, "--keyring", tmp_path / "keyring"], "last line must end in a newline"),
+            (["ls", *good, "--keyring", tmp_path / "marked"], "without a byte order mark"),
+            (["ls", *good, "--keyring", tmp_path / "bare"], "give it with --keyfile"),
+            (["ls", "-c", tmp_path / "marked"], "no byte order mark"),
             (["ls", *good, "--keyring", tmp_path / "absent"], "absent: No such file"),
             (["ls", "-c", tmp_path / "absent"], "absent: No such file"),
             (["ls", "-c", tmp_path / "broken"], "cannot parse"),

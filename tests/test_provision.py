@@ -159,6 +159,11 @@ def test_it_says_when_its_volume_needs_the_in_tree_plugin(objects):
 
     assert "Kubernetes 1.31 and later cannot use this kind of volume; for those, give --csi" in notes()
     assert "1.31" not in notes("--csi")
+    secret = {"kind": "Secret", "metadata": {"name": "no"}, "stringData": {"key": "AAAA"}}
+    objects.append(secret)
+    assert "ceph-csi will log in as admin, not kube" in notes("--csi")
+    secret["stringData"] = {"userID": "kube", "userKey": "AAAA"}
+    assert "ceph-csi" not in notes("--csi")
 
 
 def test_a_static_volume_for_ceph_csi(objects, provision):

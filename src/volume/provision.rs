@@ -3,6 +3,7 @@
 use super::Flavor;
 use super::claim::ClaimPlan;
 use super::manifest::Manifests;
+use super::secret::SecretManifest;
 use crate::disk::VolumeNames;
 use crate::store::{self, CreateOptions, FoundImage, Inspection, Store};
 use crate::support::error::{Context, Kind, Result, bail};
@@ -20,6 +21,9 @@ pub async fn provision(manifests: &Manifests, base: &Store, flavor: &Flavor, not
         claims.iter().map(|claim| ClaimPlan::new(manifests, claim, base, flavor)).collect::<Result<Vec<_>>>()?;
     if plans.is_empty() {
         return Err(manifests.lacking("PersistentVolumeClaim"));
+    }
+    if let Flavor::Csi { .. } = flavor {
+        plans.iter().try_for_each(|plan| plan.check_csi_user(manifests, note))?;
     }
     let (mut created, mut documents) = (Vec::new(), Vec::new());
     let mut provision_one = async |plan| {
@@ -48,6 +52,18 @@ pub async fn provision(manifests: &Manifests, base: &Store, flavor: &Flavor, not
 }
 
 impl ClaimPlan<'_> {
+    /// ceph-csi takes the user from the Secret, and not from the class. It reads one of the in-tree plugin as admin's.
+    fn check_csi_user(&self, manifests: &Manifests, note: &dyn Fn(&str)) -> Result<()> {
+        let (name, wanted) = (self.class.secret.unwrap_or_default(), self.class.user);
+        let secret = manifests.find("Secret", name, Some(self.class.secret_namespace.unwrap_or(self.namespace)))?;
+        let Some(secret) = secret.map(SecretManifest) else { return Ok(()) };
+        let user = secret.user()?.unwrap_or("admin".into());
+        if user != wanted {
+            note(&format!("ceph-csi will log in as {user}, not {wanted}; give the Secret {name} userID and userKey"));
+        }
+        Ok(())
+    }
+
     /// False if the image was there already.
     async fn create(&self) -> Result<bool> {
         let Self { store, spec, namespace, name, volume_name, .. } = self;

@@ -7,7 +7,7 @@ use super::manifest::{Field, Manifests};
 use crate::rados::bare_key;
 use crate::support::error::Result;
 
-pub struct SecretManifest<'a>(Field<'a>);
+pub struct SecretManifest<'a>(pub Field<'a>);
 
 impl<'a> SecretManifest<'a> {
     /// The one that the field `name` refers to.

@@ -42,6 +42,8 @@ test_the_daemon_resumes_a_mapping_without_its_callers_files() {
   refused "another daemon is running" nbd daemon
   refused "expected an address such as" nbd daemon --listen 9809
   refused "is not between 2 MiB and" nbd daemon --memory-budget 512
+  refused "does not log in" nbd daemon --id user
+  refused "NBD_ variables is wrong: invalid value" env NBD_CACHE_SIZE=lots nbd daemon
   # A port that is taken ends no daemon.
   nbd daemon --state-dir other --listen "$GUEST_ADDRESS:9809" 2>other-log &
   wait_for grep "cannot serve metrics on .*already in use" other-log
@@ -180,7 +182,7 @@ test_metrics_name_the_volume_and_show_what_is_wrong() {
   wait_for metric_is supervised 0
   [[ $(health) == "failed=0 fenced=0 in_use=0 supervised=0 up=1" ]]
   nbd stats --interval 0 | grep -E "^supervisor +gone"
-  refused "all devices but 1" nbd restart --all
+  refused "1 of the devices could not" nbd restart --all
 
   # Another client takes the image while the daemon is away.
   make_dirty "$device"

@@ -57,6 +57,15 @@ pub struct StoreArgs {
 }
 
 impl StoreArgs {
+    /// Whether any flag says which cluster to use, or as whom.
+    pub fn names_login(&self) -> bool {
+        let texts = [&self.cluster, &self.mon_host, &self.id, &self.name, &self.keyring, &self.key];
+        texts.iter().any(|text| text.is_some())
+            || self.conf.is_some()
+            || self.keyfile.is_some()
+            || !self.settings.is_empty()
+    }
+
     /// The store without credentials. A command that never logs in must not fail because a key file is gone.
     pub fn without_key(&self) -> Result<Store> {
         if let Some(root) = &self.store {

@@ -1,6 +1,6 @@
 //! Parsers for the values of flags.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::Duration;
@@ -31,8 +31,9 @@ pub fn memory_budget(text: &str) -> Result<u64> {
     size_within(text, CACHE_SHARE_BYTES_MIN..=MEMORY_BUDGET_BYTES_MAX, "")
 }
 
-pub fn ip_and_port(text: &str) -> Result<SocketAddr> {
-    text.trim().parse().or_else(|_| bail!(Invalid, "expected an address such as 127.0.0.1:9809 or [::]:9809"))
+pub fn host_and_port(text: &str) -> Result<SocketAddr> {
+    let address = text.trim().to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
+    address.map_or_else(|| bail!(Invalid, "expected an address such as 127.0.0.1:9809, or 0.0.0.0:9809 for all"), Ok)
 }
 
 pub fn commit_log_size(text: &str) -> Result<u64> {

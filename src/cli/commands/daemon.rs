@@ -5,15 +5,17 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use clap::Parser;
 use tokio::net::TcpListener;
 use tracing::{error, info};
 
 use super::stats::{Collector, daemon_metrics};
+use crate::cli::args::Cli;
 use crate::cli::args::daemon::DaemonArgs;
 use crate::cli::args::store::StoreArgs;
 use crate::mapping::{Daemon, DaemonOptions, default_memory_budget};
 use crate::stack::event_loop;
-use crate::support::error::Result;
+use crate::support::error::{Result, bail};
 use crate::support::http::{self, HttpResponse};
 use crate::support::log::{self, RateLimitedLog};
 
@@ -23,6 +25,18 @@ const BIND_RETRY_AFTER: Duration = Duration::from_secs(1);
 
 pub fn daemon(store: StoreArgs, args: DaemonArgs) -> Result<()> {
     let DaemonArgs { memory_budget, listen, container, state } = args;
+    if store.names_login() {
+        bail!(Invalid, "the daemon does not log in to Ceph; give those flags to `map`");
+    }
+    // Otherwise it would look healthy, and fail each of the shim's commands.
+    if let Err(error) = Cli::try_parse_from(["nbd", "map", "image"]) {
+        let cause = error.to_string();
+        bail!(
+            Invalid,
+            "one of the NBD_ variables is wrong: {}",
+            cause.lines().next().unwrap_or_default().trim_start_matches("error: ")
+        );
+    }
     let (store, memory_budget) = (store.without_key()?, memory_budget.map_or_else(default_memory_budget, Ok)?);
     let _log = log::start_unnamed(&log::Destination::Stderr)?;
     let daemon = Daemon::start(DaemonOptions { state: state.state_dir()?, memory_budget, in_container: container })?;

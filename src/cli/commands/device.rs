@@ -131,6 +131,6 @@ pub fn restart_all(store: StoreArgs, args: TargetArgs) -> Result<()> {
     failures.iter().for_each(|failure| note(&failure.to_string()));
     match failures.len() {
         0 => Ok(()),
-        count => bail!(Io, "all devices but {count} have been restarted"),
+        count => bail!(Io, "{count} of the devices could not be restarted"),
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
+use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
@@ -49,7 +50,12 @@ fn admit(caller: UnixStream, options: DaemonOptions) -> Result<()> {
 
 fn start_process(caller: UnixStream, options: &DaemonOptions) -> Result<()> {
     caller.set_read_timeout(Some(FIRST_FRAME_TIME_MAX))?;
-    let mut process = match frames::receive(&caller)? {
+    let frame = match frames::receive(&caller) {
+        // `nbd map` reads its files once it has found us, and that may fail.
+        Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(()),
+        frame => frame?,
+    };
+    let mut process = match frame {
         (frames::SUPERVISE, command_line) => options.supervisor(&frames::split(&command_line), None)?,
         (frames::ENVIRONMENT, variables) => shim_command(options, &variables),
         _ => bail!(Unsupported, "it is of a later release, or no caller of ours"),

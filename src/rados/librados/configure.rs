@@ -14,6 +14,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::c_string;
 use super::client::Librados;
+use super::keys::check_keyring_form;
 use crate::rados::Options;
 use crate::support::error::{Context, Kind, Result, bail};
 use crate::support::limits::{KEY_FILE_BYTES_MAX, MIB};
@@ -97,7 +98,8 @@ impl Librados {
 fn unparsable(file: &Path) -> Result<()> {
     bail!(
         Invalid,
-        "Ceph cannot parse {0}; its last line must end in a newline, and `ceph-conf -c {0} -L` shows other faults",
+        "Ceph cannot parse {0}; it must have no byte order mark, its last line must end in a newline, and \
+         `ceph-conf -c {0} -L` shows other faults",
         file.display()
     )
 }
@@ -110,7 +112,8 @@ fn key_in_keyrings(options: &Options, paths: &str) -> Result<String> {
         // A keyring has the syntax of a configuration file, in which `key` is an option of the user's section.
         let parser = Librados::create(options)?;
         if parser.parse_text(&text).is_err() {
-            bail!(Invalid, "Ceph cannot parse the keyring {path}; its last line must end in a newline");
+            check_keyring_form(path, &text)?;
+            bail!(Invalid, "Ceph cannot parse the keyring {path}; check its sections");
         }
         return parser.setting(c"key");
     }

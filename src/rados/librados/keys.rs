@@ -8,6 +8,7 @@ use bytes::Buf;
 use nix::libc::{RTLD_DEFAULT, dlsym};
 
 use super::client::Librados;
+use crate::rados::bare_key;
 use crate::support::error::{Result, bail};
 
 const AES256K: u16 = 2;
@@ -76,8 +77,16 @@ pub fn check_keyrings(cluster: &Librados, paths: &str) -> Result<()> {
     for (_, value) in text.lines().filter_map(|line| line.split_once('=')).filter(|(name, _)| name.trim() == "key") {
         check_type(cluster, type_of(value), &format!("a key in {path}"))?;
     }
-    if !text.is_empty() && !text.ends_with('\n') {
-        bail!(Invalid, "Ceph cannot parse the keyring {path}; its last line must end in a newline");
-    }
-    Ok(())
+    check_keyring_form(path, &text)
+}
+
+/// Refuses what editors and `ceph auth get-key` make, and Ceph does not take for a keyring.
+pub fn check_keyring_form(path: &str, text: &str) -> Result<()> {
+    let fault = match () {
+        () if bare_key(text).is_some() => "it holds only a key, so give it with --keyfile",
+        () if text.starts_with('\u{feff}') => "save it without a byte order mark",
+        () if !text.is_empty() && !text.ends_with('\n') => "its last line must end in a newline",
+        () => return Ok(()),
+    };
+    bail!(Invalid, "Ceph cannot parse the keyring {path}; {fault}")
 }
