@@ -204,12 +204,12 @@ can_write() { dd if=/dev/zero of="/dev/nbd$1" bs=4K count=1 oflag=direct; }
 
 # Their watches expire while the daemon is away. The last three are used elsewhere meanwhile.
 test_an_image_without_a_lock_is_resumed_late_only_if_nobody_has_used_it() {
-  local images=(untouched shared moved locked vouched) number pids addresses=()
+  local images=(away-{untouched,shared,moved,locked,vouched}) number pids addresses=()
   start_daemon --container
   for number in {0..4}; do nbd create "${images[number]}" --size 1M --image-feature layering; done
-  nbd map shared --state-dir elsewhere --device /dev/nbd9
+  nbd map away-shared --state-dir elsewhere --device /dev/nbd9
   for number in {0..3}; do nbd map "${images[number]}" --device "/dev/nbd$number"; done
-  nbd map vouched --device /dev/nbd4 --cache writeback --rbd_cache_max_dirty_age=600
+  nbd map away-vouched --device /dev/nbd4 --cache writeback --rbd_cache_max_dirty_age=600
   can_write 4
   for number in {0..4}; do addresses+=("$(address_of "${images[number]}")"); done
   wait_for eval '[[ $(grep -l "\"modified\": [1-9]" state/*/seen.json | wc -l) == 5 ]]'
@@ -218,7 +218,7 @@ test_an_image_without_a_lock_is_resumed_late_only_if_nobody_has_used_it() {
   kill -STOP "${pids[@]}"
   kill -KILL "${pids[@]}"
   for number in {0..4}; do wait_for is_unwatched "${images[number]}" "${addresses[number]}"; done
-  rbd feature enable locked exclusive-lock
+  rbd feature enable away-locked exclusive-lock
   for number in 2 3 4; do
     rbd bench --io-type write --io-size 4K --io-total 4K "${images[number]}"
     rbd export --no-progress "${images[number]}" - >"model$number"
@@ -233,21 +233,21 @@ test_an_image_without_a_lock_is_resumed_late_only_if_nobody_has_used_it() {
     rbd export --no-progress "${images[number]}" - | cmp "model$number"
   done
   for number in {0..4}; do nbd unmap --force "/dev/nbd$number"; done
-  nbd unmap shared --state-dir elsewhere
+  nbd unmap away-shared --state-dir elsewhere
 }
 
 test_writes_are_stored_even_if_the_device_has_stopped_waiting() {
   local device
-  nbd create late --size 1M
+  nbd create overdue --size 1M
   start_daemon --container
-  device=$(nbd map late --reattach-timeout 1 --rbd_cache_max_dirty_age=600)
+  device=$(nbd map overdue --reattach-timeout 1 --rbd_cache_max_dirty_age=600)
   make_dirty "$device"
   stop_daemon KILL
   kill_both
   if dd if="$device" of=/dev/null bs=4K count=1 iflag=direct; then false; fi
   start_daemon --container
   wait_for has_logged 1 "recovered 64 KiB of writes"
-  rbd export --no-progress late - >exported
+  rbd export --no-progress overdue - >exported
   cmp -n 64K data exported
   dd if="$device" bs=64K count=1 iflag=direct | cmp data
   nbd unmap "$device"
