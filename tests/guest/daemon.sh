@@ -289,6 +289,8 @@ test_the_budget_goes_to_the_busy_cache_and_one_command_upgrades_all() {
   start_daemon --memory-budget 26M
   first=$(nbd map first) second=$(nbd map second)
   wait_for has_shares_after_reading "$first" "24 2"
+  # A new cache has its least share at once, before the others have made room for that.
+  rm -f exceeded
   wait_for has_shares_after_reading "$second" "2 24"
   [[ ! -e exceeded && $(metric memory_budget_bytes) == $((26 << 20)) ]]
   (($(metric 'cache_clean_bytes.*first') < 2 << 20))

@@ -14,7 +14,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::c_string;
 use super::client::Librados;
-use super::keys::check_keyring_form;
+use super::keys::{check_keyring_form, has_byte_order_mark};
 use crate::rados::Options;
 use crate::support::error::{Context, Kind, Result, bail};
 use crate::support::limits::{KEY_FILE_BYTES_MAX, MIB};
@@ -37,6 +37,11 @@ impl Librados {
         if options.no_mon_config {
             // It is no option, so only the parser of arguments can set it.
             this.parse_flags(&["--no-mon-config".into()])?;
+        }
+        // librados reads a keyring as soon as it is named.
+        let mut keyrings = options.settings.iter().filter(|(option, _)| option == "keyring");
+        if let Some((_, path)) = keyrings.find(|(_, path)| has_byte_order_mark(path.as_ref())) {
+            check_keyring_form(path, &read_input(path.as_ref(), MIB)?)?;
         }
         options.settings.iter().try_for_each(|(option, value)| this.set(option, value))?;
         Ok(this)
@@ -75,6 +80,9 @@ impl Librados {
 
     /// `None` stands for the default files.
     fn parse_file(&self, file: Option<&Path>) -> Result<()> {
+        if file.is_some_and(has_byte_order_mark) {
+            bail!(Invalid, "it has a byte order mark");
+        }
         let path = file.map(|file| c_string(file.as_os_str().as_bytes())).transpose()?;
         // SAFETY: the handle is live, and the path is null or outlives the call.
         self.check(unsafe { rados_conf_read_file(self.handle, path.as_deref().map_or(ptr::null(), CStr::as_ptr)) })

@@ -2,6 +2,8 @@
 
 use std::ffi::{CStr, c_char};
 use std::fs;
+use std::io::Read;
+use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Buf;
@@ -78,6 +80,15 @@ pub fn check_keyrings(cluster: &Librados, paths: &str) -> Result<()> {
         check_type(cluster, type_of(value), &format!("a key in {path}"))?;
     }
     check_keyring_form(path, &text)
+}
+
+/// Such a file makes librados 16 abort.
+pub fn has_byte_order_mark(file: &Path) -> bool {
+    let mut start = [0; 3];
+    // Reading a pipe would take its data.
+    file.is_file()
+        && fs::File::open(file).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+        && start == "\u{feff}".as_bytes()
 }
 
 /// Refuses what editors and `ceph auth get-key` make, and Ceph does not take for a keyring.
