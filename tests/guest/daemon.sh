@@ -272,12 +272,13 @@ test_a_new_worker_finds_the_monitors_that_the_last_one_knew() {
 read_all() { dd if="$1" of=/dev/null bs=128K iflag=direct status=none; }
 cache_sizes() { scrape | awk '/^nbd_cache_size_bytes/ {printf "%s ", $2 / 1048576}'; }
 
-# Reads the device, and checks that the shares of the two caches keep within 26 MiB.
+# Reads the device, and checks that the shares of the two caches keep within the sum.
+#   has_shares_after_reading DEVICE SHARES SUM
 has_shares_after_reading() {
   local sizes
   read_all "$1"
   read -ra sizes < <(cache_sizes && echo)
-  ((sizes[0] + sizes[1] <= 26)) || touch exceeded
+  ((sizes[0] + sizes[1] <= $3)) || touch exceeded
   [[ ${sizes[*]} == "$2" ]]
 }
 
@@ -288,10 +289,9 @@ test_the_budget_goes_to_the_busy_cache_and_one_command_upgrades_all() {
   nbd create second --size 24M
   start_daemon --memory-budget 26M
   first=$(nbd map first) second=$(nbd map second)
-  wait_for has_shares_after_reading "$first" "24 2"
-  # A new cache has its least share at once, before the others have made room for that.
-  rm -f exceeded
-  wait_for has_shares_after_reading "$second" "2 24"
+  # A new cache has its 2 MiB at once, before the other has made room for that.
+  wait_for has_shares_after_reading "$first" "24 2" 28
+  wait_for has_shares_after_reading "$second" "2 24" 26
   [[ ! -e exceeded && $(metric memory_budget_bytes) == $((26 << 20)) ]]
   (($(metric 'cache_clean_bytes.*first') < 2 << 20))
 

@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
+use tracing::warn;
 
 use crate::layers::cache::Cache;
 use crate::mapping::state::{CacheUsage, MappingDir, ShareFile};
@@ -16,7 +17,10 @@ const ACTIVE_TIME: Duration = Duration::from_secs(10);
 
 /// Follows the share, and reports the cache's usage. Every worker does, since a daemon may start at any time.
 pub async fn follow_share(folder: MappingDir, cache: Rc<Cache>) {
-    let Ok(file) = ShareFile::create(&folder) else { return };
+    let file = match ShareFile::create(&folder) {
+        Ok(file) => file,
+        Err(error) => return warn!("no daemon can limit this cache: {error}"),
+    };
     let (mut requests, mut active_until, mut reported) = (0, Instant::now(), None);
     loop {
         limit_memory(&cache, file.share().map_or(cache.size(), |share| share.max(CACHE_SHARE_BYTES_MIN)));
