@@ -93,6 +93,11 @@ def evict(address):
     run("ceph", "osd", "blocklist", "add", address)
 
 
+def counters(section, counter):
+    dumps = [json.loads(run("ceph", "tell", f"osd.{osd}", "perf", "dump", section)) for osd in range(3)]
+    return [dump[section][counter] for dump in dumps]
+
+
 def stored_objects(name):
     prefix = rbd_json("info", name)["block_name_prefix"]
     return [line for line in run("rados", "-p", "rbd", "ls").split() if line.startswith(prefix)]

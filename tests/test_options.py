@@ -2,18 +2,12 @@
 
 import contextlib
 import datetime
-import json
 import re
 
 import nbd as libnbd
 import pytest
 
-from support import MIB, Server, block, clone, lock_holder, nbd, rbd, rbd_json, run, wait_for
-
-
-def counters(section, counter):
-    dumps = [json.loads(run("ceph", "tell", f"osd.{osd}", "perf", "dump", section)) for osd in range(3)]
-    return [dump[section][counter] for dump in dumps]
+from support import MIB, Server, block, clone, counters, lock_holder, nbd, rbd, rbd_json, run, wait_for
 
 
 def settle_replicas(name):

@@ -105,6 +105,11 @@ pub struct Run {
 }
 
 impl Run {
+    /// How many bytes a list describes.
+    pub(crate) fn total_length(runs: &[Run]) -> u64 {
+        runs.iter().map(|run| run.length).sum()
+    }
+
     /// Adds this run to a list, merged with the last one if they are alike.
     pub(crate) fn append_to(self, runs: &mut Vec<Run>) {
         match runs.last_mut() {

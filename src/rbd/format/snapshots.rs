@@ -112,6 +112,11 @@ pub struct SnapshotRecord {
 }
 
 impl SnapshotRecord {
+    /// Whether nobody has begun to remove it. That starts by moving it to the trash, and waits for its last clone.
+    pub fn is_kept(&self) -> bool {
+        self.name.kind() != SnapshotKind::Trash || self.children > 0
+    }
+
     /// Decodes the outputs of the methods that `Header::snapshots_by_id` calls.
     pub fn decode([mut info, mut protection, mut overlap]: [Bytes; 3]) -> Result<Self> {
         let mut info = info.take_versioned()?;

@@ -4,6 +4,8 @@
 //! before it changes an object, and reads a clone's absent objects from the parent. The directory store's images use it
 //! too. This folder may use `journal` and `format`. It reaches the lock only through the [`Coordinator`] trait.
 
+mod allocation;
+mod ancestor;
 mod coordinator;
 mod copy_up;
 mod exclusion;
@@ -13,6 +15,7 @@ mod meters;
 mod migration;
 mod mirrored;
 mod object_map;
+mod object_set;
 mod open;
 mod parent;
 mod read;
@@ -35,6 +38,7 @@ pub use migration::CopyScope;
 pub use object_map::ObjectMap;
 pub use open::{open_objects, open_unwatched};
 
+use self::ancestor::Ancestor;
 use self::copy_up::CopyUps;
 use self::exclusion::ObjectLocks;
 use self::journaled::FailedChanges;
@@ -72,6 +76,8 @@ pub struct Image {
     /// Present while we own the lock of an image that has one, and for a snapshot.
     pub(super) map: RefCell<Option<Rc<ObjectMap>>>,
     parent: RefCell<Option<Rc<Parent>>>,
+    /// Present if it is open as a clone's parent.
+    as_ancestor: Option<Ancestor>,
     migration: RefCell<Option<Rc<Migration>>>,
     pub(super) encryption: Option<Rc<dyn ImageEncryption>>,
     /// Why the objects cannot be believed for now.
@@ -109,6 +115,7 @@ impl Image {
             object_locks: ObjectLocks::default(),
             map: RefCell::default(),
             parent: RefCell::default(),
+            as_ancestor: None,
             migration: RefCell::default(),
             encryption: None,
             unreadable: RefCell::default(),

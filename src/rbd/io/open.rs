@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::meters::ObjectMeters;
-use super::{Image, Layout, Migration, ObjectMap, Parent, Unshared};
+use super::{Ancestor, Image, Layout, Migration, ObjectMap, Parent, Unshared};
 use crate::disk::ImageEncryption;
 use crate::rbd::format::{DataObjects, HEAD, Header, MutableMetadata};
 use crate::support::error::Result;
@@ -21,12 +21,22 @@ pub async fn open_objects(
 
 /// Opens an image for reading, with no watch. It does not follow changes, so it suits a snapshot or a short look.
 pub async fn open_unwatched(header: &Header, snapshot: u64) -> Result<Rc<Image>> {
-    open_read_only(header, snapshot, Rc::default(), None).await
+    open_read_only(header, snapshot, OpenPurpose::Alone, Rc::default(), None).await
+}
+
+/// What an image is opened for.
+#[derive(PartialEq, Eq)]
+pub(super) enum OpenPurpose {
+    /// For its own sake, or as a migration's source.
+    Alone,
+    /// As a clone's parent.
+    Parent,
 }
 
 pub(super) async fn open_read_only(
     header: &Header,
     snapshot: u64,
+    purpose: OpenPurpose,
     meters: Rc<ObjectMeters>,
     encryption: Option<Rc<dyn ImageEncryption>>,
 ) -> Result<Rc<Image>> {
@@ -36,11 +46,14 @@ pub(super) async fn open_read_only(
     let image = Image {
         meters,
         encryption,
+        as_ancestor: (purpose == OpenPurpose::Parent).then(|| Ancestor::new(header, snapshot, &data)),
         ..Image::new(data.clone(), layout, metadata.size, true, Box::new(Unshared { is_writer: false }))
     };
-    if snapshot != HEAD {
-        image.map.replace(ObjectMap::of_snapshot(header, snapshot, &metadata, layout).await?);
-    }
+    image.map.replace(match &image.as_ancestor {
+        Some(ancestor) => ancestor.load_map(&image, &metadata).await?,
+        None if snapshot != HEAD => ObjectMap::of_snapshot(header, snapshot, &metadata, layout).await?,
+        None => None,
+    });
     image.follow_ancestors(header, &data, snapshot, &metadata).await?;
     Ok(image.into())
 }

@@ -6,8 +6,8 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use super::Image;
-use super::open::open_read_only;
-use crate::disk::{Disk, overlap};
+use super::open::{OpenPurpose, open_read_only};
+use crate::disk::{Disk, Run, overlap};
 use crate::rbd::format::{Header, MutableMetadata, ParentSpec};
 use crate::support::error::{Context, Result};
 
@@ -38,7 +38,14 @@ impl Parent {
                 // It is found by ids, since it may have been renamed or trashed, and its snapshot deleted.
                 let encryption = image.encryption.as_ref().and_then(|encryption| encryption.of_parent());
                 let opened = async {
-                    open_read_only(&child.parent(&spec)?, spec.snapshot, image.meters.clone(), encryption).await
+                    open_read_only(
+                        &child.parent(&spec)?,
+                        spec.snapshot,
+                        OpenPurpose::Parent,
+                        image.meters.clone(),
+                        encryption,
+                    )
+                    .await
                 };
                 Box::pin(opened).await.context(|| format!("cannot open its parent {spec}"))?
             }
@@ -62,6 +69,11 @@ impl Parent {
         }
     }
 
+    /// Whether it is the parent that a child's header names.
+    pub(super) fn is_named_in(&self, metadata: &MutableMetadata) -> bool {
+        metadata.parent.as_ref().map(|(spec, _)| spec) == self.spec.as_ref()
+    }
+
     /// The part of `range` that shows through.
     fn visible(&self, range: &Range<u64>) -> Option<Range<u64>> {
         overlap(range, &(0..self.overlap))
@@ -79,10 +91,21 @@ impl Parent {
         Ok(data.into())
     }
 
+    /// Describes the start of `range`, with a hole past the overlap.
+    pub(super) async fn allocation(&self, range: &Range<u64>) -> Result<Vec<Run>> {
+        let (mut runs, visible) = (Vec::new(), self.visible(range).unwrap_or(range.start..range.start));
+        if !visible.is_empty() {
+            runs = self.view.allocation(visible.clone()).await?;
+        }
+        if Run::total_length(&runs) == visible.end - visible.start {
+            Run { length: range.end - visible.end, hole: true }.append_to(&mut runs);
+        }
+        Ok(runs)
+    }
+
     /// Whether anything but holes may show through in `range`.
     pub async fn has_data(&self, range: &Range<u64>) -> Result<bool> {
-        let Some(visible) = self.visible(range) else { return Ok(false) };
-        let runs = self.view.allocation(visible.clone()).await?;
-        Ok(!matches!(runs[..], [run] if run.hole && run.length == visible.end - visible.start))
+        let runs = self.allocation(range).await?;
+        Ok(!matches!(runs[..], [run] if run.hole && run.length == range.end - range.start))
     }
 }

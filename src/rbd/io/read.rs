@@ -1,4 +1,4 @@
-//! Reads and allocation queries. Where an object is absent, they go on to the parent or a migration's source.
+//! Reads. Where an object is absent, they go on to the parent or a migration's source.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -8,13 +8,9 @@ use bytes::Bytes;
 
 use super::layout::ObjectExtent;
 use super::{Image, Parent};
-use crate::disk::{Run, concat, relative};
+use crate::disk::{concat, relative};
 use crate::support::concurrent::finish_all;
 use crate::support::error::Result;
-
-/// How many stripe units one answer about allocation covers, when the object map can give it and when not.
-const MAPPED_UNITS_MAX: usize = 1 << 14;
-const PROBED_UNITS_MAX: usize = 128;
 
 impl Image {
     pub(super) async fn read_through(&self, range: &Range<u64>, parent: Option<&Parent>) -> Result<Bytes> {
@@ -30,14 +26,18 @@ impl Image {
     }
 
     async fn read_object(&self, object: u64, part: Range<u64>) -> Result<Option<Bytes>> {
-        if self.exists(object) == Some(false) {
+        if self.is_known_absent(object) {
             return Ok(None);
         }
-        let Some(migration) = self.migration() else { return self.read_existing(object, part).await };
-        let may_read = Box::pin(migration.may_read(object)).await?;
+        let migration = self.migration();
+        let may_read = match &migration {
+            Some(migration) => Box::pin(migration.may_read(object)).await?,
+            None => true,
+        };
         let data = if may_read { self.read_existing(object, part).await? } else { None };
         if data.is_none() {
-            migration.note_fallback();
+            migration.inspect(|migration| migration.note_fallback());
+            self.note_missing(object);
         }
         Ok(data)
     }
@@ -74,27 +74,6 @@ impl Image {
         finish_all(filled).await.map(concat)
     }
 
-    pub(super) async fn allocation_through(&self, range: &Range<u64>, parent: Option<&Parent>) -> Result<Vec<Run>> {
-        let units = if parent.is_none() && self.exists(0).is_some() { MAPPED_UNITS_MAX } else { PROBED_UNITS_MAX };
-        let described = self.layout.pieces(range).take(units).map(async |piece| {
-            let exists = match self.exists(piece.object) {
-                Some(exists) => exists,
-                None => {
-                    self.migration().inspect(|migration| migration.note_fallback());
-                    self.objects.exists(piece.object).await?
-                }
-            };
-            let hole = match parent {
-                Some(parent) if !exists => !parent.has_data(&piece.range).await?,
-                _ => !exists,
-            };
-            Ok(Run { length: piece.range.end - piece.range.start, hole })
-        });
-        let mut runs = Vec::new();
-        finish_all(described).await?.into_iter().for_each(|run| run.append_to(&mut runs));
-        Ok(runs)
-    }
-
     /// Runs a query again if the parent or the source was let go meanwhile: once deleted, it reads as zeros.
     pub(super) async fn with_parent<T>(&self, query: impl AsyncFn(Option<&Parent>) -> Result<T>) -> Result<T> {
         loop {
@@ -111,8 +90,15 @@ impl Image {
                 continue;
             }
             let parent = self.parent.borrow().clone();
-            let result = query(parent.as_deref()).await;
-            if parent.as_ref().map(Rc::as_ptr) == self.parent.borrow().as_ref().map(Rc::as_ptr) {
+            let missing_count = || parent.as_deref().map(Parent::missing_count);
+            let (before, result) = (missing_count(), query(parent.as_deref()).await);
+            if parent.as_ref().map(Rc::as_ptr) != self.parent.borrow().as_ref().map(Rc::as_ptr) {
+                continue;
+            }
+            // Any other image follows its header.
+            let must_confirm = self.as_ancestor.is_some() && (result.is_err() || missing_count() != before);
+            let Some(parent) = parent.filter(|_| must_confirm) else { return result };
+            if Box::pin(self.confirm_parent(&parent)).await? {
                 return result;
             }
         }

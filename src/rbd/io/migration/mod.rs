@@ -19,12 +19,10 @@ use std::rc::Rc;
 pub use copy::CopyScope;
 
 use self::source::MigrationSource;
+use super::object_set::ObjectSet;
 use super::{Image, Layout, Parent};
-use crate::rbd::format::{DataObjects, HEAD, Header, MigrationPlan, MutableMetadata, SnapshotKind, SnapshotRecord};
+use crate::rbd::format::{DataObjects, HEAD, Header, MigrationPlan, MutableMetadata, SnapshotRecord};
 use crate::support::error::{Context, Kind, Result};
-
-/// Bounds the memory for copied objects, at some 2 MiB. One that is forgotten is examined again.
-const COPIED_WORDS_MAX: usize = 1 << 16;
 
 /// An image's view of its migration. A new one replaces it whenever the header is read.
 pub struct Migration {
@@ -40,15 +38,10 @@ pub struct Migration {
     sizes: BTreeMap<u64, u64>,
     /// Whether any that was taken after the migration began is to stay.
     keeps_later_snapshot: bool,
-    /// One bit for each object that is known to need nothing more from the source.
-    copied: RefCell<BTreeMap<u64, u64>>,
+    /// The objects that are known to need nothing more from the source. One that is forgotten is examined again.
+    copied: RefCell<ObjectSet>,
     /// Counts the queries that have gone on to the source.
     pub(super) fallbacks: Cell<u64>,
-}
-
-/// Whether nobody has begun to remove it.
-fn is_kept(snapshot: &SnapshotRecord) -> bool {
-    snapshot.name.kind() != SnapshotKind::Trash || snapshot.children > 0
 }
 
 impl Migration {
@@ -76,7 +69,7 @@ impl Migration {
         let mut records = header.snapshots().await?;
         records.retain(|it| metadata.snapshots.ids.contains(&it.id));
         let sizes = BTreeMap::from_iter(records.iter().map(|it| (it.id, it.size)));
-        let keeps_later_snapshot = records.iter().any(|it| it.id > plan.last_snapshot() && is_kept(it));
+        let keeps_later_snapshot = records.iter().any(|it| it.id > plan.last_snapshot() && it.is_kept());
         // These sizes are the header's only trace of a shrink.
         let since = sizes.iter().filter(|(id, _)| (plan.last_snapshot() + 1..=snapshot).contains(id));
         let overlap = match plan.snapshots.contains_key(&snapshot) {
@@ -125,7 +118,7 @@ impl Migration {
             return Ok(snapshot == HEAD);
         }
         let record = self.header.snapshot(snapshot).await.unless(Kind::NotFound)?;
-        Ok(record.as_ref().is_some_and(is_kept))
+        Ok(record.as_ref().is_some_and(SnapshotRecord::is_kept))
     }
 
     /// Whether any snapshots came with the image, which makes a copy take several steps.
@@ -138,15 +131,11 @@ impl Migration {
     }
 
     fn is_copied(&self, object: u64) -> bool {
-        self.copied.borrow().get(&(object / 64)).is_some_and(|word| word >> (object % 64) & 1 == 1)
+        self.copied.borrow().contains(object)
     }
 
     fn note_copied(&self, object: u64) {
-        let mut copied = self.copied.borrow_mut();
-        if copied.len() >= COPIED_WORDS_MAX {
-            copied.clear();
-        }
-        *copied.entry(object / 64).or_default() |= 1 << (object % 64);
+        self.copied.borrow_mut().insert(object);
     }
 
     /// Whether the object, if it exists, has the right data. If not, the source does. A reader may lack the right to call

@@ -10,7 +10,7 @@ use tokio::sync::OnceCell;
 use crate::disk::Disk;
 use crate::rados::ObjectStat;
 use crate::rbd::format::{DataObjects, HEAD, Header, MigrationPlan};
-use crate::rbd::io::open::{open_objects, open_read_only};
+use crate::rbd::io::open::{OpenPurpose, open_objects, open_read_only};
 use crate::rbd::io::{Image, Layout, Parent, Unshared};
 use crate::support::concurrent::finish_all;
 use crate::support::error::{Context, Result};
@@ -67,7 +67,8 @@ impl MigrationSource {
     pub async fn open(image: &Image, destination: &Header, plan: &MigrationPlan, snapshot: u64) -> Result<Self> {
         let (header, head) = destination.migration_source(plan).await?;
         let read = plan.snapshots.get(&snapshot).copied().unwrap_or(head);
-        let image = open_read_only(&header, read, image.meters.clone(), image.encryption.clone()).await?;
+        let image =
+            open_read_only(&header, read, OpenPurpose::Alone, image.meters.clone(), image.encryption.clone()).await?;
         Ok(Self { header, head, image, revisions: OnceCell::new(), is_over: Cell::new(false) })
     }
 
