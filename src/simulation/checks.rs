@@ -72,7 +72,7 @@ impl World {
                 OwnedOp::Call(call) if call.method == c"object_map_save" && object == MAP => {
                     self.count("maps stored whole")
                 }
-                OwnedOp::Call(call) if call.method == c"sparse_copyup" => self.count("copy-ups"),
+                OwnedOp::CreateNew if object.starts_with(DATA_PREFIX) => self.count("copy-ups"),
                 _ => {}
             }
         }

@@ -15,9 +15,7 @@ use super::codec::{Encoder, object_name};
 use super::{HEAD, Header, ImmutableMetadata};
 use crate::disk::{Change, IfAbsent, Objects};
 use crate::disk::{Extent, total_bytes};
-use crate::rados::{
-    Call, Cluster, Compression, IoCtx, ObjectStat, ReadPolicy, SnapContext, ThrottleClass, View, WriteOp,
-};
+use crate::rados::{Cluster, Compression, IoCtx, ObjectStat, ReadPolicy, SnapContext, ThrottleClass, View, WriteOp};
 use crate::support::concurrent::finish_all;
 use crate::support::error::{Context, Kind, Result};
 
@@ -169,11 +167,14 @@ impl DataObjects {
             if let ThrottleClass::Free = class {
                 return pool.write_even_if_full(&name, &ops).await;
             }
-            let committed = pool.write(&name, &ops);
+            let (committed, is_copy_up) = (pool.write(&name, &ops), matches!(change, Change::CopyUp(_)));
             // librados has made its own copy.
             drop(ops);
             drop(change);
-            committed.await
+            match committed.await {
+                Err(error) if is_copy_up && error.errno() == Errno::EEXIST => Ok(()),
+                result => result,
+            }
         };
         let result = self.send(object, send).await;
         let applied = if if_absent == IfAbsent::Create { result.map(Some) } else { result.unless(Kind::NotFound) };
@@ -199,15 +200,6 @@ fn group_without_gaps(mut extents: Vec<Extent>) -> Vec<Vec<Extent>> {
     groups
 }
 
-/// Creates the object with these extents, and does nothing if it exists.
-fn copy_up(extents: &[Extent]) -> Call {
-    let map = extents.iter().fold(Encoder::new().u32(extents.len() as u32), |map, extent| {
-        map.u64(extent.offset).u64(extent.data.len() as u64)
-    });
-    let data = extents.iter().fold(map.u32(total_bytes(extents) as u32), |data, extent| data.raw(&extent.data));
-    data.rbd(c"sparse_copyup")
-}
-
 /// Fails the operation with `ERANGE` if the object or a clone of it exists, and its snapshots have reached `snapshot`.
 fn unless_seen(snapshot: u64) -> WriteOp<'static> {
     WriteOp::Call(Encoder::new().u64(snapshot).u8(0).rbd(c"assert_snapc_seq"))
@@ -215,9 +207,10 @@ fn unless_seen(snapshot: u64) -> WriteOp<'static> {
 
 fn plain_ops(change: &Change) -> Vec<WriteOp<'_>> {
     match change {
-        Change::Write(extents) => extents.iter().map(|extent| WriteOp::Write(extent.offset, &extent.data)).collect(),
+        Change::Write(extents) | Change::CopyUp(extents) => {
+            extents.iter().map(|extent| WriteOp::Write(extent.offset, &extent.data)).collect()
+        }
         Change::Provision(range) => vec![WriteOp::WriteZeros(range.clone())],
-        Change::CopyUp(extents) => vec![WriteOp::Call(copy_up(extents))],
         Change::Zero(range) => vec![WriteOp::Zero(range.clone())],
         Change::Truncate(length) => vec![WriteOp::Truncate(*length)],
         Change::Remove => vec![WriteOp::Remove],
@@ -232,20 +225,17 @@ fn ops(change: &Change, if_absent: IfAbsent, compression: Compression) -> Vec<Wr
         (IfAbsent::Create, Change::Zero(_) | Change::Truncate(_)) => vec![hint],
         (_, Change::Zero(_) | Change::Truncate(_)) => vec![WriteOp::AssertExists, hint],
         (IfAbsent::Refuse, _) => vec![WriteOp::AssertExists],
+        // The method `sparse_copyup` does the same, but takes all the data in one buffer, which costs two more copies.
+        (_, Change::CopyUp(_)) => vec![WriteOp::CreateNew],
         _ => Vec::new(),
     };
-    ops.extend(plain_ops(change));
-    if compression != Compression::Unknown {
-        match change {
-            // It applies to what is written after it.
-            Change::Write(_) | Change::Provision(_) => {
-                ops.insert(usize::from(if_absent == IfAbsent::Refuse), WriteOp::Hint(compression))
-            }
-            // It would create the object, and the copy would then do nothing.
-            Change::CopyUp(_) => ops.push(WriteOp::Hint(compression)),
-            Change::Zero(_) | Change::Truncate(_) | Change::Remove => {}
-        }
+    // It applies to what is written after it.
+    if compression != Compression::Unknown
+        && matches!(change, Change::Write(_) | Change::Provision(_) | Change::CopyUp(_))
+    {
+        ops.push(WriteOp::Hint(compression));
     }
+    ops.extend(plain_ops(change));
     ops
 }
 

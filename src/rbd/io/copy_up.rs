@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
+use bytes::Bytes;
 use tokio::sync::{OnceCell, Semaphore, SemaphorePermit};
 
 use super::{CopyScope, Image, Layout, Parent};
@@ -16,6 +17,8 @@ use crate::support::limits::{KIB, MIB};
 
 /// The most memory that objects being copied up take, unless a single one is larger.
 const COPY_BYTES_MAX: u64 = 32 * MIB;
+/// An object is read and sent in buffers of this size, which the heap reuses: see `rados::fit_heap`.
+const CHUNK_BYTES: u64 = MIB;
 /// Runs of zeros this long and so aligned are left out of a copy.
 const SPARSE_BYTES: u64 = 16 * KIB;
 
@@ -156,16 +159,25 @@ impl Image {
 
     /// The parent's data behind `object`, at the object's offsets, but for its zeros.
     async fn read_behind(&self, object: u64, parent: &Parent) -> Result<Vec<Extent>> {
-        let units = self.layout.units(object, self.layout.bytes_below(object, parent.overlap));
-        let data = concat(finish_all(units.map(|unit| parent.read(unit))).await?);
-        let mut runs: Vec<Range<u64>> = Vec::new();
-        for (_, block) in split(&(0..data.len() as u64), SPARSE_BYTES) {
-            match runs.last_mut() {
-                _ if data[relative(&block, 0)].iter().fold(0, |bits, byte| bits | byte) == 0 => {}
-                Some(last) if last.end == block.start => last.end = block.end,
-                _ => runs.push(block),
-            }
-        }
-        Ok(runs.iter().map(|run| Extent { offset: run.start, data: data.slice(relative(run, 0)) }).collect())
+        let length = self.layout.bytes_below(object, parent.overlap);
+        let chunks = split(&(0..length), CHUNK_BYTES).map(async |(_, chunk)| {
+            let reads = self.layout.ranges(object, &chunk).map(|range| parent.read(range));
+            Ok(without_zeros(chunk.start, &concat(finish_all(reads).await?)))
+        });
+        Ok(finish_all(chunks).await?.concat())
     }
+}
+
+/// The parts of `data` that are worth storing, if it belongs at `offset`.
+fn without_zeros(offset: u64, data: &Bytes) -> Vec<Extent> {
+    static ZEROS: [u8; SPARSE_BYTES as usize] = [0; _];
+    let mut runs: Vec<Range<u64>> = Vec::new();
+    for (_, block) in split(&(0..data.len() as u64), SPARSE_BYTES) {
+        match runs.last_mut() {
+            _ if ZEROS.starts_with(&data[relative(&block, 0)]) => {}
+            Some(last) if last.end == block.start => last.end = block.end,
+            _ => runs.push(block),
+        }
+    }
+    runs.iter().map(|run| Extent { offset: offset + run.start, data: data.slice(relative(run, 0)) }).collect()
 }

@@ -91,9 +91,14 @@ impl Layout {
 
     /// The image's ranges that the first `length` bytes of `object` stand for, in order.
     pub fn units(self, object: u64, length: u64) -> impl Iterator<Item = Range<u64>> {
+        self.ranges(object, &(0..length))
+    }
+
+    /// The same for any part of it.
+    pub fn ranges(self, object: u64, part: &Range<u64>) -> impl Iterator<Item = Range<u64>> + use<> {
         let first = object / self.stripe_count * self.set_bytes() + object % self.stripe_count * self.unit_bytes;
-        split(&(0..length), self.unit_bytes).map(move |(row, part)| {
-            let start = first + row * self.unit_bytes * self.stripe_count;
+        split(part, self.unit_bytes).map(move |(row, part)| {
+            let start = first + row * self.unit_bytes * self.stripe_count + part.start % self.unit_bytes;
             start..start + (part.end - part.start)
         })
     }
@@ -140,6 +145,8 @@ mod tests {
             for ObjectExtent { object, object_offset, range } in layout.pieces(&range) {
                 let unit = layout.units(object, object_offset + (range.end - range.start)).last().unwrap();
                 assert_eq!(unit.end, range.end);
+                let part = object_offset..object_offset + (range.end - range.start);
+                assert!(layout.ranges(object, &part).eq([range.clone()]));
                 let part = expected.entry(object).or_insert(object_offset..object_offset);
                 assert_eq!(part.end, object_offset);
                 part.end += range.end - range.start;

@@ -106,7 +106,6 @@ fn apply(head: &mut Option<Head>, client: u64, op: &OwnedOp) -> Result<bool> {
     match op {
         OwnedOp::AssertExists => return existing(head.as_ref()).map(|_| false),
         _ if op.unseen_snapshot().is_some() => return Ok(false),
-        OwnedOp::Call(call) if call.method == c"sparse_copyup" && head.is_some() => return Ok(false),
         OwnedOp::Call(call) if call.method == c"sparsify" => {
             return super::rbd_class::sparsify(head, call.input.clone().into());
         }

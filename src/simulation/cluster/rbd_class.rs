@@ -7,7 +7,7 @@ use nix::errno::Errno;
 
 use super::header::StoredHeader;
 use super::osd::{Head, existing};
-use crate::rbd::format::{Decode, Encoder, ObjectState, States};
+use crate::rbd::format::{Encoder, ObjectState, States};
 use crate::support::error::{Result, bail};
 
 const WRITTEN: u8 = ObjectState::Written as u8;
@@ -59,17 +59,12 @@ pub fn sparsify(head: &mut Option<Head>, mut input: Bytes) -> Result<bool> {
     Ok(head.take_if(|head| head.data.is_empty() && may_remove).is_some() || holes.contains(&true))
 }
 
-pub fn call(head: &mut Option<Head>, method: &str, mut input: Bytes) -> Result<Bytes> {
+pub fn call(head: &mut Option<Head>, method: &str, input: Bytes) -> Result<Bytes> {
     let mut output = Encoder::new();
     match (method, method.strip_prefix("object_map_")) {
         ("create", _) => head.get_or_insert_default().header = Some(StoredHeader::create(input)?),
         ("set_id", _) => existing(head.as_mut())?.data = input.to_vec(),
         ("get_id", _) => output.0 = existing(head.as_ref())?.data.clone(),
-        ("sparse_copyup", _) => {
-            let extents = input.take_list(|extent| Ok((extent.get_u64_le(), extent.get_u64_le())))?;
-            let (mut data, head) = (input.take_bytes()?, head.insert(Head::default()));
-            extents.into_iter().for_each(|(offset, length)| head.write(offset, &data.split_to(length as usize)));
-        }
         (_, Some(method @ ("resize" | "save"))) => {
             output = call_on_map(&mut head.get_or_insert_default().data, method, input)?
         }

@@ -26,11 +26,14 @@ impl Suite {
     pub(super) async fn versions(&self) -> Result<()> {
         let snapshots = SnapContext { sequence: SNAPSHOT, ids: vec![SNAPSHOT] };
         let (plain, later) = (self.pool(0, View::Plain), self.pool(0, View::Preserving(&snapshots)));
-        let copy_up = Call(Encoder::new().u32(1).u64(0).u64(1).bytes("p").rbd(c"sparse_copyup"));
+        // A copy-up that finds the object changes nothing.
+        let object = &*self.name("late-copy");
+        plain.write(object, &[Write(0, b"before")]).await?;
+        assert_eq!(errno(later.write(object, &[CreateNew, Write(0, b"p")]).await), Some(Errno::EEXIST));
+        assert!(self.is_unchanged(object).await?);
         // Each operation after the snapshot, and whether it is a change.
-        let script: [(&[_], _); 9] = [
+        let script: [(&[_], _); 8] = [
             (&[AssertExists], false),
-            (&[copy_up], false),
             (&[sparsify(true)], false),
             (&[Write(0, b"before")], true),
             (&[Write(0, b"after!")], true),

@@ -134,7 +134,7 @@ impl Suite {
             }
             String::from_utf8(found).unwrap()
         };
-        let copy_up = |data: &str| [Call(Encoder::new().u32(1).u64(1).u64(1).bytes(data).rbd(c"sparse_copyup"))];
+        let copy_up = |data: &'static [u8]| [CreateNew, Write(1, data)];
         let (new, copied) = (&*self.name("new"), &*self.name("copied"));
         first.write(new, &[Write(1, b"a")]).await?;
         assert_eq!(versions(new).await, "-aa");
@@ -143,8 +143,8 @@ impl Suite {
         assert_eq!(versions(new).await, "-ac");
         second.write(new, &[Remove]).await?;
         assert_eq!(versions(new).await, "-a-");
-        plain.write(copied, &copy_up("p")).await?;
-        plain.write(copied, &copy_up("q")).await?;
+        plain.write(copied, &copy_up(b"p")).await?;
+        assert_eq!(errno(plain.write(copied, &copy_up(b"q")).await), Some(Errno::EEXIST));
         second.write(copied, &[AssertExists, Write(1, b"w")]).await?;
         assert_eq!(versions(copied).await, "ppw");
         Ok(())
