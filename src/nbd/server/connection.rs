@@ -18,6 +18,7 @@ use tokio::time::timeout;
 use tracing::{debug, warn};
 
 use super::budget::{Budget, BudgetShare};
+use super::busy_poll::BusyPoll;
 use super::execute::{Finished, memory_needed};
 use super::memory_limits::MemoryLimits;
 use super::negotiate::export;
@@ -62,6 +63,9 @@ pub(super) struct Connection<'a, S, F> {
     limits: MemoryLimits,
     share: BudgetShare<'a>,
     reservation: Reservation<'a>,
+    busy_poll: BusyPoll,
+    /// Requests that were started since the input last ran out.
+    started: usize,
     reading: bool,
     /// Only the request that has begun is still read.
     stopping: bool,
@@ -97,6 +101,8 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished> + 'a> C
             limits: budget.limits,
             share: budget.share(),
             reservation: Reservation::new(budget),
+            busy_poll: BusyPoll::default(),
+            started: 0,
             reading: true,
             stopping: false,
             close_reason: CloseReason::Broken,
@@ -173,7 +179,12 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished> + 'a> C
                 }
                 _ if !self.has_room() => return Poll::Pending,
                 AdmitStatus::Queued { .. } | AdmitStatus::Full => {}
-                AdmitStatus::Empty => ready!(self.poll_input(cx)),
+                AdmitStatus::Empty if self.poll_input(cx).is_ready() => {}
+                AdmitStatus::Empty => {
+                    let all_answered = self.running.is_empty() && self.send_queue.bytes() == 0;
+                    self.busy_poll.wait(cx, std::mem::take(&mut self.started), all_answered);
+                    return Poll::Pending;
+                }
             }
         }
     }
@@ -270,6 +281,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished> + 'a> C
         self.pins_input &= !self.running.is_empty();
         self.pins_input |= matches!(request.command, Ok(Command::Write(..)));
         self.running.push(start(request));
+        self.started += 1;
     }
 
     /// Frees an input buffer that has grown larger than it needs to be, or than other connections leave room for.

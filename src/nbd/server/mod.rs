@@ -7,6 +7,7 @@
 
 mod admission;
 mod budget;
+mod busy_poll;
 mod connection;
 mod execute;
 mod listener;
