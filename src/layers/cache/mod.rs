@@ -11,6 +11,7 @@
 mod clean;
 mod dirty;
 mod events;
+mod flush_pattern;
 mod meminfo;
 mod page;
 mod policy;
@@ -41,6 +42,7 @@ pub use status::Status;
 
 use self::clean::{Clean, ReadAhead, RegionPrefetch};
 use self::dirty::{Dirty, DirtyThrottle};
+use self::flush_pattern::FlushPattern;
 use self::page::PAGE_BYTES;
 use self::policy::Policy;
 use self::reclaim::shared_pages;
@@ -68,7 +70,7 @@ pub struct Cache {
     state: RefCell<CacheState>,
     /// A change holds its range until it is staged or committed.
     range_lock: RangeLock,
-    /// Writes take room one at a time, in the order of their arrival.
+    /// Writes take room one at a time, in the order in which they ask for it.
     staging: Mutex<()>,
     /// Fires when something that a request may wait for has happened.
     progress: Notify,
@@ -86,6 +88,7 @@ struct CacheState {
     read_ahead: ReadAhead,
     region_prefetch: RegionPrefetch,
     throttle: DirtyThrottle,
+    flush_pattern: FlushPattern,
     queue: WritebackQueue,
     policy: Policy,
     sharing: Sharing,
@@ -111,6 +114,8 @@ struct CacheState {
     awaits_room: bool,
     /// Flushes have asked for all batches numbered below this.
     flushed_before: u64,
+    /// The lowest that a request waits for. One that waits for anything else counts as 0, and none as `u64::MAX`.
+    lowest_barrier: u64,
     kept: KeptLog,
     /// How many write-backs have failed, and the latest cause.
     failures: Option<(u64, Error)>,
@@ -151,6 +156,7 @@ impl Cache {
             throttle: DirtyThrottle::new(slots.ceiling().min(dirty_bytes_max / PAGE_BYTES).max(1)),
             dirty: Dirty::new(slots, span_bytes),
             clean: Clean::new(),
+            flush_pattern: FlushPattern::default(),
             queue: WritebackQueue::default(),
             policy: Policy::new(tuning, Sharing::Unlocked),
             sharing: Sharing::Unlocked,
@@ -168,6 +174,7 @@ impl Cache {
             direct_writes: 0,
             awaits_room: false,
             flushed_before: 0,
+            lowest_barrier: 0,
             kept: KeptLog::default(),
             failures: None,
             fenced: None,
@@ -239,18 +246,32 @@ impl Cache {
 
     /// Waits until `done`. It gives up if a write-back fails meanwhile, since `done` may then never come.
     async fn wait(&self, done: impl Fn(&CacheState) -> bool) -> Result<()> {
+        self.wait_after(0, done).await
+    }
+
+    /// The same, and until the batches numbered below `barrier` are committed.
+    async fn wait_after(&self, barrier: u64, done: impl Fn(&CacheState) -> bool) -> Result<()> {
         let failures = self.state().failure_count();
         loop {
             {
-                let state = self.state();
+                let mut state = self.state();
                 state.check()?;
                 match &state.failures {
-                    _ if done(&state) => return Ok(()),
+                    _ if state.dirty.has_committed(barrier) && done(&state) => return Ok(()),
                     Some((count, error)) if *count != failures => return Err(error.clone()),
-                    _ => {}
+                    _ => state.lowest_barrier = state.lowest_barrier.min(barrier),
                 }
             }
             self.progress.notified().await;
+        }
+    }
+
+    /// Wakes the requests that wait, unless all of them need a batch that is still under way.
+    fn note_progress(&self) {
+        let mut state = self.state();
+        if state.dirty.has_committed(state.lowest_barrier) {
+            state.lowest_barrier = u64::MAX;
+            self.progress.notify_waiters();
         }
     }
 
@@ -297,6 +318,7 @@ impl Disk for Cache {
     }
 
     async fn flush(&self) -> Result<()> {
+        self.state().flush_pattern.note_flush();
         match self.disk.write_ahead_log() {
             Some(log) => self.commit_logged(log).await,
             None => self.store_answered().await,

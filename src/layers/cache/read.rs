@@ -50,15 +50,19 @@ impl Cache {
             let mut state = self.state();
             state.check()?;
             let window = state.read_ahead.observe(&range);
+            state.clean.note_read();
             if state.holds(&range) && self.disk.has_lease() {
                 state.hits += 1;
                 return Ok(state.hit(&range));
             }
             (window, state.dirty.runs(&range).map(|(offset, data)| (offset, data.to_vec())).collect::<Vec<_>>())
         };
-        let scan = window.is_some() || range.end - range.start >= SCAN_BYTES;
-        let (stored, was_ahead) =
-            self.fetch(&range, window, if scan { Priority::Scan } else { Priority::Normal }).await?;
+        let priority = match window {
+            Some(_) if self.state().read_ahead.is_in_new_long_stream(&range) => Priority::LongScan,
+            None if range.end - range.start < SCAN_BYTES => Priority::Normal,
+            _ => Priority::Scan,
+        };
+        let (stored, was_ahead) = self.fetch(&range, window, priority).await?;
         if was_ahead {
             self.state().hits += 1
         } else {

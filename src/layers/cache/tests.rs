@@ -400,6 +400,63 @@ fn a_steady_writer_does_not_starve_a_flush() {
 }
 
 #[test]
+fn the_writes_of_a_client_that_flushes_each_do_not_wait_for_the_flush() {
+    run_alone(async |rig| {
+        for round in 0..6 {
+            rig.write(0, round + 1, 4096).await.unwrap();
+            sleep(Duration::from_millis(50)).await;
+            assert_eq!(rig.dirty_bytes() == 0, round >= 4);
+            rig.cache.flush().await.unwrap();
+            assert_eq!(rig.stable(0), round + 1);
+        }
+    });
+}
+
+#[test]
+fn flushes_that_wait_together_each_end_with_their_own_writes() {
+    run_alone(async |rig| {
+        let commit = async |span: u64| {
+            sleep(Duration::from_millis(span)).await;
+            rig.write(span * SPAN, 1, 4096).await.unwrap();
+            timeout(Duration::from_millis(16), rig.cache.flush()).await.unwrap().unwrap();
+            assert!((0..=span).all(|earlier| rig.stable((earlier * SPAN) as usize) == 1));
+        };
+        join_all((0..40).map(commit)).await;
+    });
+}
+
+#[test]
+fn written_pages_are_kept_only_for_a_client_that_reads() {
+    run_alone(async |rig| {
+        let is_kept = async |page: u64| {
+            rig.write(page * 4096, 1, 4096).await.and(rig.cache.flush().await).unwrap();
+            rig.cache.state().clean.contains(page)
+        };
+        for page in 0..300 {
+            assert_eq!(is_kept(page).await, page < 256);
+        }
+        rig.cache.read(2 * MIB..2 * MIB + 512).await.unwrap();
+        assert!(is_kept(300).await);
+    });
+}
+
+#[test]
+fn a_small_write_passes_a_large_one_that_is_paced() {
+    run_alone(async |rig| {
+        // The store seems to take 300 ms for a page.
+        rig.cache.state().throttle.note_commit(1, true);
+        sleep(Duration::from_millis(300)).await;
+        rig.cache.state().throttle.note_commit(1, true);
+        rig.disk.full.set(true);
+        rig.burst(MIB / 4).await;
+        let began = Instant::now();
+        let wait = async |offset: u64, length: usize| rig.write(offset, 1, length).await.map(|()| began.elapsed());
+        let (large, small) = tokio::try_join!(wait(MIB, 128 << 10), wait(2 * MIB, 4096)).unwrap();
+        assert_eq!((large.as_millis(), small.as_millis()), (18, 0));
+    });
+}
+
+#[test]
 fn fua_waits_only_for_its_own_object() {
     run_alone(async |rig| {
         rig.write(0, 1, 4096).await.unwrap();

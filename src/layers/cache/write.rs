@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use tokio::task::coop::unconstrained;
+use tokio::time::{Instant, sleep_until};
 
 use super::dirty::{AnswerTime, CommitResult};
 use super::page::{PAGE_BYTES, SECTOR_BYTES};
@@ -64,7 +65,7 @@ impl<'a> PendingChange<'a> {
 impl Drop for PendingChange<'_> {
     fn drop(&mut self) {
         self.cache.state().admitted -= usize::from(self.admitted);
-        self.cache.progress.notify_waiters();
+        self.cache.note_progress();
     }
 }
 
@@ -81,6 +82,10 @@ impl CacheState {
     /// A smaller write that finds no room has found the cache nearly full, so room is being made.
     fn is_too_large(&self, pages: u64) -> bool {
         pages > self.dirty_capacity() / 2
+    }
+
+    fn pace(&mut self, pages: u64) -> Option<Instant> {
+        self.throttle.pace(pages, self.dirty.slots.used() as f64 / self.dirty_limit() as f64)
     }
 
     fn has_room_for(&self, pages: u64) -> bool {
@@ -125,10 +130,14 @@ impl Cache {
         extent: &Extent,
         must_wait: impl Fn() -> bool,
     ) -> Result<Option<Vec<CommitResult>>> {
+        let pages = blocks(&pending.range, PAGE_BYTES).count() as u64;
+        let paced_until = self.state().pace(pages);
+        if let Some(time) = paced_until {
+            sleep_until(time).await;
+        }
         // A forced yield here would let a later write take this one's place in the queue.
         let _guard = unconstrained(self.staging.lock()).await;
         pending.admit(true).await?;
-        let pages = blocks(&pending.range, PAGE_BYTES).count() as u64;
         loop {
             self.state().awaits_room = true;
             if !self.state().has_room_for(pages) {
@@ -157,6 +166,10 @@ impl Cache {
                 match log {
                     Some(log) => state.stage_logged(log, extent),
                     None => commits = state.dirty.stage(extent, answer),
+                }
+                let span = extent.offset / state.dirty.span_bytes;
+                if log.is_none() && state.flush_pattern.note_write(span) {
+                    state.dirty.make_urgent(&pending.range);
                 }
                 state.rebalance();
                 self.work.notify_one();
@@ -216,7 +229,7 @@ impl Cache {
         let barrier = self.state().dirty.barrier();
         self.state().flushed_before = barrier;
         self.start_write_back();
-        self.wait(|state| state.dirty.has_committed(barrier)).await
+        self.wait_after(barrier, |_| true).await
     }
 
     /// Stops admitting changes, and makes stable all that were admitted.

@@ -107,6 +107,8 @@ impl CacheState {
             }
             self.dirty.fail_open(id.span, &error);
             self.failures = Some((self.failure_count() + 1, error));
+            // Every request that waits fails with it.
+            self.lowest_barrier = 0;
             self.queue.retries.push_back((Instant::now() + RETRY_AFTER, id));
             self.queue.refused.insert(id);
             return;
@@ -167,7 +169,7 @@ impl Cache {
         });
         self.state().finish(id, load, result);
         self.release_log();
-        self.progress.notify_waiters();
+        self.note_progress();
         self.work.notify_one();
     }
 }

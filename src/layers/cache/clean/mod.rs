@@ -20,6 +20,10 @@ use super::dirty::Batch;
 use super::page::{PAGE_BYTES, Sectors};
 use crate::disk::{blocks, overlap};
 
+/// How many written pages may be kept before anything is read, and for each read.
+const FIRST_ADOPTIONS: usize = 256;
+const ADOPTIONS_PER_READ: usize = 64;
+
 /// Whether new pages may push out old ones.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Priority {
@@ -27,6 +31,8 @@ pub enum Priority {
     Normal,
     /// They are part of a scan: kept only in room that is free, and first to go.
     Scan,
+    /// They are part of a long scan, which is seldom repeated. Getting memory for them would only slow it down.
+    LongScan,
 }
 
 /// A read from the store that is under way.
@@ -40,6 +46,8 @@ pub struct Clean {
     /// Fills whose range has not changed in the store since they began. Only these may be kept.
     fills: BTreeMap<u64, Range<u64>>,
     next_fill: u64,
+    /// How many more written pages may be kept. Reads raise it, so a client that only writes takes no memory.
+    adoptions_left: usize,
 }
 
 impl Clean {
@@ -50,6 +58,7 @@ impl Clean {
             capacity: 0,
             fills: BTreeMap::new(),
             next_fill: 0,
+            adoptions_left: FIRST_ADOPTIONS,
         }
     }
 
@@ -89,6 +98,11 @@ impl Clean {
         self.pages.get(&page).map(|frame| self.frames.data(*frame))
     }
 
+    /// Notes that a client has read, so that what it writes is worth keeping.
+    pub fn note_read(&mut self) {
+        self.adoptions_left = (self.adoptions_left + ADOPTIONS_PER_READ).min(self.capacity);
+    }
+
     /// Announces a read of `range`, which starts on a page and ends on one or at the end of the disk.
     pub fn begin_fill(&mut self, range: &Range<u64>) -> Fill {
         self.next_fill += 1;
@@ -105,7 +119,7 @@ impl Clean {
 
     /// Keeps what was read, unless it may be stale by now. A read that failed passes no data.
     pub fn end_fill(&mut self, fill: Fill, data: &[u8], priority: Priority) {
-        let Some(range) = self.fills.remove(&fill.0) else { return };
+        let Some(range) = self.fills.remove(&fill.0).filter(|_| priority != Priority::LongScan) else { return };
         for (page, data) in blocks(&range, PAGE_BYTES).zip(data.chunks(PAGE_BYTES as usize)) {
             if !self.contains(page) && !self.insert(page, data, priority) {
                 break;
@@ -138,7 +152,8 @@ impl Clean {
             let data = page.slot.data();
             if let Some(kept) = self.pages.peek(number).map(|frame| self.frames.data_mut(*frame)) {
                 page.sectors.runs().for_each(|run| kept[run.clone()].copy_from_slice(&data[run]));
-            } else if adopt && page.sectors == Sectors::ALL {
+            } else if adopt && page.sectors == Sectors::ALL && self.adoptions_left > 0 {
+                self.adoptions_left -= 1;
                 self.insert(*number, data, Priority::Normal);
             }
         }

@@ -21,6 +21,8 @@ const STREAMS_MAX: usize = 16;
 const CHUNKS_MAX: usize = 16;
 /// Reads in a row that make a stream.
 const STREAM_READS_MIN: u64 = 3;
+/// What a stream must have read to count as long.
+const LONG_BYTES: u64 = 8 * MIB;
 /// A chunk that nobody has wanted for this long makes way for another.
 const ABANDONED_AFTER: Duration = Duration::from_millis(500);
 
@@ -79,6 +81,13 @@ impl ReadAhead {
         (reads >= STREAM_READS_MIN && bytes >= self.chunk_bytes / 4).then_some(bytes)
     }
 
+    /// Whether the read that was observed last is far into its stream, and no other has read the same.
+    pub fn is_in_new_long_stream(&self, range: &Range<u64>) -> bool {
+        let has_read = |stream: &Stream| (stream.next - stream.bytes..stream.next).contains(&range.start);
+        self.streams.front().is_some_and(|stream| stream.bytes > LONG_BYTES)
+            && !self.streams.iter().skip(1).any(has_read)
+    }
+
     /// Starts to read the chunks of `range`, while there is room, but for those that `is_cached` vouches for.
     pub fn start(&mut self, range: &Range<u64>, disk: &Rc<dyn Disk>, is_cached: impl Fn(&Range<u64>) -> bool) {
         let size = disk.geometry().size;
@@ -132,5 +141,23 @@ impl ReadAhead {
 
     pub fn forget(&mut self, is_stale: impl Fn(&Range<u64>) -> bool) {
         self.chunks.retain(|number, _| !is_stale(&(number * self.chunk_bytes..(number + 1) * self.chunk_bytes)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_stream_is_new_only_on_its_first_pass() {
+        let mut read_ahead = ReadAhead::new(128 * MIB);
+        let mut pass = |end: u64| {
+            let is_new = |(_, range): &(u64, Range<u64>)| {
+                read_ahead.observe(range);
+                read_ahead.is_in_new_long_stream(range)
+            };
+            Vec::from_iter(split(&(0..end * MIB), MIB).filter(is_new).map(|(number, _)| number))
+        };
+        assert_eq!((pass(10), pass(12)), (vec![8, 9], vec![10, 11]));
     }
 }

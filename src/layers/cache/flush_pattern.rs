@@ -1,0 +1,75 @@
+//! Finds the clients that flush so often that holding their writes back merges none, and only delays the flush.
+
+/// A client that writes more between two flushes can wait for them to be merged.
+const WRITES_MAX: usize = 64;
+/// So many flushes in a row must have fitted the pattern.
+const STREAK_MIN: u32 = 4;
+
+/// The writes since the last flush, and how the earlier flushes have gone.
+#[derive(Default)]
+pub(super) struct FlushPattern {
+    /// Those that were written, up to one more than `WRITES_MAX`.
+    spans: Vec<u64>,
+    /// Writes that went to one of them again, and could have been merged.
+    repeats: usize,
+    streak: u32,
+}
+
+impl FlushPattern {
+    fn fits(&self) -> bool {
+        self.spans.len() <= WRITES_MAX && self.repeats * 4 < self.spans.len()
+    }
+
+    /// Whether a write that begins in this span should be sent at once.
+    pub fn note_write(&mut self, span: u64) -> bool {
+        if self.spans.len() > WRITES_MAX {
+            return false;
+        }
+        if self.spans.contains(&span) {
+            self.repeats += 1;
+        } else {
+            self.spans.push(span);
+        }
+        self.streak >= STREAK_MIN && self.fits()
+    }
+
+    /// One that follows no write does not count.
+    pub fn note_flush(&mut self) {
+        if !self.spans.is_empty() {
+            self.streak = if self.fits() { self.streak.saturating_add(1) } else { 0 };
+            self.spans.clear();
+            self.repeats = 0;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each digit is a write to that span, and each space a flush. A write that is sent at once becomes `!`.
+    fn sent(requests: &str) -> String {
+        let mut pattern = FlushPattern::default();
+        String::from_iter(requests.chars().map(|request| match request.to_digit(10) {
+            Some(span) if pattern.note_write(span.into()) => '!',
+            Some(_) => request,
+            None => {
+                pattern.note_flush();
+                request
+            }
+        }))
+    }
+
+    #[test]
+    fn writes_are_sent_at_once_only_while_waiting_would_merge_few() {
+        assert_eq!(sent("1 1  12 1 1 123 "), "1 1  12 1 ! !!! ");
+        assert_eq!(sent("1 1 1 1 1111 1 "), "1 1 1 1 !111 1 ");
+        assert!(!sent(&"1122 ".repeat(9)).contains('!'));
+    }
+
+    #[test]
+    fn a_client_that_stops_flushing_is_merged_again() {
+        let mut pattern = FlushPattern { streak: STREAK_MIN, ..FlushPattern::default() };
+        assert_eq!((0..1000).filter(|span| pattern.note_write(*span)).count(), WRITES_MAX);
+    }
+}
