@@ -1,11 +1,13 @@
 """Long chains of clones: what they cost the OSDs, and ancestors that change although nobody tells us."""
 
 import os
+import time
 
 import nbd as libnbd
 import pytest
 
-from support import KIB, MIB, Server, allocation, assert_object_map_valid, block, clone, counters, rbd
+from support import (KIB, MIB, Server, allocation, assert_object_map_valid, block, clone, counters, error_of, rbd, run,
+                     wait_for)
 
 OBJECT, OBJECTS = 64 * KIB, 64
 SIZE = OBJECT * OBJECTS
@@ -120,6 +122,44 @@ def test_an_ancestor_is_flattened_and_its_own_ancestors_go(name, open_image, fla
         assert image.read(0, SIZE) == content
     if kind != "no-maps":
         assert_object_map_valid(specs[-1])
+
+
+@pytest.mark.parametrize("features", ["layering,deep-flatten", "layering,deep-flatten,exclusive-lock,object-map"])
+def test_a_former_ancestor_is_written_after_its_snapshot_is_removed(name, open_image, features):
+    specs, content = make_chain(name, open_image, 2, lambda level: ["--image-feature", features])
+    with Server(specs[-1], "--cache", "none") as server:
+        client = server.connect()
+        assert client.pread(SIZE, 0) == content
+        rbd("flatten", "--no-progress", specs[1])
+        rbd("snap", "purge", "--no-progress", specs[0])
+        # The OSDs now give this to readers of the snapshot. Times of change are told apart by the second.
+        time.sleep(1)
+        with open_image(specs[0]) as image:
+            image.write(block(1), 5 * OBJECT)
+        assert client.pread(OBJECT, 5 * OBJECT) == content[5 * OBJECT:6 * OBJECT]
+
+
+@pytest.mark.parametrize("is_flattened", [True, False])
+def test_the_data_pool_of_an_ancestor_is_deleted(name, open_image, is_flattened):
+    run("ceph", "osd", "pool", "create", name, "1")
+    specs, content = make_chain(name, open_image, 2, lambda level: ["--data-pool", "rbd" if level else name])
+    with Server(specs[-1], "--cache", "none") as server:
+        if is_flattened:
+            rbd("flatten", "--no-progress", specs[1])
+        run("ceph", "osd", "pool", "rm", name, name, "--yes-i-really-really-mean-it")
+        client = server.connect()
+
+        def read_for_a_while():
+            # The OSDs learn of it a little late.
+            for _ in range(30):
+                assert client.pread(SIZE, 0) == content
+                time.sleep(0.1)
+
+        if is_flattened:
+            read_for_a_while()
+        else:
+            assert error_of(read_for_a_while) == "EIO"
+            wait_for(lambda: "has been deleted" in server.log())
 
 
 @pytest.mark.parametrize("layout", ["", "--stripe-unit 2M --stripe-count 2", "--stripe-unit 4K --stripe-count 3"])

@@ -115,6 +115,9 @@ pub trait IoCtx {
     /// Exactly the bytes of `range`, with zeros past the object's end.
     async fn read(&self, object: &CStr, range: Range<u64>, from: ReadPolicy) -> Result<Bytes>;
 
+    /// The same, and when what was read was last changed, as `modified` gives it.
+    async fn read_dated(&self, object: &CStr, range: Range<u64>, from: ReadPolicy) -> Result<(Bytes, i64)>;
+
     /// Fails with `NotFound` unless the object exists.
     async fn probe(&self, object: &CStr) -> Result<()>;
 

@@ -118,6 +118,41 @@ impl PoolHandle {
         }
     }
 
+    /// The time is 0 unless it `is_dated`.
+    async fn read_data(
+        &self,
+        object: &CStr,
+        range: Range<u64>,
+        from: ReadPolicy,
+        is_dated: bool,
+    ) -> Result<(Bytes, i64)> {
+        let flags = match from {
+            ReadPolicy::Primary => 0,
+            ReadPolicy::Balance => BALANCE_READS,
+            ReadPolicy::Localize => LOCALIZE_READS,
+        };
+        let length = (range.end - range.start) as usize;
+        // To librados, no bytes means all of them.
+        if length == 0 {
+            return Ok((Bytes::new(), 0));
+        }
+        // SAFETY: the buffer has room for `length` bytes, and it, the count and the time are cells.
+        let read = unsafe {
+            self.query(object, flags, (Vec::<u8>::with_capacity(length), 0, 0), |op, cells| {
+                let (buffer, count) = ((*cells).0.as_mut_ptr().cast(), &raw mut (*cells).1);
+                rados_read_op_read(op, range.start, length, buffer, count, ptr::null_mut());
+                if is_dated {
+                    rados_read_op_stat(op, ptr::null_mut(), &raw mut (*cells).2, ptr::null_mut());
+                }
+            })
+        };
+        let (mut data, count, time) = read.await?;
+        // SAFETY: this spares clearing the buffer first. librados has filled `count` bytes of it.
+        unsafe { data.set_len(count.min(length)) };
+        data.resize(length, 0);
+        Ok((data.into(), time))
+    }
+
     /// Runs a read operation.
     ///
     /// # Safety
@@ -178,28 +213,11 @@ impl IoCtx for PoolHandle {
     }
 
     async fn read(&self, object: &CStr, range: Range<u64>, from: ReadPolicy) -> Result<Bytes> {
-        let flags = match from {
-            ReadPolicy::Primary => 0,
-            ReadPolicy::Balance => BALANCE_READS,
-            ReadPolicy::Localize => LOCALIZE_READS,
-        };
-        let length = (range.end - range.start) as usize;
-        // To librados, no bytes means all of them.
-        if length == 0 {
-            return Ok(Bytes::new());
-        }
-        // SAFETY: the buffer has room for `length` bytes, and it and the count are cells.
-        let read = unsafe {
-            self.query(object, flags, (Vec::<u8>::with_capacity(length), 0), |op, cells| {
-                let (buffer, count) = ((*cells).0.as_mut_ptr().cast(), &raw mut (*cells).1);
-                rados_read_op_read(op, range.start, length, buffer, count, ptr::null_mut());
-            })
-        };
-        let (mut data, count) = read.await?;
-        // SAFETY: this spares clearing the buffer first. librados has filled `count` bytes of it.
-        unsafe { data.set_len(count.min(length)) };
-        data.resize(length, 0);
-        Ok(data.into())
+        self.read_data(object, range, from, false).await.map(|(data, _)| data)
+    }
+
+    async fn read_dated(&self, object: &CStr, range: Range<u64>, from: ReadPolicy) -> Result<(Bytes, i64)> {
+        self.read_data(object, range, from, true).await
     }
 
     async fn allocate_snapshot(&self) -> Result<u64> {

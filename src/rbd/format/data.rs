@@ -1,7 +1,7 @@
 //! An image's data objects in RADOS.
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CString;
 use std::ops::Range;
 use std::rc::Rc;
@@ -17,7 +17,7 @@ use crate::disk::{Change, IfAbsent, Objects};
 use crate::disk::{Extent, total_bytes};
 use crate::rados::{Cluster, Compression, IoCtx, ObjectStat, ReadPolicy, SnapContext, ThrottleClass, View, WriteOp};
 use crate::support::concurrent::finish_all;
-use crate::support::error::{Context, Kind, Result};
+use crate::support::error::{Context, Kind, Result, bail};
 
 /// The unit in which an erasure-coded pool with `allow_ec_optimizations` assembles a write.
 const OSD_PAGE_BYTES: u64 = 4096;
@@ -33,6 +33,9 @@ pub struct DataObjects {
     is_head: bool,
     /// Objects with changes that have timed out and may yet arrive, and when the last did.
     timed_out: RefCell<BTreeMap<u64, Instant>>,
+    /// Once this is set, `late_reads` counts the reads of objects that were changed after it.
+    unchanged_since: Cell<Option<i64>>,
+    late_reads: Cell<u64>,
 }
 
 impl DataObjects {
@@ -48,7 +51,8 @@ impl DataObjects {
         let pool = open(if snapshot == HEAD { View::Preserving(snapshots) } else { View::Snapshot(snapshot) })?;
         let (plain, is_head) = (open(View::Plain)?, snapshot == HEAD);
         let view = (snapshots.clone(), pool).into();
-        Ok(Rc::new(Self { header: header.clone(), immutable, view, plain, is_head, timed_out: RefCell::default() }))
+        let (header, (timed_out, unchanged_since, late_reads)) = (header.clone(), Default::default());
+        Ok(Rc::new(Self { header, immutable, view, plain, is_head, timed_out, unchanged_since, late_reads }))
     }
 
     /// Makes the head's writes from now on preserve `snapshots`, unless newer ones are known already.
@@ -56,6 +60,26 @@ impl DataObjects {
         let mut view = self.view.borrow_mut();
         if snapshots.sequence >= view.0.sequence && *snapshots != view.0 {
             *view = (snapshots.clone(), self.header.open_pool(self.immutable.data_pool, View::Preserving(snapshots))?);
+        }
+        Ok(())
+    }
+
+    /// From now on counts the reads of objects that were changed after this time, or after a later one given before.
+    pub fn expect_unchanged_since(&self, unix_seconds: i64) {
+        self.unchanged_since.update(|since| since.max(Some(unix_seconds)));
+    }
+
+    /// That count.
+    pub fn late_reads(&self) -> u64 {
+        self.late_reads.get()
+    }
+
+    /// Fails if the pool of the header or of the data was deleted, which makes all its objects seem absent.
+    pub async fn check_pools(&self) -> Result<()> {
+        for id in BTreeSet::from([self.header.pool_id, self.immutable.data_pool]) {
+            if self.cluster().pool_name(id).await.unless(Kind::NotFound)?.is_none() {
+                bail!(Io, "the pool with the id {id} has been deleted");
+            }
         }
         Ok(())
     }
@@ -244,11 +268,15 @@ impl Objects for DataObjects {
     async fn read(&self, object: u64, range: Range<u64>) -> Result<Option<Bytes>> {
         let name = self.name(object)?;
         let _entered = self.cluster().in_flight_limit().enter(ThrottleClass::Read, range.end - range.start).await;
-        self.pool()
-            .read(&name, range, self.read_policy())
-            .await
-            .unless(Kind::NotFound)
-            .context(|| format!("cannot read {name:?}"))
+        let (pool, from) = (self.pool(), self.read_policy());
+        let data = match self.unchanged_since.get() {
+            Some(since) => pool.read_dated(&name, range, from).await.map(|(data, modified)| {
+                self.late_reads.update(|count| count + u64::from(modified > since));
+                data
+            }),
+            None => pool.read(&name, range, from).await,
+        };
+        data.unless(Kind::NotFound).context(|| format!("cannot read {name:?}"))
     }
 
     async fn change(&self, object: u64, change: Change, if_absent: IfAbsent) -> Result<bool> {

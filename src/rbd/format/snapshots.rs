@@ -103,6 +103,8 @@ pub struct SnapshotRecord {
     pub name: SnapshotName,
     /// The image's size then.
     pub size: u64,
+    /// When it was taken, in seconds since 1970 by an OSD's clock. Old releases have left that 0.
+    pub created: i64,
     /// How many clones of the second format it has.
     pub children: u32,
     /// Its protection.
@@ -121,14 +123,16 @@ impl SnapshotRecord {
     pub fn decode([mut info, mut protection, mut overlap]: [Bytes; 3]) -> Result<Self> {
         let mut info = info.take_versioned()?;
         let (id, namespace, name) = (info.try_get_u64_le()?, info.take_versioned()?, info.take_bytes()?);
-        let (size, _created, children) = (info.try_get_u64_le()?, info.try_get_u64_le()?, info.try_get_u32_le()?);
+        let (size, created, _nanoseconds) =
+            (info.try_get_u64_le()?, info.try_get_u32_le()?.into(), info.try_get_u32_le()?);
+        let children = info.try_get_u32_le()?;
         let protection = match protection.try_get_u8()? {
             0 => Protection::Unprotected,
             1 => Protection::Unprotecting,
             _ => Protection::Protected,
         };
         let (name, has_parent) = (SnapshotName { name, namespace }, overlap.try_get_u8()? != 0);
-        Ok(Self { id, name, size, children, protection, has_parent })
+        Ok(Self { id, name, size, created, children, protection, has_parent })
     }
 }
 

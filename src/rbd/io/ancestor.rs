@@ -2,19 +2,24 @@
 //!
 //! It skips the objects that its snapshot's map calls absent, or that it has found missing before. If it is a clone
 //! itself, such objects may have appeared since. But they hold only what its own parent has, so reading that is right
-//! for as long as the parent's snapshot exists. Once that is removed, its objects are missing or fail. So an answer
-//! that rests on a missing object counts only if the parent's snapshot is still there afterwards.
+//! for as long as the parent's snapshot exists.
+//!
+//! Once that is removed, a read of it fails, finds no object, or gives what has been written to the head since. So an
+//! answer that rests on a failure, a missing object or a recent one counts only if the snapshot is still there
+//! afterwards. An object is recent if it is newer than the snapshot, and than an hour before the last such check.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use super::object_set::ObjectSet;
 use super::{Image, ObjectMap, Parent};
-use crate::rbd::format::{DataObjects, Features, Header, MutableMetadata};
+use crate::rbd::format::{DataObjects, Features, Header, MutableMetadata, SnapshotRecord};
 use crate::support::error::{Context, Kind, Result};
 
 /// More are merely looked for again.
 const UNCONFIRMED_MAX: usize = 256;
+/// How far a writer's clock may be behind ours.
+const CLOCK_SKEW_SECONDS_MAX: i64 = 3600;
 
 /// Where such an image came from, and what it has found missing.
 pub struct Ancestor {
@@ -44,20 +49,27 @@ impl Ancestor {
     }
 
     /// Whether its snapshot is still there. If so, the objects that were missing until now are absent from it.
-    async fn confirm(&self) -> Result<bool> {
-        let missing = self.unconfirmed.take();
-        let is_kept = self.header.snapshot(self.snapshot).await.unless(Kind::NotFound)?.is_some_and(|it| it.is_kept());
-        if let Some(absent) = self.absent.borrow_mut().as_mut().filter(|_| is_kept) {
+    pub(super) async fn confirm(&self) -> Result<bool> {
+        let (missing, began) = (self.unconfirmed.take(), self.header.cluster().unix_seconds());
+        let record = self.header.snapshot(self.snapshot).await.unless(Kind::NotFound)?;
+        self.data.check_pools().await?;
+        let Some(record) = record.filter(SnapshotRecord::is_kept) else {
+            // It may have been opened only now.
+            self.data.expect_unchanged_since(0);
+            return Ok(false);
+        };
+        self.data.expect_unchanged_since(record.created.max(began - CLOCK_SKEW_SECONDS_MAX));
+        if let Some(absent) = self.absent.borrow_mut().as_mut() {
             missing.into_iter().for_each(|object| absent.insert(object));
         }
-        Ok(is_kept)
+        Ok(true)
     }
 }
 
 impl Parent {
-    /// It changes when the parent finds something missing.
-    pub(super) fn missing_count(&self) -> u64 {
-        self.image.as_ancestor.as_ref().map_or(0, |ancestor| ancestor.missing_count.get())
+    /// It changes whenever an answer of the parent's must be confirmed.
+    pub(super) fn unconfirmed_count(&self) -> u64 {
+        self.image.as_ancestor.as_ref().map_or(0, |ancestor| ancestor.missing_count.get() + ancestor.data.late_reads())
     }
 }
 

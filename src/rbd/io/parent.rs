@@ -38,14 +38,14 @@ impl Parent {
                 // It is found by ids, since it may have been renamed or trashed, and its snapshot deleted.
                 let encryption = image.encryption.as_ref().and_then(|encryption| encryption.of_parent());
                 let opened = async {
-                    open_read_only(
-                        &child.parent(&spec)?,
-                        spec.snapshot,
-                        OpenPurpose::Parent,
-                        image.meters.clone(),
-                        encryption,
-                    )
-                    .await
+                    let (header, meters) = (child.parent(&spec)?, image.meters.clone());
+                    let parent =
+                        open_read_only(&header, spec.snapshot, OpenPurpose::Parent, meters, encryption).await?;
+                    // This makes it tell recent objects from the others.
+                    if let (Some(_), Some(ancestor)) = (&image.as_ancestor, &parent.as_ancestor) {
+                        ancestor.confirm().await?;
+                    }
+                    Result::<_>::Ok(parent)
                 };
                 Box::pin(opened).await.context(|| format!("cannot open its parent {spec}"))?
             }

@@ -90,13 +90,13 @@ impl Image {
                 continue;
             }
             let parent = self.parent.borrow().clone();
-            let missing_count = || parent.as_deref().map(Parent::missing_count);
-            let (before, result) = (missing_count(), query(parent.as_deref()).await);
+            let unconfirmed_count = || parent.as_deref().map(Parent::unconfirmed_count);
+            let (before, result) = (unconfirmed_count(), query(parent.as_deref()).await);
             if parent.as_ref().map(Rc::as_ptr) != self.parent.borrow().as_ref().map(Rc::as_ptr) {
                 continue;
             }
             // Any other image follows its header.
-            let must_confirm = self.as_ancestor.is_some() && (result.is_err() || missing_count() != before);
+            let must_confirm = self.as_ancestor.is_some() && (result.is_err() || unconfirmed_count() != before);
             let Some(parent) = parent.filter(|_| must_confirm) else { return result };
             if Box::pin(self.confirm_parent(&parent)).await? {
                 return result;

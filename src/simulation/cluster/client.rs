@@ -203,15 +203,20 @@ impl IoCtx for SimulatedPool {
         self.write(object, ops).await
     }
 
-    async fn read(&self, object: &CStr, range: Range<u64>, _: ReadPolicy) -> Result<Bytes> {
+    async fn read(&self, object: &CStr, range: Range<u64>, from: ReadPolicy) -> Result<Bytes> {
+        self.read_dated(object, range, from).await.map(|(data, _)| data)
+    }
+
+    async fn read_dated(&self, object: &CStr, range: Range<u64>, _: ReadPolicy) -> Result<(Bytes, i64)> {
         let (object, snapshot) = (text(object), self.snapshot);
         let read = move |world: &World| {
-            let mut data = existing(world.osd.borrow().data(&object, snapshot))?.to_vec();
+            let found = world.osd.borrow().revision(&object, snapshot).map(|it| (it.data.clone(), it.modified));
+            let (mut data, modified) = existing(found)?;
             if world.has_defect_now(Defect::ReadsZeros) {
                 data.clear();
             }
             data.resize(range.end as usize, 0);
-            Ok(Bytes::from(data).slice(range.start as usize..))
+            Ok((Bytes::from(data).slice(range.start as usize..), modified))
         };
         self.client.submit(read).await
     }

@@ -119,6 +119,8 @@ impl Suite {
         sleep(Duration::from_secs(1)).await;
         pool.probe_after_writes(object).await?;
         assert_eq!(self.read(View::Plain, object).await.unwrap(), b"unseen");
+        let dated = pool.read_dated(object, 2..6, ReadPolicy::Primary).await?;
+        assert_eq!(dated, ("seen".into(), pool.modified(object).await?));
         Ok(())
     }
 
