@@ -57,8 +57,9 @@ impl Cache {
             }
             (window, state.dirty.runs(&range).map(|(offset, data)| (offset, data.to_vec())).collect::<Vec<_>>())
         };
+        let room = self.state().pages * PAGE_BYTES;
         let priority = match window {
-            Some(_) if self.state().read_ahead.is_in_new_long_stream(&range) => Priority::LongScan,
+            Some(_) if self.state().read_ahead.is_in_new_long_stream(&range, room) => Priority::LongScan,
             None if range.end - range.start < SCAN_BYTES => Priority::Normal,
             _ => Priority::Scan,
         };

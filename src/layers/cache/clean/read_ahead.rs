@@ -81,9 +81,10 @@ impl ReadAhead {
         (reads >= STREAM_READS_MIN && bytes >= self.chunk_bytes / 4).then_some(bytes)
     }
 
-    /// Whether the read that was observed last is far into its stream, and no other has read the same.
-    pub fn is_in_new_long_stream(&self, range: &Range<u64>) -> bool {
-        let has_read = |stream: &Stream| (stream.next - stream.bytes..stream.next).contains(&range.start);
+    /// Whether the read that was observed last is far into its stream, and repeats no other that fits in `room` bytes.
+    pub fn is_in_new_long_stream(&self, range: &Range<u64>, room: u64) -> bool {
+        let has_read =
+            |stream: &Stream| stream.bytes <= room && (stream.next - stream.bytes..stream.next).contains(&range.start);
         self.streams.front().is_some_and(|stream| stream.bytes > LONG_BYTES)
             && !self.streams.iter().skip(1).any(has_read)
     }
@@ -149,15 +150,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_long_stream_is_new_only_on_its_first_pass() {
+    fn a_long_stream_is_new_unless_it_repeats_one_that_fits() {
         let mut read_ahead = ReadAhead::new(128 * MIB);
         let mut pass = |end: u64| {
             let is_new = |(_, range): &(u64, Range<u64>)| {
                 read_ahead.observe(range);
-                read_ahead.is_in_new_long_stream(range)
+                read_ahead.is_in_new_long_stream(range, 11 * MIB)
             };
             Vec::from_iter(split(&(0..end * MIB), MIB).filter(is_new).map(|(number, _)| number))
         };
         assert_eq!((pass(10), pass(12)), (vec![8, 9], vec![10, 11]));
+        assert_eq!(pass(12), [10, 11]);
     }
 }
