@@ -148,7 +148,7 @@ def full_snapshot(cluster):
     return f"{name}@full"
 
 
-@pytest.mark.parametrize("megabytes", [1, 16, pytest.param(32, marks=pytest.mark.ceph16)])
+@pytest.mark.parametrize("megabytes", [1, 16, pytest.param(32, marks=pytest.mark.ceph16), 128])
 def test_memory_is_bounded_on_a_cluster_and_for_a_clone(full_snapshot, name, megabytes):
     def peak_under(*loads):
         with Server(name, "--cache-size", f"{megabytes}M") as server:
@@ -158,8 +158,9 @@ def test_memory_is_bounded_on_a_cluster_and_for_a_clone(full_snapshot, name, meg
             return (server.peak_memory() - server.memory("RssFile")) / MIB + 26
 
     clone(full_snapshot, name)
-    # This copies up every object.
-    assert peak_under("--name=scattered --rw=write:4092k --bs=4k --iodepth=32") < megabytes + 48 + 4 * 4
+    # This fills the cache, and then copies up every object.
+    filling = "--name=filling --rw=randread --bs=64k --iodepth=32"
+    assert peak_under(filling, "--name=scattered --rw=write:4092k --bs=4k --iodepth=32") < megabytes + 48 + 4 * 4
     small = "--name=small --rw=randrw --bs=64k --iodepth=64 --numjobs=56 --io_size=2m"
     large = "--name=large --rw=randrw --bs=16m --iodepth=2 --numjobs=4 --io_size=32m"
     assert peak_under(small, large, f"{small} {large}") < megabytes + 48

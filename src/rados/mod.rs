@@ -25,6 +25,6 @@ pub use operations::{
     Call, Compression, Locker, Notification, ObjectStat, ReadPolicy, SnapContext, View, WatchEvent, WriteOp,
 };
 pub use options::{Options, bare_key};
-pub use process::{exit, fit_heap, trim_heap, tune_heap};
+pub use process::{exit, fit_heap, reused_bytes_max, trim_heap, tune_heap};
 pub use throttle::{InFlightLimit, ThrottleClass};
 pub use traits::{Clock, Cluster, IoCtx, Registration, Watch};

@@ -11,14 +11,20 @@ pub fn tune_heap() {
         // SAFETY: `mallopt` takes plain numbers, and we have started no thread yet.
         unsafe { nix::libc::mallopt(nix::libc::M_MXFAST, 0) };
     }
-    fit_heap(u64::MAX);
+    fit_heap(u64::MAX, 0);
 }
 
-/// Beside a small cache there is no room for the holes that buffers of a mebibyte leave, so those go back too.
-pub fn fit_heap(cache_bytes: u64) {
-    let reused_max = (cache_bytes / 16).clamp(256 << 10, 3 << 19) as i32;
+/// Buffers smaller than this come from the heap. Beside a small cache there is no room for the holes that those of a
+/// mebibyte leave.
+pub fn reused_bytes_max(cache_bytes: u64) -> u64 {
+    (cache_bytes / 16).clamp(256 << 10, 3 << 19)
+}
+
+/// Sets what the heap keeps for reuse. It may keep more if the cache has `spared_bytes` for that.
+pub fn fit_heap(cache_bytes: u64, spared_bytes: u64) {
+    let reused_max = reused_bytes_max(cache_bytes) as i32;
     // Each of librados's threads has an arena, which keeps this much at its top.
-    let kept_max = (cache_bytes / 8).clamp(512 << 10, 12 << 20) as i32;
+    let kept_max = (cache_bytes / 8).clamp(512 << 10, 12 << 20).max(spared_bytes.min(64 << 20)) as i32;
     #[cfg(not(target_env = "gnu"))]
     let _ = (reused_max, kept_max);
     #[cfg(target_env = "gnu")]

@@ -1,12 +1,14 @@
 //! Keeps a server within its memory bound: the cache shrinks for large payloads and for a clone's copy-ups.
 
 use std::cell::Cell;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
+
+use tokio::task::spawn_local;
 
 use crate::layers::cache::Cache;
 use crate::nbd::server::Budget;
-use crate::rados::{fit_heap, trim_heap};
+use crate::rados::{fit_heap, reused_bytes_max, trim_heap};
 use crate::store::Image;
 use crate::support::limits::SMALL_CACHE_BELOW;
 
@@ -14,6 +16,8 @@ use crate::support::limits::SMALL_CACHE_BELOW;
 const COPIES: u64 = 3;
 /// The heap is trimmed no more often, since what is then used again costs a fault for each page.
 const TRIM_PERIOD: Duration = Duration::from_millis(100);
+/// How long the heap keeps the buffers of copy-ups for the next ones. The cache leaves room for them longer.
+const KEEP_TIME: Duration = Duration::from_secs(1);
 
 thread_local! {
     static TRIMMED: Cell<Option<Instant>> = const { Cell::new(None) };
@@ -29,14 +33,29 @@ fn trim_heap_for(bytes: u64, cache: &Cache) {
 
 /// Fits the heap and the copy-ups of `image` to the size of its cache.
 pub(super) fn fit(image: &Image, cache: &Rc<Cache>) {
-    fit_heap(cache.size());
-    let (bytes_max, cache) = (cache.size() / 4, Rc::downgrade(cache));
-    image.limit_copies(bytes_max, move |bytes| {
+    fit_heap(cache.size(), 0);
+    let (bytes_max, cache, release) = (cache.size() / 4, Rc::downgrade(cache), Cell::new(None));
+    image.limit_copies(bytes_max, move |bytes, buffer_bytes| {
         let Some(cache) = cache.upgrade() else { return };
-        trim_heap_for(COPIES * bytes, &cache);
+        if buffer_bytes < reused_bytes_max(cache.limit()) {
+            fit_heap(cache.limit(), (COPIES * bytes).min(cache.limit() / 2));
+            if let Some(earlier) = release.replace(Some(spawn_local(release_heap(Rc::downgrade(&cache))))) {
+                earlier.abort();
+            }
+        } else {
+            trim_heap_for(COPIES * bytes, &cache);
+        }
         // Dirty pages are not waited for, since their write-back may need this very copy.
         drop(cache.reclaim(COPIES * bytes));
     });
+}
+
+async fn release_heap(cache: Weak<Cache>) {
+    tokio::time::sleep(KEEP_TIME).await;
+    if let Some(cache) = cache.upgrade() {
+        fit_heap(cache.limit(), 0);
+        trim_heap();
+    }
 }
 
 /// Holds the cache, and the heap with it, to this part of its size.
@@ -44,7 +63,7 @@ pub fn limit_memory(cache: &Cache, bytes: u64) {
     let before = cache.limit();
     cache.set_limit(bytes);
     if cache.limit() != before {
-        fit_heap(cache.limit());
+        fit_heap(cache.limit(), 0);
     }
     if cache.limit() < before / 2 {
         trim_heap();

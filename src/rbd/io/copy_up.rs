@@ -17,7 +17,7 @@ use crate::support::limits::{KIB, MIB};
 
 /// The most memory that objects being copied up take, unless a single one is larger.
 const COPY_BYTES_MAX: u64 = 32 * MIB;
-/// An object is read and sent in buffers of this size, which the heap reuses: see `rados::fit_heap`.
+/// An object is read and sent in buffers of this size, which the heap reuses: see `rados::reused_bytes_max`.
 const CHUNK_BYTES: u64 = MIB;
 /// Runs of zeros this long and so aligned are left out of a copy.
 const SPARSE_BYTES: u64 = 16 * KIB;
@@ -35,8 +35,8 @@ enum CopyReason {
 pub struct CopyUps {
     running: RefCell<BTreeMap<u64, Rc<OnceCell<Result<()>>>>>,
     room: Semaphore,
-    /// Takes the number of copies that run or wait.
-    make_room: OnceCell<Box<dyn Fn(u64)>>,
+    /// Takes the number of copies that run or wait, and the size of a buffer.
+    make_room: OnceCell<Box<dyn Fn(u64, u64)>>,
 }
 
 impl CopyUps {
@@ -56,23 +56,25 @@ impl CopyUps {
         result
     }
 
-    /// Waits for the memory that one copy takes.
-    pub(super) async fn take_room(&self) -> SemaphorePermit<'_> {
+    /// Waits for the memory that one copy takes, in buffers of up to `buffer_bytes`.
+    pub(super) async fn take_room(&self, buffer_bytes: u64) -> SemaphorePermit<'_> {
         let room = self.room.acquire().await.expect("the semaphore is never closed");
         if let Some(make_room) = self.make_room.get() {
-            make_room(self.running.borrow().len() as u64);
+            make_room(self.running.borrow().len() as u64, buffer_bytes);
         }
         room
     }
 }
 
 impl Image {
-    /// Copies up no more than `bytes_max` or one object at a time. `make_room` is told of the bytes before each copy.
-    pub fn limit_copies(&self, bytes_max: u64, make_room: impl Fn(u64) + 'static) {
+    /// Copies up no more than `bytes_max` or one object at a time. `make_room` is told of the bytes before each copy,
+    /// and of the size of its buffers.
+    pub fn limit_copies(&self, bytes_max: u64, make_room: impl Fn(u64, u64) + 'static) {
         let (CopyUps { room, .. }, object_bytes) = (&self.copy_ups, self.layout.object_bytes());
         room.forget_permits(room.available_permits().saturating_sub((bytes_max / object_bytes).max(1) as usize));
         let at_once = room.available_permits() as u64;
-        let _ = self.copy_ups.make_room.set(Box::new(move |copies| make_room(copies.min(at_once) * object_bytes)));
+        let count_bytes = move |copies: u64, buffer_bytes| make_room(copies.min(at_once) * object_bytes, buffer_bytes);
+        let _ = self.copy_ups.make_room.set(Box::new(count_bytes));
     }
 
     /// The parent, if any of it shows through `object`.
@@ -130,7 +132,7 @@ impl Image {
     }
 
     async fn copy(&self, object: u64, reason: CopyReason) -> Result<()> {
-        let _room = self.copy_ups.take_room().await;
+        let _room = self.copy_ups.take_room(CHUNK_BYTES).await;
         self.check_readable()?;
         // If a flatten has overtaken us, the object exists or held only zeros, and either way the copy is harmless.
         let extents = match self.parent_behind(object) {

@@ -16,7 +16,7 @@ use crate::support::error::Result;
 /// Data that lies in one piece of this length, and of a sixteenth of its span, is lent to the store. Shorter pieces are
 /// copied, to be joined.
 const LENT_BYTES_MIN: u64 = 8 << 10;
-/// No extent is longer, so that its copies can come from the heap: see `rados::fit_heap`.
+/// No extent is longer, so that its copies can come from the heap: see `rados::reused_bytes_max`.
 const EXTENT_BYTES_MAX: u64 = 1 << 20;
 
 /// Names a batch. Batches are ordered by the time of their first write.

@@ -112,7 +112,7 @@ impl Image {
             return Ok(());
         }
         if has_objects || is_inherited {
-            let _room = self.copy_ups.take_room().await;
+            let _room = self.copy_ups.take_room(self.layout.object_bytes()).await;
             self.take_steps(migration, object, revisions.iter().zip(&history), is_optional).await?;
         }
         migration.note_copied(object);
