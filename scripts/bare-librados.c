@@ -1,6 +1,6 @@
 // Sends a job's requests straight to an image's objects, with no NBD, no cache and no object map.
 // That is what librados and the OSDs cost by themselves. It prints the result in the shape of fio's JSON.
-// Writes destroy the image's data. The image must be fully written, have objects of 4 MiB, and have no snapshot.
+// Writes destroy the image's data. The image must have objects of 4 MiB, and have no snapshot.
 //   cc -O2 -o bare-librados bare-librados.c -lrados
 //   bare-librados POOL PREFIX IMAGE-BYTES read|write|randread|randwrite BLOCK-BYTES DEPTH WRITES-PER-FLUSH
 //     WRITES-PER-OPERATION SECONDS

@@ -75,7 +75,9 @@ static struct request *queue_change(struct request change) {
 }
 
 static void serve(FILE *input, rados_ioctx_t pool, const char *prefix) {
-  static char payload[REQUEST_BYTES_MAX];
+  // Writes are received into a ring that holds the backlog, as they must be if they are to outlive a server.
+  static char ring[UNSTORED_BYTES_MAX + REQUEST_BYTES_MAX];
+  char *payload = ring;
   struct nbd_request header;
   while (fread(&header, sizeof header, 1, input) && be32toh(header.type) != NBD_CMD_DISC) {
     uint32_t type = be32toh(header.type), length = be32toh(header.len);
@@ -96,9 +98,11 @@ static void serve(FILE *input, rados_ioctx_t pool, const char *prefix) {
       check(rados_aio_create_completion2(kept, on_complete, &completion));
       check(rados_aio_read(pool, name, completion, request.data, length, offset));
     } else {
+      if (payload + length > ring + sizeof ring) payload = ring;
       check(fread(payload, length, 1, input) ? 0 : -EPIPE);
       check(rados_aio_create_completion2(queue_change(request), on_complete, &completion));
       check(rados_aio_write(pool, name, completion, payload, length, offset));
+      payload += length;
     }
     rados_aio_release(completion);
   }
