@@ -1,5 +1,5 @@
 // An NBD server that only passes each request to librados: no cache, no lock, no object map and no checks.
-// Under the same client, it shows what any server on librados's C interface can reach where a cache cannot help.
+// Under the same client, it shows what a server on librados's C interface can reach if it neither merges nor prefetches.
 // A write is answered at once, a flush when all before it are stored, and a read from librados's own thread.
 // The image must be as for bare-librados.c, and no request may cross an object or exceed 1 MiB.
 //   cc -O2 -o bare-server bare-server.c -lrados

@@ -1,7 +1,7 @@
 //! Keeps a server within its memory bound: the cache shrinks for large payloads and for a clone's copy-ups.
 
 use std::cell::Cell;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use tokio::task::spawn_local;
@@ -21,6 +21,7 @@ const KEEP_TIME: Duration = Duration::from_secs(1);
 
 thread_local! {
     static TRIMMED: Cell<Option<Instant>> = const { Cell::new(None) };
+    static IS_KEEPING: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Large buffers are mapped on their own, so they cannot use the holes that small ones have left in the heap.
@@ -31,31 +32,37 @@ fn trim_heap_for(bytes: u64, cache: &Cache) {
     }
 }
 
+/// Buffers that the heap would give back between one copy-up and the next cost a fault for each page.
+fn keep_heap_for(bytes: u64, cache: &Rc<Cache>) {
+    let spared_bytes = cache.limit() / 4;
+    if bytes > spared_bytes && !IS_KEEPING.replace(true) {
+        fit_heap(cache.limit(), spared_bytes);
+        let cache = Rc::downgrade(cache);
+        spawn_local(async move {
+            tokio::time::sleep(KEEP_TIME).await;
+            IS_KEEPING.set(false);
+            if let Some(cache) = cache.upgrade() {
+                fit_heap(cache.limit(), 0);
+                trim_heap();
+            }
+        });
+    }
+}
+
 /// Fits the heap and the copy-ups of `image` to the size of its cache.
 pub(super) fn fit(image: &Image, cache: &Rc<Cache>) {
     fit_heap(cache.size(), 0);
-    let (bytes_max, cache, release) = (cache.size() / 4, Rc::downgrade(cache), Cell::new(None));
+    let (bytes_max, cache) = (cache.size() / 4, Rc::downgrade(cache));
     image.limit_copies(bytes_max, move |bytes, buffer_bytes| {
         let Some(cache) = cache.upgrade() else { return };
         if buffer_bytes < reused_bytes_max(cache.limit()) {
-            fit_heap(cache.limit(), (COPIES * bytes).min(cache.limit() / 2));
-            if let Some(earlier) = release.replace(Some(spawn_local(release_heap(Rc::downgrade(&cache))))) {
-                earlier.abort();
-            }
+            keep_heap_for(COPIES * bytes, &cache);
         } else {
             trim_heap_for(COPIES * bytes, &cache);
         }
         // Dirty pages are not waited for, since their write-back may need this very copy.
         drop(cache.reclaim(COPIES * bytes));
     });
-}
-
-async fn release_heap(cache: Weak<Cache>) {
-    tokio::time::sleep(KEEP_TIME).await;
-    if let Some(cache) = cache.upgrade() {
-        fit_heap(cache.limit(), 0);
-        trim_heap();
-    }
 }
 
 /// Holds the cache, and the heap with it, to this part of its size.
