@@ -11,6 +11,8 @@ import pytest
 from support import KIB, MIB, Server, allocation, clone, nbd, rbd, run
 
 SIZE = 48 * MIB
+# A long sequential read would not stay in the cache.
+FILL_CACHE = "--rw=randread --bs=64k --iodepth=32"
 
 
 @pytest.fixture
@@ -133,7 +135,7 @@ def test_the_cache_shrinks_for_large_requests_and_many_clients(directory, load, 
     nbd(*directory, "create", "disk", "--size", "256M")
     with Server("disk", *directory, "--cache-size", f"{megabytes}M") as server:
         fio = ["fio", "--name=job", "--ioengine=nbd", f"--uri={server.uri}"]
-        run(*fio, "--rw=read", "--bs=1m")
+        run(*fio, *FILL_CACHE.split())
         assert server.peak_memory() > megabytes * MIB * 3 / 4
         run(*fio, "--rw=write", "--bs=1m")
         run(*fio, *load.split())
@@ -158,9 +160,8 @@ def test_memory_is_bounded_on_a_cluster_and_for_a_clone(full_snapshot, name, meg
             return (server.peak_memory() - server.memory("RssFile")) / MIB + 26
 
     clone(full_snapshot, name)
-    # This fills the cache, and then copies up every object.
-    filling = "--name=filling --rw=randread --bs=64k --iodepth=32"
-    assert peak_under(filling, "--name=scattered --rw=write:4092k --bs=4k --iodepth=32") < megabytes + 48 + 4 * 4
+    copying_up = "--name=scattered --rw=write:4092k --bs=4k --iodepth=32"
+    assert peak_under(f"--name=filling {FILL_CACHE}", copying_up) < megabytes + 48 + 4 * 4
     small = "--name=small --rw=randrw --bs=64k --iodepth=64 --numjobs=56 --io_size=2m"
     large = "--name=large --rw=randrw --bs=16m --iodepth=2 --numjobs=4 --io_size=32m"
     assert peak_under(small, large, f"{small} {large}") < megabytes + 48
@@ -171,7 +172,8 @@ def test_a_full_cache_makes_room_for_the_largest_requests(name):
     rbd("bench", name, "--io-type", "write", "--io-size", "4M", "--io-total", "320M")
     with Server(name) as server:
         fio = ["fio", "--name=job", "--ioengine=nbd", f"--uri={server.uri}"]
-        run(*fio, "--rw=read", "--bs=1m")
+        run(*fio, *FILL_CACHE.split())
+        assert server.peak_memory() > 96 * MIB
         for size in ("32m", "16m"):
             run(*fio, "--rw=randrw", f"--bs={size}", "--iodepth=2", "--numjobs=4", "--io_size=96m")
         assert server.peak_memory() < (128 + 48) * MIB

@@ -89,7 +89,8 @@ def remove(spec):
     rbd("rm", "--no-progress", spec)
 
 
-@pytest.mark.parametrize("kind", [pytest.param("mapped", marks=pytest.mark.ceph16), "protected", "base-without-map", "no-maps"])
+@pytest.mark.parametrize("kind", [pytest.param("mapped", marks=pytest.mark.ceph16), "protected",
+                                  "base-without-map", "no-maps"])
 @pytest.mark.parametrize("flattened, removed", [(1, [0]), (2, [1]), (3, [2]), (3, [2, 1, 0])])
 def test_an_ancestor_is_flattened_and_its_own_ancestors_go(name, open_image, flattened, removed, kind):
     def flags(level):

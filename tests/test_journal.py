@@ -34,10 +34,18 @@ def register_reader(name):
         pool.execute(header, "journal", "client_register", struct.pack("<I1sI", 1, b"r", len(data)) + data)
 
 
-def copy_journal(source, target, folder):
-    """The target's next owner replays all that was done to the source."""
-    rbd("journal", "export", "--image", source, "--path", folder / "journal")
-    rbd("journal", "import", "--path", folder / "journal", "--dest-journal", rbd_json("info", target)["id"])
+def copy_journal(source, target):
+    """The target's next owner replays all that was done to the source. `rbd journal import` can hang."""
+    old, new = (rbd_json("info", spec)["id"] for spec in (source, target))
+    with rados.Rados(conffile="") as connection, connection.open_ioctx("rbd") as pool:
+        for name in journal_objects(source):
+            if name.startswith("journal_data."):
+                pool.write_full(name.replace(old, new), pool.read(name, pool.stat(name)[0]))
+        with rados.ReadOpCtx() as read, rados.WriteOpCtx() as write:
+            entries, _ = pool.get_omap_vals(read, "", "", 1000)
+            pool.operate_read_op(read, f"journal.{old}")
+            pool.set_omap(write, *zip(*(entry for entry in entries if not entry[0].startswith("client_"))))
+            pool.operate_write_op(write, f"journal.{new}")
 
 
 @contextlib.contextmanager
@@ -64,7 +72,7 @@ def fails(server):
 
 
 @pytest.mark.ceph16
-def test_librbd_replays_our_writes_and_jobs_on_an_empty_image(name, open_image, tmp_path):
+def test_librbd_replays_our_writes_and_jobs_on_an_empty_image(name, open_image):
     for spec in (name, f"{name}-copy"):
         create(spec, *SMALL_SETS)
     register_reader(name)
@@ -77,7 +85,7 @@ def test_librbd_replays_our_writes_and_jobs_on_an_empty_image(name, open_image, 
         ]):
             exercise(server, model, seed, rounds=1)
             job()
-    copy_journal(name, f"{name}-copy", tmp_path)
+    copy_journal(name, f"{name}-copy")
     with open_image(f"{name}-copy") as copy:
         copy.read(0, 1)
     with open_image(name, read_only=True) as ours, open_image(f"{name}-copy", read_only=True) as copy:
@@ -87,7 +95,7 @@ def test_librbd_replays_our_writes_and_jobs_on_an_empty_image(name, open_image, 
 
 
 @pytest.mark.ceph16
-def test_we_replay_all_that_librbd_records(name, open_image, tmp_path):
+def test_we_replay_all_that_librbd_records(name, open_image):
     for spec in (name, f"{name}-copy"):
         create(spec, *SMALL_SETS)
     register_reader(name)
@@ -104,7 +112,7 @@ def test_we_replay_all_that_librbd_records(name, open_image, tmp_path):
             for job in jobs:
                 image.write(noise.randbytes(MIB + 100), noise.randrange(200 * KIB))
                 job()
-    copy_journal(name, f"{name}-copy", tmp_path)
+    copy_journal(name, f"{name}-copy")
     with Server(f"{name}-copy", "--id", "user") as server:
         assert server.connect().get_size() == SIZE - 5000
     with open_image(name, read_only=True) as theirs, open_image(f"{name}-copy", read_only=True) as copy:
@@ -173,7 +181,7 @@ def test_a_damaged_journal_is_refused_by_name(name, open_image, tmp_path):
     register_reader(name)
     with open_image(name) as image:
         image.write(block(1), 0)
-    copy_journal(name, f"{name}-copy", tmp_path)
+    copy_journal(name, f"{name}-copy")
     [first] = [it for it in journal_objects(f"{name}-copy") if it.endswith(".0")]
     with rados.Rados(conffile="") as connection, connection.open_ioctx("rbd") as pool:
         pool.write(first, b"x", 1000)

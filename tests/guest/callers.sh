@@ -21,7 +21,7 @@ end_container() {
   mapfile -t pids < <(sed -n 's/.*"\(holder\|worker\)_pid": \([0-9]*\).*/\2/p' "$1"/*/mapping.json)
   kill -STOP "${pids[@]}"
   kill -KILL "${pids[@]}"
-  for pid in "${pids[@]}"; do wait_for test ! -s "/proc/$pid/cmdline" -a ! -e "/proc/$pid/exe"; done
+  for pid in "${pids[@]}"; do wait_for have_ended "$pid"; done
   rm -r "$1"
 }
 
@@ -334,7 +334,7 @@ test_a_link_never_leads_to_a_device_that_another_program_has_taken() {
   wait_for links_through "$worker"
   [[ $link -ef $device ]]
   kill -KILL "$worker"
-  wait_for test ! -e "/proc/$worker/exe"
+  wait_for have_ended "$worker"
   rm -r state
   stock unmap "$device"
   stock map "stranger$BOOT" --device "$device"

@@ -39,7 +39,7 @@ kill_both() {
   supervisor=$(supervisor_pid) worker=$(worker_pid)
   kill -STOP "$supervisor"
   kill -KILL "$worker" "$supervisor"
-  wait_for test ! -e "/proc/$supervisor/exe" -a ! -e "/proc/$worker/exe"
+  wait_for have_ended "$supervisor" "$worker"
 }
 
 # Pauses the cluster, and waits until that has left writes in the cache.
