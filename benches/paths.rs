@@ -65,7 +65,10 @@ fn codec(criterion: &mut Criterion) {
         bencher.iter(|| {
             wire.clear();
             for cookie in 0..DEPTH {
-                black_box(Reply::Data(0, page_at(0).data).encode(cookie, Session::default(), &mut wire));
+                let reply = Reply::Data { offset: 0, data: page_at(0).data, rest: 0 };
+                reply.encode(ReplyTo { cookie, offset: 0 }, Session::default(), &mut wire, |_, data| {
+                    drop(black_box(data))
+                });
             }
         });
     });

@@ -43,8 +43,10 @@ pub mod internals {
     pub use crate::commit_log::{LogContent, LogFile, LogHeader, LogWriter, Record};
     pub use crate::disk::{Clear, Disk, Durability, Event, EventSender, Extent, Geometry, Run, Sharing};
     pub use crate::layers::cache::{Cache, DirtyFileReader, Mode, SlotIndex, Slots, Tuning};
-    pub use crate::nbd::protocol::{Command, Decoder, Export, Frame, Handshake, Outcome, Query, Reply, Session};
-    pub use crate::nbd::server::{Budget, negotiate, transmit};
+    pub use crate::nbd::protocol::{
+        Command, Decoder, Export, Frame, Handshake, Offer, Outcome, Query, Reply, ReplyTo, Session,
+    };
+    pub use crate::nbd::server::{Budget, ServedDisk, Service, transmit};
     pub use crate::rbd::Layout;
     pub use crate::rbd::format::{
         Answer, Encoder, EntryId, Features, Format1, Job, JournalClient, JournalEvent, JournalTag, Message,

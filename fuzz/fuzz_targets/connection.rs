@@ -80,11 +80,12 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         let disk = Rc::new(Memory::default());
         let mode = [Mode::Auto, Mode::Auto, Mode::Writethrough, Mode::None][usize::from(mode & 3)];
         let cache = disk.cached(mode, Slots::anonymous(96 << 10).unwrap()).await;
-        let (ours, mut theirs) = tokio::io::duplex(8 << 10);
+        let (ours, theirs) = tokio::io::duplex(8 << 10);
         let server = async {
-            let mut input = BytesMut::new();
-            let session = negotiate(&mut theirs, &mut input, "disk", &*cache).await.unwrap().unwrap();
-            transmit(theirs, input, session, &*cache, &Budget::default(), std::future::pending(), &|| false).await;
+            let service = Service::of(ServedDisk::new("disk".into(), cache.clone(), Budget::default()));
+            let (ready, budget) = (service.negotiate(theirs).await.unwrap().unwrap(), Budget::default());
+            transmit(ready.socket, ready.input, ready.session, &*cache, &budget, std::future::pending(), &|| false)
+                .await;
             cache.close().await.unwrap();
         };
         let (model, ()) = tokio::join!(client(ours, script, &disk), server);

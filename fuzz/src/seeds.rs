@@ -17,20 +17,28 @@ fn handshakes() -> Vec<Vec<u8>> {
     let counted = |data: &[u8]| [&(data.len() as u32).to_be_bytes(), data].concat();
     let option = |code: u32, data: &[u8]| [b"IHAVEOPT", &code.to_be_bytes()[..], &counted(data)].concat();
     let query = [counted(b"disk"), vec![0, 0, 0, 1], counted(b"base:allocation")].concat();
+    let bitmap = [counted(b""), vec![0, 0, 0, 1], counted(b"qemu:dirty-bitmap:monday")].concat();
     let go = [counted(b"disk"), vec![0, 1, 0, 3]].concat();
     let scripts = [
         vec![option(1, b"disk")],
         vec![option(3, b""), option(6, &go), option(2, b"")],
         vec![option(8, b""), option(9, &query), option(10, &query), option(7, &go)],
+        vec![option(11, b""), option(10, &bitmap), option(7, &[0; 6])],
     ];
-    scripts.map(|options| [vec![5, 0, 0, 0, 3], options.concat()].concat()).into()
+    // The second byte is how many the client sends before TLS: its flags, and these two options.
+    let (plain, tls) = (vec![5, 0, 0, 0, 0, 3], [vec![5, 36, 0, 0, 0, 3], option(3, b""), option(5, b"")].concat());
+    scripts.iter().flat_map(|options| [&plain, &tls].map(|start| [start.clone(), options.concat()].concat())).collect()
 }
 
 fn requests() -> Vec<Vec<u8>> {
     let one = |kind: u16| {
         [vec![9, 3], request(0, kind, 1, 512, 8), vec![7; if kind == 1 { 8 } else { 0 }], request(0, 3, 2, 0, 0)]
     };
-    (0..8).map(|kind| one(kind).concat()).collect()
+    let extended = |kind: u16| {
+        let compact = request(if kind == 1 { 1 << 5 } else { 0 }, kind, 1, 512, 8);
+        [&[9, 19, 0x21, 0xe4, 0x1c, 0x71], &compact[4..24], &[0; 4], &compact[24..], &[7; 8]].concat()
+    };
+    (0..8).flat_map(|kind| [one(kind).concat(), extended(kind)]).collect()
 }
 
 fn connections() -> Vec<Vec<u8>> {

@@ -154,6 +154,11 @@ impl Objects for ObjectFiles {
         self.with(object, move |files| Ok(files.open(object, OFlag::O_RDONLY).unless(Kind::NotFound)?.is_some())).await
     }
 
+    async fn length(&self, object: u64) -> Result<Option<u64>> {
+        let length = move |files: &OpenFolder| Ok(files.open(object, OFlag::O_RDONLY)?.metadata()?.len());
+        self.with(object, length).await.unless(Kind::NotFound)
+    }
+
     async fn sync(&self) -> Result<()> {
         let shared = self.0.clone();
         off_loop(move || shared.sync()).await

@@ -9,6 +9,7 @@ mod events;
 mod identity;
 mod objects;
 mod range_lock;
+mod range_set;
 mod ranges;
 mod recovery;
 mod volume_names;
@@ -24,6 +25,7 @@ pub use events::{Event, EventReceiver, EventSender, QuiesceHook, Sharing};
 pub use identity::{Identity, Lookup};
 pub use objects::{Change, IfAbsent, Objects, any_exists};
 pub use range_lock::{RangeGuard, RangeLock};
+pub use range_set::RangeSet;
 pub use ranges::{blocks, concat, overlap, relative, split};
 pub use recovery::{ClientId, HeaderReading, LockRecord, RecoveryLog, RecoveryState, TakeoverCause, WatchEvidence};
 pub use volume_names::VolumeNames;
@@ -168,6 +170,18 @@ pub trait Disk {
     /// Describes the start of `range`: at least one byte of it, and no more than all. By default it has no holes.
     async fn allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {
         Ok(vec![Run { length: range.end - range.start, hole: false }])
+    }
+
+    /// The same with fewer operations, by which all of an object that exists may count as data.
+    #[doc(hidden)]
+    async fn rough_allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {
+        self.allocation(range).await
+    }
+
+    /// The bytes at the start of `range` that may differ from the earlier snapshot that the disk was opened with.
+    #[doc(hidden)]
+    async fn changes(&self, _range: Range<u64>) -> Result<RangeSet> {
+        bail!(Unsupported, "there is no snapshot to compare with")
     }
 
     /// A hint that `range` will be read soon. The cache does not pass it on.

@@ -61,6 +61,9 @@ pub trait Objects {
     /// Whether the object is there.
     async fn exists(&self, object: u64) -> Result<bool>;
 
+    /// Where its data ends, if it is there.
+    async fn length(&self, object: u64) -> Result<Option<u64>>;
+
     /// Whether it is there in a snapshot.
     async fn exists_in(&self, _object: u64, _snapshot: u64) -> Result<bool> {
         Ok(false)

@@ -14,6 +14,7 @@ mod librados;
 mod operations;
 mod options;
 mod process;
+mod revisions;
 mod throttle;
 mod traits;
 
@@ -26,5 +27,6 @@ pub use operations::{
 };
 pub use options::{Options, bare_key};
 pub use process::{exit, fit_heap, reused_bytes_max, trim_heap, tune_heap};
+pub use revisions::Revisions;
 pub use throttle::{InFlightLimit, ThrottleClass};
 pub use traits::{Clock, Cluster, IoCtx, Registration, Watch};

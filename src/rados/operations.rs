@@ -26,6 +26,8 @@ pub enum View<'a> {
     Preserving(&'a SnapContext),
     /// This snapshot, for reading only.
     Snapshot(u64),
+    /// All of them, only to list them.
+    Revisions,
 }
 
 /// Which copy of an object is read.

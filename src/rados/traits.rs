@@ -10,7 +10,7 @@ use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::{Call, InFlightLimit, Locker, Notification, ObjectStat, ReadPolicy, View, WatchEvent, WriteOp};
+use super::{Call, InFlightLimit, Locker, Notification, ObjectStat, ReadPolicy, Revisions, View, WatchEvent, WriteOp};
 use crate::support::error::{Error, Result};
 
 /// The time at a client's machine.
@@ -126,6 +126,9 @@ pub trait IoCtx {
 
     /// Its length and its version.
     async fn stat(&self, object: &CStr) -> Result<ObjectStat>;
+
+    /// Its revisions. The view must be [`View::Revisions`].
+    async fn revisions(&self, object: &CStr) -> Result<Revisions>;
 
     /// The value of a small extended attribute, if the object has it.
     async fn attribute(&self, object: &CStr, name: &'static CStr) -> Result<Option<Vec<u8>>>;

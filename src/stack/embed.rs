@@ -9,7 +9,7 @@ use bytes::Bytes;
 
 use crate::disk::{Clear, Disk, Durability, EventSender, Extent, Geometry, Run};
 use crate::layers::cache::{Cache, Slots, Tuning};
-use crate::nbd::server::{Address, Listener, Stop};
+use crate::nbd::server::{Address, Listener, ServedDisk, Service, Stop};
 use crate::stack::{budget, event_loop};
 use crate::support::error::{Result, bail};
 use crate::support::limits::IMAGE_BYTES_MAX;
@@ -34,7 +34,8 @@ pub fn serve(disk: impl Disk + 'static, socket: impl AsRef<Path>) -> Result<()> 
         let (stop, listener) = (Stop::on_signal()?, Listener::bind(&Address::Unix(socket.as_ref().into())).await?);
         let tuning = Tuning::default();
         let cache = Cache::start(Rc::new(Foreign(disk)), EventSender::alone(), tuning, Slots::anonymous(tuning.bytes)?);
-        listener.serve(String::new(), cache.clone(), budget(&cache), stop).await;
+        let served = ServedDisk::new(String::new(), cache.clone(), budget(&cache));
+        Service::of(served).serve(listener, cache.size(), stop).await;
         cache.close().await
     })
 }

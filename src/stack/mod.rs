@@ -6,7 +6,10 @@
 
 mod embed;
 mod memory;
+mod on_demand;
 mod sampler;
+mod selection;
+mod served;
 mod tuning;
 
 use std::rc::Rc;
@@ -18,6 +21,9 @@ use tokio::time::timeout;
 
 pub use self::embed::serve;
 pub use self::memory::{budget, limit_memory};
+pub use self::on_demand::OnDemand;
+pub use self::selection::ExportSelection;
+pub use self::served::ExportOptions;
 use crate::commit_log::CommitOptions;
 use crate::disk::{ClientId, Disk, RecoveryState, VolumeNames, WatchEvidence};
 use crate::layers::cache::{Cache, Mode, Slots, Tuning};
@@ -224,14 +230,19 @@ impl Stack {
     ///
     /// In that case the lock is kept, since writes may be in flight: its next owner then blocklists us first.
     pub async fn close(self) -> Result<()> {
+        self.close_for_reuse().await.map(drop)
+    }
+
+    /// The same, and it says whether the store's client has surely left no lock behind.
+    async fn close_for_reuse(self) -> Result<bool> {
         self.qos_remover()();
         self.cache.close().await?;
         match self.image.close().await {
             Err(error) if error.kind() == Kind::Fenced => self.cache.fence(&error),
             Err(error) => tracing::warn!("all writes are stored, but the image was not closed: {error}"),
-            Ok(()) => {}
+            Ok(()) => return Ok(true),
         }
-        Ok(())
+        Ok(false)
     }
 }
 

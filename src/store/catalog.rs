@@ -1,9 +1,9 @@
 //! Creates, lists and removes images.
 
 use super::Store;
-use crate::directory::{self, ImageFolder};
+use crate::directory::ImageFolder;
 use crate::rados::Librados;
-use crate::rbd::format::{Catalog, check_size};
+use crate::rbd::format::check_size;
 use crate::rbd::{self, CreateOptions, Layout, TrashPolicy};
 use crate::support::error::{Context, Result, bail};
 use crate::support::spec::Spec;
@@ -51,14 +51,7 @@ pub async fn create_like(store: &Store, model: &Spec, spec: &Spec, size: u64) ->
 
 /// The names of the images in a pool's namespace, sorted.
 pub async fn list(store: &Store, pool: &str, namespace: &str) -> Result<Vec<String>> {
-    let listed = async {
-        match store {
-            Store::Directory(root) => directory::list(root, pool, namespace),
-            Store::Ceph(options) => {
-                Catalog::open(Librados::connect(options).await?, pool, namespace).await?.list().await
-            }
-        }
-    };
+    let listed = async { store.connect().await?.list(pool, namespace).await };
     listed.await.context(|| format!("cannot list {pool}"))
 }
 

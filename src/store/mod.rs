@@ -5,6 +5,7 @@
 //! to recognise and unlock encryption.
 
 mod catalog;
+mod client;
 mod decryption;
 mod info;
 mod inspection;
@@ -15,10 +16,11 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use catalog::{create, create_like, list, remove, remove_own};
+pub use client::StoreClient;
 pub use decryption::Decryption;
 pub use info::{Info, info};
 pub use inspection::{FoundImage, Inspection};
-pub use open::open;
+pub use open::{open, open_with};
 
 pub use crate::disk::{Identity, Lookup};
 use crate::rados;

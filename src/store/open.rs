@@ -3,12 +3,12 @@
 use std::path::Path;
 use std::rc::Rc;
 
-use super::{Decryption, Store};
+use super::{Decryption, Store, StoreClient};
 use crate::commit_log::CommitMode;
 use crate::directory::{ImageFolder, ImageHeader};
 use crate::disk::{ClientId, EventSender, Identity, Lookup};
 use crate::layers::crypt::Encryption;
-use crate::rados::{Cluster, Librados};
+use crate::rados::Cluster;
 use crate::rbd::format::{Features, HEAD, check_size};
 use crate::rbd::{self, Access, Image, Layout, Opened, Unshared};
 use crate::support::error::{Context, Result, bail};
@@ -17,6 +17,16 @@ use crate::support::spec::Spec;
 /// Opens `spec`, whose pool is filled in. The image shows cipher text even with `encryption`.
 pub async fn open(
     store: &Store,
+    spec: &Spec,
+    access: Access,
+    encryption: Option<Encryption>,
+) -> Result<(Opened, Option<Decryption>)> {
+    open_with(store.connect(), spec, access, encryption).await
+}
+
+/// The same with any client, which is waited for only if `access` makes sense.
+pub async fn open_with(
+    client: impl Future<Output = Result<StoreClient>>,
     spec: &Spec,
     mut access: Access,
     encryption: Option<Encryption>,
@@ -29,11 +39,11 @@ pub async fn open(
         if access.read_only && access.recovery.as_ref().is_some_and(|recovery| recovery.writes.is_some()) {
             bail!(Invalid, "the device has writes to recover, and this is read-only");
         }
-        match store {
-            Store::Directory(_) if access.commit.mode != CommitMode::Data && !access.read_only => {
+        match &client.await? {
+            StoreClient::Directory(_) if access.commit.mode != CommitMode::Data && !access.read_only => {
                 bail!(Unsupported, "--commit {} needs a journal, and a directory store has none", access.commit.mode)
             }
-            Store::Directory(root) => {
+            StoreClient::Directory(root) => {
                 let peek = async || {
                     let folder = ImageFolder::locate(root, spec)?;
                     peek_in_directory(&folder, &folder.header()?).map(Rc::new)
@@ -41,7 +51,7 @@ pub async fn open(
                 let decryption = Decryption::prepare(encryption, peek).await?;
                 Ok((in_directory(root, spec, access).await?, decryption))
             }
-            Store::Ceph(options) => in_cluster(Librados::connect(options).await?, spec, access, encryption).await,
+            StoreClient::Ceph(cluster) => in_cluster(*cluster, spec, access, encryption).await,
         }
     };
     opened.await.context(|| format!("cannot open {spec}"))

@@ -17,11 +17,19 @@ pub const PIECE_BYTES_MAX: u64 = 4 * MIB;
 /// The largest handshake option: room for a few of the protocol's 4 KiB strings.
 pub const OPTION_BYTES_MAX: u32 = 64 * KIB as u32;
 /// Options in one handshake. Real clients send fewer than ten.
-pub const OPTIONS_MAX: u32 = 64;
-/// How long a client may take over the handshake.
+pub const OPTIONS_MAX: usize = 64;
+/// So many more for each further export that the client has been told of, since it may ask about them all.
+pub const OPTIONS_PER_LISTED_EXPORT: usize = 8;
+/// How long a client may take over the handshake. The time that we take to open images does not count.
 pub const HANDSHAKE_TIME_MAX: Duration = Duration::from_secs(10);
+/// The runs of one context in a reply to BLOCK_STATUS. The client asks again for the rest.
+pub const STATUS_RUNS_MAX: usize = 8192;
+/// How long a server that was started by its socket stays without a client.
+pub const ACTIVATED_IDLE_TIME: Duration = Duration::from_secs(10);
 /// Clients of one `serve`.
 pub const CONNECTIONS_MAX: usize = 64;
+/// Images that it has open, with those whose clients have left and whose writes are yet to be stored.
+pub const OPEN_IMAGES_MAX: usize = 128;
 /// Unanswered requests of one connection: twice the kernel's queue depth.
 pub const CONNECTION_REQUESTS_MAX: usize = 256;
 /// Connections are not read while this much payload, in either direction, is held for them together.
@@ -83,7 +91,7 @@ pub const BENCH_BYTES_MAX: u64 = 256 * MIB;
 /// The largest `ceph.conf` that a caller may give to the daemon. It is kept in one key of the kernel, which takes 32
 /// KiB.
 pub const DAEMON_CONF_BYTES_MAX: u64 = 24 * KIB;
-/// The daemon gives no cache less, even if that exceeds its budget.
+/// Neither the daemon nor a server of many exports gives a cache less, even if that exceeds its budget.
 pub const CACHE_SHARE_BYTES_MIN: u64 = 2 * MIB;
 /// The largest `--memory-budget`.
 pub const MEMORY_BUDGET_BYTES_MAX: u64 = 64 << 40;

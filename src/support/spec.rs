@@ -24,6 +24,11 @@ pub struct Spec {
 }
 
 impl Spec {
+    /// An image, as opposed to a snapshot.
+    pub fn of_image(pool: &str, namespace: &str, image: &str) -> Self {
+        Self { pool: pool.into(), namespace: namespace.into(), image: image.into(), snap: String::new(), snap_id: None }
+    }
+
     /// Whether it names a snapshot.
     pub fn is_snapshot(&self) -> bool {
         !self.snap.is_empty() || self.snap_id.is_some()

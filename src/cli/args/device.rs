@@ -10,9 +10,12 @@ use super::export::ExportArgs;
 use super::state::StateArgs;
 use super::values::{device_named, seconds};
 use crate::nbd::kernel::Device;
+use crate::support::spec::Spec;
 
 #[derive(Args)]
 pub struct MapArgs {
+    /// The image, or a snapshot, which is read-only
+    pub spec: Spec,
     #[command(flatten)]
     pub export: ExportArgs,
     /// Use this device, such as /dev/nbd3

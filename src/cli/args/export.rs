@@ -1,13 +1,10 @@
-//! The flags of `serve`, and those for the image and its cache that other commands share with it.
+//! The flags for an image and its cache, which `map` and `serve` share.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 
 use clap::Args;
 
 use super::commit::CommitArgs;
-use super::encryption::EncryptionArgs;
-use super::state::StateArgs;
 use super::values::cache_size;
 use crate::commit_log::CommitOptions;
 use crate::layers::cache::Mode;
@@ -18,29 +15,7 @@ use crate::support::log;
 use crate::support::spec::Spec;
 
 #[derive(Args)]
-#[command(group = clap::ArgGroup::new("address").required(true))]
-pub struct ServeArgs {
-    #[command(flatten)]
-    pub export: ExportArgs,
-    /// Listen on this Unix socket, which only you can use. It appears when the image is ready
-    #[arg(long, value_name = "PATH", group = "address")]
-    pub socket: Option<PathBuf>,
-    /// Listen on TCP, such as 127.0.0.1:10809
-    #[arg(long, value_name = "HOST:PORT", group = "address")]
-    pub listen: Option<String>,
-    /// Allow an address other than loopback. NBD has no login: whoever reaches it has the image
-    #[arg(long, requires = "listen")]
-    pub allow_remote: bool,
-    #[command(flatten)]
-    pub encryption: EncryptionArgs,
-    #[command(flatten)]
-    pub state: StateArgs,
-}
-
-#[derive(Args)]
 pub struct ExportArgs {
-    /// The image, or a snapshot, which is read-only
-    pub spec: Spec,
     /// Refuse writes
     #[arg(long)]
     pub read_only: bool,
@@ -71,8 +46,13 @@ pub struct CacheArgs {
 
 impl ExportArgs {
     /// Returns what to open and where to log.
-    pub fn resolve(self, store: Store, default_log: log::Destination) -> Result<(Config, log::Destination)> {
-        let spec = self.spec.with_snap_id(self.snap_id)?.in_pool(|| store.default_pool())?;
+    pub fn resolve(
+        self,
+        store: Store,
+        spec: Spec,
+        default_log: log::Destination,
+    ) -> Result<(Config, log::Destination)> {
+        let spec = spec.with_snap_id(self.snap_id)?.in_pool(|| store.default_pool())?;
         let (exclusive, commit) = (self.exclusive, self.commit.resolve()?);
         let config = Config { exclusive, commit, ..self.cache.config(store, spec, self.read_only) };
         Ok((config, self.cache.log(default_log)?))

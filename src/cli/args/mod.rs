@@ -10,6 +10,7 @@ pub mod device;
 mod encryption;
 pub mod export;
 pub mod image;
+pub mod serve;
 pub mod state;
 pub mod stats;
 pub mod store;
@@ -23,8 +24,8 @@ use clap::{ArgAction, Parser, Subcommand};
 use self::bench::BenchArgs;
 use self::daemon::DaemonArgs;
 use self::device::{ListFormat, MapArgs, TargetArgs};
-use self::export::ServeArgs;
 use self::image::{ImageArgs, InfoFormat};
+use self::serve::ServeArgs;
 use self::state::StateArgs;
 use self::stats::StatsArgs;
 use self::store::StoreArgs;
@@ -129,8 +130,11 @@ pub enum CliCommand {
     /// Create the image for a Kubernetes claim, and print its PersistentVolume
     #[command(after_help = "Example:\n  nbd provision -f secret.yaml class.yaml claim.yaml --csi | kubectl apply -f -")]
     Provision(ProvisionArgs),
-    /// Serve an image to NBD clients, until SIGTERM or Ctrl-C
-    #[command(after_help = "Example:\n  nbd serve rbd/disk --socket /tmp/disk.sock")]
+    /// Serve images to NBD clients, until SIGTERM or Ctrl-C
+    #[command(after_help = "Examples:\n  nbd serve rbd/disk --socket /tmp/disk.sock\n  \
+        nbd serve rbd/disk@tuesday --since monday --socket /tmp/disk.sock\n  \
+        nbd serve --pool rbd --listen 0.0.0.0:10809 --tls-certificates /etc/pki/nbd\n  \
+        nbdcopy -- [ nbd serve rbd/disk@monday ] disk.raw")]
     Serve(ServeArgs),
     /// Measure each layer that a request passes, from the store up to the device
     ///

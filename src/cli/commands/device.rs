@@ -40,7 +40,7 @@ pub fn map(store: StoreArgs, args: MapArgs, attach: Option<bool>) -> Result<()> 
     kernel::require_privilege()?;
     let host = host(&args.state, store.without_key()?)?;
     let default_log = if args.foreground_log { log::Destination::Stderr } else { log::Destination::System };
-    let (config, log) = args.export.resolve(store.resolve()?, default_log)?;
+    let (config, log) = args.export.resolve(store.resolve()?, args.spec, default_log)?;
     let log = log.usable(note);
 
     if !kernel::require_driver(args.nbds_max, args.max_part)? && (args.nbds_max.is_some() || args.max_part.is_some()) {

@@ -1,64 +1,149 @@
 //! `nbd serve`.
 
-use std::net::ToSocketAddrs;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::rc::Rc;
 use std::sync::Arc;
 
-use futures_util::FutureExt;
-
-use crate::cli::args::export::ServeArgs;
-use crate::layers::cache::Slots;
-use crate::layers::crypt::Encryption;
-use crate::layers::stats::Exports;
-use crate::nbd::server::{Address, Listener, Stop};
-use crate::stack::{Config, Stack, budget, event_loop};
-use crate::store::Store;
+use crate::cli::args::serve::ServeArgs;
+use crate::nbd::server::{Address, ExportTable, Listener, PassedSocket, ServedDisk, Service, Stop, Tls};
+use crate::stack::{ExportOptions, ExportSelection, OnDemand, event_loop};
+use crate::store::{Lookup, Store};
 use crate::support::error::{Context, Result, bail};
 use crate::support::log;
+use crate::support::spec::Spec;
+
+/// Where clients come in.
+struct Endpoint {
+    socket: SocketSource,
+    tls: Option<Tls>,
+}
+
+enum SocketSource {
+    New(Address),
+    Passed(PassedSocket),
+}
 
 pub fn serve(store: Store, args: ServeArgs) -> Result<()> {
-    let address = match args.socket {
-        Some(path) => Address::Unix(path),
-        None => tcp_address(&args.listen.unwrap_or_default(), args.allow_remote)?,
+    let (endpoint, selection) = (Endpoint::of(&args)?, selection(&store, &args)?);
+    let first = match &selection {
+        Some(ExportSelection::Pool(pool, namespace)) => Spec::of_image(pool, namespace, ""),
+        _ => args.specs[0].clone(),
     };
     let encryption = args.encryption.resolve()?;
-    let (config, log) = args.export.resolve(store, log::Destination::Stderr)?;
-    let (_log, exports) = (log::start(&log, &config.spec)?, args.state.exports()?);
+    let (mut config, log) = args.export.resolve(store, first, log::Destination::Stderr)?;
+    config.read_only |= args.pool.is_some() && !args.writable;
+    if config.exclusive && config.read_only {
+        bail!(Invalid, "--exclusive is for writers, and this is read-only");
+    }
+    let _log = if selection.is_some() { log::start_unnamed(&log) } else { log::start(&log, &config.spec) }?;
     // Log rotation sends SIGHUP, which would end the process and lose its dirty data. There is nothing to reopen, since
     // the log file is opened for each line.
     signal_hook::flag::register(signal_hook::consts::SIGHUP, Arc::default())?;
-    event_loop(run(&config, encryption, &address, &exports))
+    let options = ExportOptions { config, encryption, since: args.since, stats_folder: args.state.exports()? };
+    match selection {
+        Some(selection) => event_loop(serve_many(options, selection, endpoint)),
+        None => event_loop(serve_one(options, endpoint)),
+    }
 }
 
-async fn run(config: &Config, encryption: Option<Encryption>, address: &Address, exports: &Exports) -> Result<()> {
-    let stack =
-        Stack::open(config, config.access(), encryption, |tuning| Slots::anonymous(tuning.bytes)).await?.complete();
+/// `None` for a single SPEC.
+fn selection(store: &Store, args: &ServeArgs) -> Result<Option<ExportSelection>> {
+    if let Some(path) = &args.pool {
+        let (pool, namespace) = path.split_once('/').unwrap_or((path, ""));
+        if pool.is_empty() || namespace.contains('/') {
+            bail!(Invalid, "--pool takes POOL or POOL/NAMESPACE, not {path:?}");
+        }
+        return Ok(Some(ExportSelection::Pool(pool.into(), namespace.into())));
+    }
+    if let Some(head) = args.specs.iter().find(|spec| !spec.is_snapshot())
+        && args.since.is_some()
+        && args.export.snap_id.is_none()
+    {
+        bail!(Invalid, "--since compares two snapshots, so take a new one and serve {head}@SNAP");
+    }
+    if args.specs.len() == 1 {
+        return Ok(None);
+    }
+    if args.export.snap_id.is_some() {
+        bail!(Invalid, "--snap-id is for one SPEC");
+    }
+    let default_pool = store.default_pool()?;
+    let specs = args.specs.iter().map(|spec| spec.clone().in_pool(|| Ok(default_pool.clone())));
+    Ok(Some(ExportSelection::Specs(specs.collect::<Result<_>>()?, default_pool)))
+}
+
+async fn serve_one(mut options: ExportOptions, endpoint: Endpoint) -> Result<()> {
+    let (store, spec) = (options.config.store.clone(), options.config.spec.clone());
+    let stack = options.open(store.connect(), &spec, Lookup::default()).await?;
+    // The passphrases need not stay in memory.
+    options.encryption = None;
     let mut stats_socket = None;
     let served = async {
-        let stop = Stop::on_signal()?;
-        let listener = Listener::bind(address).await?;
-        let registered = exports.register(stack.sampler(&config.spec, Some(listener.address()?.to_string())));
-        stats_socket =
-            registered.inspect_err(|error| tracing::warn!("`nbd stats` will not show this export: {error}")).ok();
-        tracing::info!("listening on {}", listener.address()?);
-        let remove_limits = stack.qos_remover();
-        tokio::task::spawn_local(stop.clone().wait().map(|()| remove_limits()));
-        listener.serve(config.spec.to_string(), stack.top.clone(), budget(&stack.cache), stop).await;
-        Ok(())
+        let bitmap = options.bitmap(&stack, &spec).await?;
+        let exports = |address: Address, stop: Stop| {
+            let served;
+            (served, stats_socket) = options.publish(&stack, &spec, &address, &stop);
+            Rc::new(ServedDisk { bitmap, ..served }) as _
+        };
+        endpoint.serve(exports, stack.cache.size()).await
     };
     let served = served.await;
     stack.close().await.and(served)
 }
 
-fn tcp_address(text: &str, allow_remote: bool) -> Result<Address> {
+async fn serve_many(options: ExportOptions, selection: ExportSelection, endpoint: Endpoint) -> Result<()> {
+    let images = OnDemand::new(options, selection).await?;
+    let served = endpoint.serve(|address, stop| images.table(address, stop), images.cache_bytes()).await;
+    images.close().await.and(served)
+}
+
+impl Endpoint {
+    fn of(args: &ServeArgs) -> Result<Self> {
+        let socket = match (&args.socket, &args.listen) {
+            (Some(path), _) => SocketSource::New(Address::Unix(path.clone())),
+            (_, Some(text)) => SocketSource::New(Address::Tcp(tcp_address(text)?)),
+            _ => match PassedSocket::take()? {
+                Some(socket) => SocketSource::Passed(socket),
+                None => bail!(Invalid, "give --socket PATH or --listen HOST:PORT, unless a socket starts this server"),
+            },
+        };
+        let tcp = match &socket {
+            SocketSource::New(Address::Tcp(address)) => Some(*address),
+            SocketSource::Passed(PassedSocket::Tcp(socket)) => Some(socket.local_addr()?),
+            _ => None,
+        };
+        let is_guarded = args.tls_certificates.is_some() && !args.tls_any_client;
+        if let Some(address) =
+            tcp.filter(|it| !it.ip().to_canonical().is_loopback() && !is_guarded && !args.allow_remote)
+        {
+            bail!(
+                Denied,
+                "{address} is not a loopback address, so whoever reaches it could use the image; require client \
+                 certificates with --tls-certificates, or give --allow-remote if you mean that"
+            );
+        }
+        let tls = args.tls_certificates.as_ref().map(|folder| Tls::load(folder, is_guarded)).transpose()?;
+        Ok(Self { socket, tls })
+    }
+
+    /// Serves the `exports` of its address until it is told to stop.
+    async fn serve(self, exports: impl FnOnce(Address, Stop) -> Rc<dyn ExportTable>, cache_bytes: u64) -> Result<()> {
+        let stop = Stop::on_signal()?;
+        let (listener, may_be_private) = match self.socket {
+            SocketSource::New(address) => (Listener::bind(&address).await?, false),
+            SocketSource::Passed(socket) => (Listener::adopt(socket)?, true),
+        };
+        let service = Service { exports: exports(listener.address()?, stop.clone()), tls: self.tls, may_be_private };
+        if !may_be_private {
+            tracing::info!("listening on {}", listener.address()?);
+        }
+        service.serve(listener, cache_bytes, stop).await;
+        Ok(())
+    }
+}
+
+fn tcp_address(text: &str) -> Result<SocketAddr> {
     let mut found =
         text.to_socket_addrs().context(|| format!("{text:?} is not a HOST:PORT such as 127.0.0.1:10809"))?;
-    let Some(address) = found.next() else { bail!(NotFound, "{text:?} has no address") };
-    if !allow_remote && !address.ip().to_canonical().is_loopback() {
-        bail!(
-            Denied,
-            "{address} is not a loopback address, and NBD has no login: whoever reaches it could read and write \
-             the image; give --allow-remote if you mean that"
-        );
-    }
-    Ok(Address::Tcp(address))
+    found.next().map_or_else(|| bail!(NotFound, "{text:?} has no address"), Ok)
 }

@@ -49,7 +49,7 @@ use self::reclaim::shared_pages;
 use self::write_ahead::KeptLog;
 use self::writeback::WritebackQueue;
 use crate::disk::RangeLock;
-use crate::disk::{Clear, Disk, Durability, EventReceiver, Extent, Geometry, Run, Sharing, overlap};
+use crate::disk::{Clear, Disk, Durability, EventReceiver, Extent, Geometry, RangeSet, Run, Sharing, overlap};
 use crate::support::error::{Context, Error, Kind, Result};
 use crate::support::limits::MIB;
 use crate::support::log::RateLimitedLog;
@@ -327,6 +327,12 @@ impl Disk for Cache {
 
     async fn allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {
         self.allocation_with_dirty(range).await
+    }
+
+    /// Only a snapshot has any, and so nothing is dirty.
+    async fn changes(&self, range: Range<u64>) -> Result<RangeSet> {
+        self.state().check()?;
+        self.check_fenced(self.disk.changes(range).await)
     }
 
     async fn prefetch(&self, range: Range<u64>) -> Result<()> {

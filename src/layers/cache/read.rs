@@ -11,7 +11,7 @@ use futures_util::future::join;
 use super::clean::Priority;
 use super::page::PAGE_BYTES;
 use super::{Cache, CacheState, meminfo};
-use crate::disk::{Run, blocks, overlap, relative, split};
+use crate::disk::{RangeSet, Run, blocks, relative, split};
 use crate::support::error::Result;
 use crate::support::limits::{KIB, MIB};
 
@@ -143,26 +143,9 @@ impl Cache {
 
     pub(super) async fn allocation_with_dirty(&self, range: Range<u64>) -> Result<Vec<Run>> {
         self.state().check()?;
-        let mut dirty: Vec<Range<u64>> =
+        let dirty: Vec<Range<u64>> =
             self.state().dirty.runs(&range).map(|(offset, data)| offset..offset + data.len() as u64).collect();
-        dirty.sort_by_key(|run| run.start);
-        let (mut runs, mut offset, mut dirty) = (Vec::new(), range.start, &dirty[..]);
-        for stored in self.check_fenced(self.disk.allocation(range).await)? {
-            let end = offset + stored.length;
-            while let Some((first, rest)) = dirty.split_first().filter(|(first, _)| first.start < end) {
-                if let Some(part) = overlap(first, &(offset..end)) {
-                    Run { length: part.start - offset, ..stored }.append_to(&mut runs);
-                    Run { length: part.end - part.start, hole: false }.append_to(&mut runs);
-                    offset = part.end;
-                }
-                if first.end > end {
-                    break;
-                }
-                dirty = rest;
-            }
-            Run { length: end - offset, ..stored }.append_to(&mut runs);
-            offset = end;
-        }
-        Ok(runs)
+        let stored = RangeSet::of_data(range.start, &self.check_fenced(self.disk.allocation(range).await)?);
+        Ok(RangeSet::new(stored.within(), stored.parts().chain(dirty)).runs())
     }
 }

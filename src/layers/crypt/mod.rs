@@ -33,7 +33,7 @@ pub use unlock::{Passphrase, unlock};
 
 use self::cipher::{Direction, Engine, is_unwritten};
 use self::clear::ZERO_WRITES_MAX;
-use crate::disk::{Clear, Disk, Durability, Extent, Geometry, RangeLock, Run, relative, split};
+use crate::disk::{Clear, Disk, Durability, Extent, Geometry, RangeLock, RangeSet, Run, relative, split};
 use crate::support::error::{Result, bail};
 use crate::support::limits::MIB;
 
@@ -91,6 +91,24 @@ impl Crypt {
             zeros: vec![0; MIB as usize].into(),
             zero_writes: Semaphore::new(ZERO_WRITES_MAX),
         }
+    }
+
+    /// The sectors at the start of `range` of which `query` names any stored byte. One such byte changes them all.
+    async fn whole_sectors(
+        &self,
+        range: Range<u64>,
+        query: impl AsyncFn(Range<u64>) -> Result<RangeSet>,
+    ) -> Result<RangeSet> {
+        let Engine { data_offset, sector_bytes, .. } = *self.engine;
+        let stored = self.engine.stored_at(&align_outward(&range, sector_bytes));
+        let (mut end, mut parts) = (stored.start, Vec::new());
+        while end == stored.start || !(end - data_offset).is_multiple_of(sector_bytes) {
+            let found = query(end..stored.end).await?;
+            parts.extend(found.parts().map(|part| part.start - data_offset..part.end - data_offset));
+            end = found.within().end;
+        }
+        let sectors = parts.iter().map(|part| align_outward(part, sector_bytes));
+        Ok(RangeSet::new(range.start..range.end.min(end - data_offset), sectors))
     }
 
     /// Encrypts and writes. The caller must hold the lock on the sectors that `extent` touches.
@@ -171,7 +189,12 @@ impl Disk for Crypt {
     }
 
     async fn allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {
-        self.disk.allocation(self.engine.stored_at(&range)).await
+        let data = async |stored: Range<u64>| Ok(RangeSet::of_data(stored.start, &self.disk.allocation(stored).await?));
+        Ok(self.whole_sectors(range, data).await?.runs())
+    }
+
+    async fn changes(&self, range: Range<u64>) -> Result<RangeSet> {
+        self.whole_sectors(range, async |stored| self.disk.changes(stored).await).await
     }
 
     async fn prefetch(&self, range: Range<u64>) -> Result<()> {

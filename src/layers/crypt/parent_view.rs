@@ -82,7 +82,7 @@ impl ParentView {
         let mut holes: Vec<bool> = plain.chunks(sector_bytes as usize).map(is_unwritten).collect();
         let mut start = range.start;
         while start < range.end && holes.contains(&true) {
-            for Run { length, hole } in self.parent.allocation(start..range.end).await? {
+            for Run { length, hole } in self.parent.rough_allocation(start..range.end).await? {
                 if !hole {
                     let touched = start / sector_bytes..(start + length).div_ceil(sector_bytes);
                     holes[relative(&touched, range.start / sector_bytes)].fill(false);
@@ -91,6 +91,22 @@ impl ParentView {
             }
         }
         Ok((plain, holes))
+    }
+
+    /// `query` takes the parent's offsets.
+    async fn allocation_by(
+        &self,
+        range: Range<u64>,
+        query: impl AsyncFnOnce(Range<u64>) -> Result<Vec<Run>>,
+    ) -> Result<Vec<Run>> {
+        let offset = self.ours.data_offset;
+        let end = range.end.min(offset + self.visible);
+        if !(offset..end).contains(&range.start) {
+            // This is the header, or what pads the last sector.
+            let end = if range.start < offset { range.end.min(offset) } else { range.end };
+            return Ok(vec![Run { length: end - range.start, hole: false }]);
+        }
+        query(range.start - offset + self.their_offset..end - offset + self.their_offset).await
     }
 }
 
@@ -120,13 +136,10 @@ impl Disk for ParentView {
     }
 
     async fn allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {
-        let offset = self.ours.data_offset;
-        let end = range.end.min(offset + self.visible);
-        if !(offset..end).contains(&range.start) {
-            // This is the header, or what pads the last sector.
-            let end = if range.start < offset { range.end.min(offset) } else { range.end };
-            return Ok(vec![Run { length: end - range.start, hole: false }]);
-        }
-        self.parent.allocation(range.start - offset + self.their_offset..end - offset + self.their_offset).await
+        self.allocation_by(range, async |theirs| self.parent.allocation(theirs).await).await
+    }
+
+    async fn rough_allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {
+        self.allocation_by(range, async |theirs| self.parent.rough_allocation(theirs).await).await
     }
 }

@@ -17,7 +17,7 @@ pub use limits::Limits;
 
 use self::limiter::Limiter;
 use self::limits::{Limit, RequestKind};
-use crate::disk::{Clear, Disk, Durability, Extent, Geometry, Run, total_bytes};
+use crate::disk::{Clear, Disk, Durability, Extent, Geometry, RangeSet, Run, total_bytes};
 use crate::support::error::Result;
 use crate::support::meter::Wait;
 
@@ -86,6 +86,10 @@ impl Disk for Throttle {
 
     async fn allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {
         self.disk.allocation(range).await
+    }
+
+    async fn changes(&self, range: Range<u64>) -> Result<RangeSet> {
+        self.disk.changes(range).await
     }
 
     async fn prefetch(&self, range: Range<u64>) -> Result<()> {

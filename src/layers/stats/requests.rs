@@ -8,7 +8,7 @@ use std::rc::Rc;
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use crate::disk::{Clear, Disk, Durability, Extent, Geometry, Run, total_bytes};
+use crate::disk::{Clear, Disk, Durability, Extent, Geometry, RangeSet, Run, total_bytes};
 use crate::support::error::{Error, Kind, Result};
 use crate::support::meter::{Meter, Tally};
 
@@ -107,6 +107,10 @@ impl Disk for Metered {
 
     async fn allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {
         self.1.time(&self.1.block_status, 0, self.0.allocation(range)).await
+    }
+
+    async fn changes(&self, range: Range<u64>) -> Result<RangeSet> {
+        self.1.time(&self.1.block_status, 0, self.0.changes(range)).await
     }
 
     async fn prefetch(&self, range: Range<u64>) -> Result<()> {

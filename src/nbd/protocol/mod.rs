@@ -5,15 +5,16 @@
 //! uses only the types of `disk` and `support`.
 
 mod handshake;
+mod option;
 mod query;
 mod reply;
 mod request;
 #[cfg(test)]
 mod tests;
 
-pub use handshake::{Handshake, Outcome};
+pub use handshake::{Handshake, Offer, Outcome};
 pub use query::{Query, SIMPLE_REPLY_BYTES, decode_simple_reply};
-pub use reply::{Code, Refusal, Reply};
+pub use reply::{Code, MetaContext, Refusal, Reply, ReplyTo};
 pub use request::{Command, Decoder, Frame, Request};
 
 /// What a client may connect to.
@@ -30,17 +31,18 @@ pub struct Export {
 pub struct Session {
     /// Structured replies.
     pub structured: bool,
+    /// Extended headers, which imply those.
+    pub extended: bool,
     /// The `base:allocation` context.
     pub allocation: bool,
+    /// The export's `qemu:dirty-bitmap:` context.
+    pub changes: bool,
 }
 
 /// A breach of the protocol after which the input cannot be followed. The connection must close.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Violation(&'static str);
-
-/// The id under which `base:allocation` is reported.
-const ALLOCATION_CONTEXT_ID: u32 = 1;
 
 mod flag {
     pub const HAS_FLAGS: u16 = 1 << 0;
@@ -64,11 +66,11 @@ impl Export {
         flag::HAS_FLAGS | flag::SEND_FLUSH | access
     }
 
-    /// The transmission flags for a client that has done the handshake. Connections share one cache, so several are
-    /// safe.
-    fn flags(self, session: Session) -> u16 {
+    /// The transmission flags for a client that has done the handshake.
+    fn flags(self, session: Session, multi_conn: bool) -> u16 {
+        let multi_conn = if multi_conn { flag::CAN_MULTI_CONN } else { 0 };
         let fast_zero = if self.read_only { 0 } else { flag::SEND_FAST_ZERO };
         let unfragmented = if session.structured { flag::SEND_DF } else { 0 };
-        self.kernel_flags(true, true) | flag::CAN_MULTI_CONN | flag::SEND_CACHE | fast_zero | unfragmented
+        self.kernel_flags(true, true) | multi_conn | flag::SEND_CACHE | fast_zero | unfragmented
     }
 }

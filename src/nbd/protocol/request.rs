@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use bytes::{Buf, Bytes, BytesMut};
 
-use super::{Code, Export, Refusal, Session, Violation};
+use super::{Code, Export, Refusal, ReplyTo, Session, Violation};
 use crate::disk::{Clear, Durability, Extent};
 use crate::support::limits::{PAYLOAD_BYTES_MAX, PIECE_BYTES_MAX, PIECE_BYTES_MIN};
 
 pub(super) const MAGIC: u32 = 0x2560_9513;
-const HEADER_BYTES: usize = 28;
+const EXTENDED_MAGIC: u32 = 0x21e4_1c71;
 
 pub(super) const READ: u16 = 0;
 pub(super) const WRITE: u16 = 1;
@@ -25,6 +25,7 @@ const NO_HOLE: u16 = 1 << 1;
 const DF: u16 = 1 << 2;
 const REQ_ONE: u16 = 1 << 3;
 const FAST_ZERO: u16 = 1 << 4;
+const PAYLOAD_LEN: u16 = 1 << 5;
 
 /// What to do. Every range is non-empty and inside the export.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,8 +52,10 @@ pub enum Command {
 /// A message that needs a reply.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Request {
-    /// The client's id for it, which the reply repeats.
-    pub cookie: u64,
+    /// What its reply must repeat.
+    pub reply_to: ReplyTo,
+    /// Whether the reply may come in several chunks.
+    pub may_fragment: bool,
     /// What to do, or why not.
     pub command: Result<Command, Refusal>,
 }
@@ -68,8 +71,6 @@ pub enum Frame {
         request: Request,
         /// How many bytes follow in further pieces.
         rest: usize,
-        /// Whether the reply may come in several chunks.
-        may_fragment: bool,
     },
     /// DISC: answer what is outstanding, then close.
     Disconnect,
@@ -89,28 +90,35 @@ pub struct Next {
 struct RequestHeader {
     flags: u16,
     kind: u16,
-    cookie: u64,
+    reply_to: ReplyTo,
     offset: u64,
-    length: u32,
+    length: u64,
+    has_payload: bool,
 }
 
 impl RequestHeader {
-    fn parse(bytes: &[u8; HEADER_BYTES]) -> Result<Self, Violation> {
-        let mut bytes = &bytes[..];
-        if bytes.get_u32() != MAGIC {
+    fn bytes(session: Session) -> usize {
+        if session.extended { 32 } else { 28 }
+    }
+
+    /// `None` if it has not all arrived.
+    fn parse(input: &[u8], session: Session) -> Result<Option<Self>, Violation> {
+        let Some(mut bytes) = input.get(..Self::bytes(session)) else { return Ok(None) };
+        if bytes.get_u32() != if session.extended { EXTENDED_MAGIC } else { MAGIC } {
             return Err(Violation("bad request magic"));
         }
-        Ok(Self {
-            flags: bytes.get_u16(),
-            kind: bytes.get_u16(),
-            cookie: bytes.get_u64(),
-            offset: bytes.get_u64(),
-            length: bytes.get_u32(),
-        })
+        let (flags, kind) = (bytes.get_u16(), bytes.get_u16());
+        let reply_to = ReplyTo { cookie: bytes.get_u64(), offset: bytes.get_u64() };
+        let length = if session.extended { bytes.get_u64() } else { bytes.get_u32().into() };
+        let has_payload = kind == WRITE || (session.extended && flags & PAYLOAD_LEN != 0);
+        if has_payload && length > u32::MAX.into() {
+            return Err(Violation("a payload of 4 GiB or more"));
+        }
+        Ok(Some(Self { flags, kind, reply_to, offset: reply_to.offset, length, has_payload }))
     }
 
     fn payload_bytes(&self) -> usize {
-        if self.kind == WRITE { self.length as usize } else { 0 }
+        if self.has_payload { self.length as usize } else { 0 }
     }
 }
 
@@ -148,12 +156,12 @@ impl Decoder {
 
     /// How long the input must grow for the next frame to be complete, as far as is known.
     pub fn bytes_needed(&self) -> usize {
-        self.pending_payload().unwrap_or(HEADER_BYTES)
+        self.pending_payload().unwrap_or(RequestHeader::bytes(self.session))
     }
 
     /// The request or piece that `decode` would begin next, if its header is there and it is valid.
     pub fn peek(&self, input: &[u8], export: Export) -> Option<Next> {
-        let header = self.rest.or_else(|| RequestHeader::parse(input.first_chunk()?).ok());
+        let header = self.rest.or_else(|| RequestHeader::parse(input, self.session).ok()?);
         let (command, payload_bytes, rest) = self.next_piece(header.filter(|_| self.partial.is_none())?, export);
         Some(Next { command: command.ok()?, payload_bytes, is_piece: rest.is_some() })
     }
@@ -166,17 +174,16 @@ impl Decoder {
         export: Export,
     ) -> (Result<Command, Refusal>, usize, Option<RequestHeader>) {
         let command = self.validate(&header, export);
-        let is_long = matches!(header.kind, READ | WRITE) && header.length > self.whole_bytes_max;
+        let is_long = matches!(header.kind, READ | WRITE) && header.length > self.whole_bytes_max.into();
         let length = match command {
             Ok(_) if is_long || self.rest.is_some() => {
                 let unit = 1 << u64::from(self.whole_bytes_max).clamp(PIECE_BYTES_MIN, PIECE_BYTES_MAX).ilog2();
-                header.length.min((unit - header.offset % unit) as u32)
+                header.length.min(unit - header.offset % unit)
             }
             _ => return (command, header.payload_bytes(), self.rest.map(|_| RequestHeader { length: 0, ..header })),
         };
         let piece = RequestHeader { length, ..header };
-        let rest =
-            RequestHeader { offset: header.offset + u64::from(length), length: header.length - length, ..header };
+        let rest = RequestHeader { offset: header.offset + length, length: header.length - length, ..header };
         (self.validate(&piece, export), piece.payload_bytes(), Some(rest))
     }
 
@@ -186,7 +193,7 @@ impl Decoder {
         match &self.partial {
             Some((_, length)) => length - buffered,
             None if buffered == 0 => 0,
-            None => HEADER_BYTES - buffered,
+            None => RequestHeader::bytes(self.session) - buffered,
         }
     }
 
@@ -195,17 +202,21 @@ impl Decoder {
         let (mut request, mut payload) = match self.partial.take() {
             Some(partial) => partial,
             None => {
-                let header = match (self.rest, input.first_chunk()) {
-                    (Some(rest), _) => rest,
-                    (None, Some(bytes)) => RequestHeader::parse(bytes).inspect(|_| input.advance(HEADER_BYTES))?,
-                    (None, None) => return Ok(None),
+                let header = match self.rest {
+                    Some(rest) => rest,
+                    None => {
+                        let Some(header) = RequestHeader::parse(input, self.session)? else { return Ok(None) };
+                        input.advance(RequestHeader::bytes(self.session));
+                        header
+                    }
                 };
                 if header.kind == DISC {
                     return Ok(Some(Frame::Disconnect));
                 }
                 let (command, payload, rest) = self.next_piece(header, export);
                 self.rest = rest;
-                (Request { cookie: header.cookie, command }, payload)
+                let may_fragment = self.session.structured && header.flags & DF == 0;
+                (Request { reply_to: header.reply_to, may_fragment, command }, payload)
             }
         };
         match &mut request.command {
@@ -225,10 +236,9 @@ impl Decoder {
             self.partial = Some((request, payload));
             return Ok(None);
         }
-        let Some(RequestHeader { length, flags, .. }) = self.rest else { return Ok(Some(Frame::Request(request))) };
+        let Some(RequestHeader { length, .. }) = self.rest else { return Ok(Some(Frame::Request(request))) };
         self.rest.take_if(|_| length == 0);
-        let may_fragment = self.session.structured && flags & DF == 0;
-        Ok(Some(Frame::Piece { request, rest: length as usize, may_fragment }))
+        Ok(Some(Frame::Piece { request, rest: length as usize }))
     }
 
     fn validate(&self, header: &RequestHeader, export: Export) -> Result<Command, Refusal> {
@@ -236,9 +246,10 @@ impl Decoder {
         let refuse = |code: Code, text: &'static str| Err(Refusal { code, text });
         let known_flags = match kind {
             READ if self.session.structured => DF,
+            WRITE if self.session.extended => PAYLOAD_LEN,
             READ | WRITE | FLUSH | TRIM | CACHE => 0,
             WRITE_ZEROES => NO_HOLE | FAST_ZERO,
-            BLOCK_STATUS if self.session.allocation => REQ_ONE,
+            BLOCK_STATUS if self.session.allocation || self.session.changes => REQ_ONE,
             BLOCK_STATUS => return refuse(Code::Invalid, "no metadata context was selected"),
             _ => return refuse(Code::Invalid, "unknown command"),
         };
@@ -252,7 +263,7 @@ impl Decoder {
         if export.read_only && matches!(kind, WRITE | TRIM | WRITE_ZEROES) {
             return refuse(Code::NotPermitted, "the export is read-only");
         }
-        let Some(end) = offset.checked_add(length.into()).filter(|end| *end <= export.size) else {
+        let Some(end) = offset.checked_add(length).filter(|end| *end <= export.size) else {
             let code = if matches!(kind, WRITE | WRITE_ZEROES) { Code::NoSpace } else { Code::Invalid };
             return refuse(code, "past the end of the export");
         };
@@ -262,7 +273,7 @@ impl Decoder {
         let range = offset..end;
         let durability = if flags & FUA != 0 { Durability::Now } else { Durability::OnFlush };
         Ok(match kind {
-            READ | WRITE if length > PAYLOAD_BYTES_MAX => {
+            READ | WRITE if length > PAYLOAD_BYTES_MAX.into() => {
                 let code = if kind == READ && self.session.structured { Code::Overflow } else { Code::Invalid };
                 return refuse(code, "longer than 32 MiB");
             }

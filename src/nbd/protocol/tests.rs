@@ -6,7 +6,7 @@ use super::*;
 use crate::disk::{Clear, Durability, Extent};
 
 const EXPORT: Export = Export { size: 1 << 40, read_only: false };
-const FULL: Session = Session { structured: true, allocation: true };
+const FULL: Session = Session { structured: true, extended: false, allocation: true, changes: false };
 
 fn option(code: u32, data: &[u8]) -> Vec<u8> {
     [b"IHAVEOPT", &code.to_be_bytes()[..], &(data.len() as u32).to_be_bytes(), data].concat()
@@ -22,12 +22,20 @@ fn request(flags: u16, kind: u16, offset: u64, length: u32) -> Vec<u8> {
     bytes
 }
 
+/// Every name is an export, which has the bitmap `b`.
 fn run_handshake(script: &[u8], step: usize) -> (Result<Option<Outcome>, Violation>, BytesMut) {
     let (mut input, mut output) = (BytesMut::new(), BytesMut::new());
-    let mut handshake = Handshake::new("pool/disk", EXPORT, &mut output);
+    let mut handshake = Handshake::new(false, &mut output);
     let mut results = script.chunks(step).map(|piece| {
         input.extend_from_slice(piece);
-        handshake.advance(&mut input, &mut output)
+        loop {
+            let name = match handshake.advance(&mut input, &mut output) {
+                Ok(Some(Outcome::Find(name))) => name,
+                result => return result,
+            };
+            handshake
+                .offer(name.clone(), Ok(Offer { name, export: EXPORT, bitmap: Some("b".into()), multi_conn: true }));
+        }
     });
     (results.find(|result| *result != Ok(None)).unwrap_or(Ok(None)), output)
 }
@@ -58,8 +66,18 @@ fn a_handshake_may_be_cut_anywhere() {
 fn a_failed_selection_drops_the_one_before() {
     let select = b"\0\0\0\0\0\0\0\x01\0\0\0\x0fbase:allocation";
     let script = [vec![0, 0, 0, 3], option(8, b""), option(10, select), option(10, b"?"), option(1, b"")].concat();
-    let session = Session { structured: true, allocation: false };
+    let session = Session { allocation: false, ..FULL };
     assert_eq!(run_handshake(&script, 1).0, Ok(Some(Outcome::Transmit(session))));
+}
+
+#[test]
+fn contexts_hold_only_for_the_export_that_they_were_selected_for() {
+    let select = b"\0\0\0\x01a\0\0\0\x01\0\0\0\x13qemu:dirty-bitmap:b";
+    for (name, changes) in [(b"a", true), (b"c", false)] {
+        let script = [vec![0, 0, 0, 3], option(11, b""), option(10, select), option(1, name)].concat();
+        let session = Session { structured: true, extended: true, allocation: false, changes };
+        assert_eq!(run_handshake(&script, 1).0, Ok(Some(Outcome::Transmit(session))));
+    }
 }
 
 #[test]

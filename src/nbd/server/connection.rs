@@ -20,14 +20,14 @@ use tracing::{debug, warn};
 use super::budget::{Budget, BudgetShare};
 use super::busy_poll::BusyPoll;
 use super::execute::{Finished, memory_needed};
+use super::exports::export;
 use super::memory_limits::MemoryLimits;
-use super::negotiate::export;
 use super::reservation::Reservation;
 use super::send_queue::SendQueue;
 use super::split_request::{ReplyAction, SplitRequest};
 use super::stop::CloseReason;
 use crate::disk::Disk;
-use crate::nbd::protocol::{Command, Decoder, Frame, Reply, Request, Session};
+use crate::nbd::protocol::{Command, Decoder, Frame, Reply, ReplyTo, Request, Session};
 use crate::support::limits::{CONNECTION_REQUESTS_MAX, KIB};
 
 /// How long a client that has stopped reading can hold up our exit, once its requests are done.
@@ -154,9 +154,9 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished> + 'a> C
         loop {
             let status = self.admit(cx, &start);
             self.share.set(self.held_bytes());
-            while let Poll::Ready(Some((cookie, bytes, reply))) = self.running.poll_next_unpin(cx) {
+            while let Poll::Ready(Some((to, bytes, reply))) = self.running.poll_next_unpin(cx) {
                 self.running_bytes -= bytes;
-                self.answer(cookie, reply);
+                self.answer(to, reply);
             }
             self.send(cx);
             self.trim_input();
@@ -189,12 +189,12 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished> + 'a> C
         }
     }
 
-    fn answer(&mut self, cookie: u64, reply: Reply) {
+    fn answer(&mut self, to: ReplyTo, reply: Reply) {
         match self.split_request.finish(reply) {
-            ReplyAction::Send(reply) => self.send_queue.push(cookie, reply, self.session),
+            ReplyAction::Send(reply) => self.send_queue.push(to, reply, self.session),
             ReplyAction::SendAndSkip(reply) => {
                 self.decoder.skip_pieces();
-                self.send_queue.push(cookie, reply, self.session);
+                self.send_queue.push(to, reply, self.session);
             }
             ReplyAction::Wait => {}
             ReplyAction::Disconnect => {
@@ -260,8 +260,8 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished> + 'a> C
                 Ok(None) => return AdmitStatus::Empty,
                 Ok(Some(Frame::Request(_) | Frame::Piece { .. })) if self.send_failed => {}
                 Ok(Some(Frame::Request(request))) => self.run(request, &start),
-                Ok(Some(Frame::Piece { request, rest, may_fragment })) => {
-                    self.split_request.start(is_read, may_fragment, rest);
+                Ok(Some(Frame::Piece { request, rest })) => {
+                    self.split_request.start(is_read, request.may_fragment, rest);
                     self.run(request, &start);
                 }
                 Ok(Some(Frame::Disconnect)) => (self.reading, self.close_reason) = (false, CloseReason::Disconnected),

@@ -1,32 +1,19 @@
-//! The socket of `nbd serve`, and the loop that accepts clients on it.
+//! The socket of `nbd serve`: one that we make, or one that has started us.
 
-use std::cell::Cell;
 use std::fmt;
 use std::fs;
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
-use std::pin::pin;
-use std::rc::Rc;
-use std::time::Duration;
 
-use bytes::BytesMut;
-use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr, setsockopt, sockopt};
+use listenfd::ListenFd;
+use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr, getsockopt, setsockopt, sockopt};
 use nix::sys::stat::{Mode, fchmod};
 use tokio::net::{TcpListener, UnixListener};
-use tokio::task::JoinSet;
-use tracing::warn;
 
-use super::admission::{Admission, ClientSlot};
-use super::budget::Budget;
-use super::negotiate::negotiate;
 use super::socket::{Socket, widen_socket};
-use super::stop::{Stop, StopMode};
-use super::transmit::transmit_or_abandon;
-use crate::disk::Disk;
 use crate::support::error::{Context, Kind, Result, bail};
-use crate::support::limits::HANDSHAKE_TIME_MAX;
 
 /// Where to listen.
 #[derive(Clone, Debug)]
@@ -46,10 +33,41 @@ impl fmt::Display for Address {
     }
 }
 
-/// A listening socket. Dropping it removes a Unix socket's file.
+/// A socket that systemd or libnbd has passed to this process.
+pub enum PassedSocket {
+    /// A Unix socket.
+    Unix(std::os::unix::net::UnixListener),
+    /// A TCP port.
+    Tcp(std::net::TcpListener),
+}
+
+impl PassedSocket {
+    /// The one that `LISTEN_FDS` names, if any. It changes the environment, so no other thread may be running.
+    pub fn take() -> Result<Option<Self>> {
+        let mut passed = ListenFd::from_env();
+        if passed.len() > 1 {
+            bail!(Invalid, "LISTEN_FDS names {} sockets, and one server takes one", passed.len());
+        }
+        let socket = match passed.take_unix_listener(0) {
+            Ok(socket) => socket.map(Self::Unix),
+            Err(_) => passed.take_tcp_listener(0).context(|| "cannot use the socket of LISTEN_FDS")?.map(Self::Tcp),
+        };
+        let listens = match &socket {
+            Some(Self::Unix(socket)) => getsockopt(socket, sockopt::AcceptConn)?,
+            Some(Self::Tcp(socket)) => getsockopt(socket, sockopt::AcceptConn)?,
+            None => return Ok(None),
+        };
+        if !listens {
+            bail!(Invalid, "the socket of LISTEN_FDS is one connection; set Accept=no in its unit");
+        }
+        Ok(socket)
+    }
+}
+
+/// A listening socket. Dropping it removes the file of a Unix socket that we have made.
 pub enum Listener {
-    /// A Unix socket, with its path.
-    Unix(UnixListener, PathBuf),
+    /// A Unix socket, with that file.
+    Unix(UnixListener, Option<PathBuf>),
     /// A TCP port.
     Tcp(TcpListener),
 }
@@ -58,7 +76,7 @@ impl Listener {
     /// Starts to listen.
     pub async fn bind(address: &Address) -> Result<Self> {
         match address {
-            Address::Unix(path) => bind_unix(path).map(|listener| Self::Unix(listener, path.clone())),
+            Address::Unix(path) => bind_unix(path).map(|listener| Self::Unix(listener, Some(path.clone()))),
             Address::Tcp(address) => TcpListener::bind(address).await.map(Self::Tcp).map_err(Into::into),
         }
         .context(|| format!("cannot listen on {address}"))
@@ -70,41 +88,28 @@ impl Listener {
         })
     }
 
+    /// Takes over a socket that listens already.
+    pub fn adopt(socket: PassedSocket) -> Result<Self> {
+        Ok(match socket {
+            PassedSocket::Unix(it) => {
+                Self::Unix(it.set_nonblocking(true).and_then(|()| UnixListener::from_std(it))?, None)
+            }
+            PassedSocket::Tcp(it) => Self::Tcp(it.set_nonblocking(true).and_then(|()| TcpListener::from_std(it))?),
+        })
+    }
+
     /// Where it listens, with the port that the system chose if 0 was asked for.
     pub fn address(&self) -> Result<Address> {
         Ok(match self {
-            Self::Unix(_, path) => Address::Unix(path.clone()),
+            Self::Unix(_, Some(path)) => Address::Unix(path.clone()),
+            Self::Unix(listener, None) => {
+                Address::Unix(listener.local_addr()?.as_pathname().unwrap_or("an abstract socket".as_ref()).into())
+            }
             Self::Tcp(listener) => Address::Tcp(listener.local_addr()?),
         })
     }
 
-    /// Serves `disk` under `name` until `stop` fires and all that was started on the disk has ended.
-    pub async fn serve(self, name: String, disk: Rc<dyn Disk>, budget: Budget, stop: Stop) {
-        let (mut clients, admission) = (JoinSet::new(), Admission::new(budget.limits.private));
-        let server = Rc::new(ServerState { name, disk, budget, admission, served: 0.into() });
-        loop {
-            let accepted = tokio::select! {
-                biased;
-                () = stop.clone().wait() => break,
-                Some(_) = clients.join_next() => continue,
-                accepted = self.accept() => accepted,
-            };
-            match accepted {
-                Ok(socket) => match server.admission.admit(&socket) {
-                    Ok(slot) => drop(clients.spawn_local(client(socket, slot, server.clone(), stop.clone()))),
-                    Err(error) => warn!("refusing a client: {error}"),
-                },
-                Err(error) => {
-                    warn!("cannot accept a client: {error}");
-                    tokio::time::sleep(Duration::from_secs(1)).await;
-                }
-            }
-        }
-        drop(self);
-        clients.join_all().await;
-    }
-
-    async fn accept(&self) -> Result<Socket> {
+    pub(super) async fn accept(&self) -> Result<Socket> {
         Ok(match self {
             Self::Unix(listener, _) => {
                 let (socket, _) = listener.accept().await?;
@@ -123,7 +128,7 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if let Self::Unix(_, path) = self {
+        if let Self::Unix(_, Some(path)) = self {
             let _ = fs::remove_file(path);
         }
     }
@@ -154,52 +159,4 @@ fn bind_unix(path: &Path) -> Result<UnixListener> {
     socket::listen(&listener, Backlog::MAXCONN)?;
     fs::hard_link(&temporary, path).and(fs::remove_file(&temporary))?;
     Ok(UnixListener::from_std(listener.into())?)
-}
-
-/// What all clients share.
-struct ServerState {
-    name: String,
-    disk: Rc<dyn Disk>,
-    budget: Budget,
-    admission: Admission,
-    /// Counts the connections that have got past their handshake.
-    served: Cell<u64>,
-}
-
-async fn client(mut socket: Socket, slot: Rc<ClientSlot>, server: Rc<ServerState>, stop: Stop) {
-    let ServerState { name, disk, budget, admission, served } = &*server;
-    let mut stopped = pin!(async {
-        tokio::select! {
-            () = stop.wait() => StopMode::Now,
-            () = slot.evicted() => StopMode::Abandon,
-        }
-    });
-    let mut input = BytesMut::new();
-    let handshake = tokio::time::timeout(HANDSHAKE_TIME_MAX, negotiate(&mut socket, &mut input, name, &**disk));
-    let outcome = tokio::select! {
-        outcome = handshake => outcome,
-        _ = &mut stopped => return,
-    };
-    let session = match outcome {
-        Ok(Ok(Some(session))) => session,
-        Ok(Ok(None)) => return,
-        Ok(Err(error)) => return warn!("dropping a client: {error}"),
-        Err(_) => return warn!("dropping a client: no handshake within {HANDSHAKE_TIME_MAX:?}"),
-    };
-    served.update(|count| count + 1);
-    let number = served.get();
-    let is_superseded = || served.get() > number && slot.has_disconnected();
-    let mut memory = tokio::select! {
-        memory = admission.private_memory() => memory,
-        _ = &mut stopped => return,
-    };
-    // What the client sent while this connection waited must not overwrite what it has since sent on another.
-    if is_superseded() {
-        return;
-    }
-    let ending = transmit_or_abandon(socket, input, session, &**disk, budget, stopped, &is_superseded).await;
-    if let Err((bytes, requests)) = ending {
-        drop(memory.split(memory.num_permits().saturating_sub(bytes as usize)));
-        requests.await;
-    }
 }

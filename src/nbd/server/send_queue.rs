@@ -8,52 +8,57 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::AsyncWrite;
 
-use crate::nbd::protocol::{Reply, Session};
+use crate::nbd::protocol::{Reply, ReplyTo, Session};
 
 const SLICES_PER_CALL: usize = 128;
 
 #[derive(Default)]
 pub(super) struct SendQueue {
-    queue: VecDeque<Bytes>,
+    /// Each with the memory that is freed once it is sent. A read's buffer goes only with the last of its chunks.
+    queue: VecDeque<(Bytes, u64)>,
     /// Headers that follow the queue. They are kept together so that they cost one slice.
     tail: BytesMut,
-    bytes: u64,
-    /// What has been sent of the queue's first piece, which is freed only as a whole.
-    sent_of_first: u64,
+    /// What is unsent of the queue, and what that keeps allocated.
+    queued_bytes: u64,
+    pinned_bytes: u64,
 }
 
 impl SendQueue {
-    pub fn push(&mut self, cookie: u64, reply: Reply, session: Session) {
-        let before = self.tail.len();
+    pub fn push(&mut self, to: ReplyTo, reply: Reply, session: Session) {
+        let (before, data_bytes) = (self.queue.len(), reply.data_bytes() as u64);
         self.tail.reserve(64);
-        let data = reply.encode(cookie, session, &mut self.tail);
-        self.bytes += (self.tail.len() - before) as u64;
-        if let Some(data) = data {
-            self.bytes += data.len() as u64;
-            self.queue.extend([self.tail.split().freeze(), data]);
+        reply.encode(to, session, &mut self.tail, |tail, data| {
+            let header_bytes = tail.len() as u64;
+            self.queued_bytes += header_bytes + data.len() as u64;
+            self.pinned_bytes += header_bytes;
+            self.queue.extend([(tail.split().freeze(), header_bytes), (data, 0)]);
+        });
+        if let Some((_, pinned)) = self.queue.range_mut(before..).next_back() {
+            *pinned = data_bytes;
+            self.pinned_bytes += data_bytes;
         }
     }
 
     /// Bytes not yet sent.
     pub fn bytes(&self) -> u64 {
-        self.bytes
+        self.queued_bytes + self.tail.len() as u64
     }
 
     /// The memory that the unsent replies keep allocated.
     pub fn held_bytes(&self) -> u64 {
-        self.bytes + self.sent_of_first
+        self.pinned_bytes + self.tail.len() as u64
     }
 
-    /// Read replies not yet sent, each of which may pin a buffer larger than itself.
+    /// Chunks of read data not yet sent, each of which may pin a buffer larger than itself.
     pub fn payloads(&self) -> usize {
         self.queue.len() / 2
     }
 
     /// Sends until the queue is empty or the socket is full.
     pub fn poll_send(&mut self, socket: &mut (impl AsyncWrite + Unpin), cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        while self.bytes > 0 {
+        while self.bytes() > 0 {
             let mut slices = [IoSlice::new(&[]); SLICES_PER_CALL];
-            let pieces = self.queue.iter().map(|piece| &piece[..]).chain([&self.tail[..]]);
+            let pieces = self.queue.iter().map(|(piece, _)| &piece[..]).chain([&self.tail[..]]);
             let count = slices.iter_mut().zip(pieces).map(|(slice, piece)| *slice = IoSlice::new(piece)).count();
             match ready!(Pin::new(&mut *socket).poll_write_vectored(cx, &slices[..count]))? {
                 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
@@ -64,14 +69,14 @@ impl SendQueue {
     }
 
     fn advance(&mut self, mut sent: usize) {
-        self.bytes -= sent as u64;
-        while let Some(piece) = self.queue.front_mut() {
-            if sent < piece.len() {
-                self.sent_of_first += sent as u64;
-                return piece.advance(sent);
+        while let Some((piece, pinned)) = self.queue.front_mut() {
+            let taken = sent.min(piece.len());
+            piece.advance(taken);
+            (sent, self.queued_bytes) = (sent - taken, self.queued_bytes - taken as u64);
+            if !piece.is_empty() {
+                return;
             }
-            self.sent_of_first = 0;
-            sent -= piece.len();
+            self.pinned_bytes -= *pinned;
             self.queue.pop_front();
         }
         self.tail.advance(sent);

@@ -46,14 +46,13 @@ impl SplitRequest {
     pub fn finish(&mut self, reply: Reply) -> ReplyAction {
         let Some(mut piece) = self.0.take() else { return ReplyAction::Send(reply) };
         let action = match reply {
-            Reply::Data(offset, data) if piece.may_fragment && piece.rest > 0 => {
-                ReplyAction::Send(Reply::Fragment(offset, data))
+            Reply::Chunks { offset, data, .. } => {
+                ReplyAction::Send(Reply::Chunks { offset, data, is_last: piece.rest == 0 })
             }
-            Reply::Data(..) if piece.may_fragment => ReplyAction::Send(reply),
-            Reply::Data(offset, data) if piece.is_first => {
-                ReplyAction::Send(Reply::Head { offset, data, rest: piece.rest })
+            Reply::Data { offset, data, .. } if piece.is_first => {
+                ReplyAction::Send(Reply::Data { offset, data, rest: piece.rest })
             }
-            Reply::Data(_, data) => ReplyAction::Send(Reply::Tail(data)),
+            Reply::Data { data, .. } => ReplyAction::Send(Reply::Tail(data)),
             _ if piece.is_read && (piece.is_first || piece.may_fragment) => return ReplyAction::SendAndSkip(reply),
             _ if piece.is_read => return ReplyAction::Disconnect,
             _ if piece.rest == 0 => ReplyAction::Send(piece.failure.map_or(reply, Reply::Refused)),

@@ -56,7 +56,7 @@ pub(super) async fn transmit_or_abandon<'a>(
             Poll::Ready(StopMode::Abandon) => return Poll::Ready(true),
             Poll::Pending => {}
         }
-        connection.poll(cx, |request| execute(disk, request, budget.limits)).map(|()| false)
+        connection.poll(cx, |request| execute(disk, request, session, budget.limits)).map(|()| false)
     })
     .await;
     if is_abandoned {

@@ -16,9 +16,9 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use super::client::Librados;
 use super::completion::{Output, submit};
 use super::stalls::InFlight;
-use super::{c_string, lockers, rados_set_pool_full_try, watch, write_op};
+use super::{c_string, lockers, rados_set_pool_full_try, snap_set, watch, write_op};
 use crate::rados::{
-    Call, Cluster, IoCtx, Locker, ObjectStat, ReadPolicy, SnapContext, View, Watch, WatchEvent, WriteOp,
+    Call, Cluster, IoCtx, Locker, ObjectStat, ReadPolicy, Revisions, SnapContext, View, Watch, WatchEvent, WriteOp,
 };
 use crate::support::error::{Context, Kind, Result};
 
@@ -28,6 +28,8 @@ const FULL_TRY: i32 = 64;
 const ORDER_READS_WRITES: i32 = 4;
 const BALANCE_READS: i32 = 1;
 const LOCALIZE_READS: i32 = 2;
+/// The snapshot id that stands for all revisions.
+const SNAP_DIR: u64 = u64::MAX;
 
 /// An I/O context: a pool, a namespace and a view. It never changes, since librados reads those without a lock.
 #[derive(Clone)]
@@ -66,6 +68,7 @@ impl PoolHandle {
                 View::Plain => {}
                 View::EvenIfFull => rados_set_pool_full_try(handle),
                 View::Snapshot(id) => rados_ioctx_snap_set_read(handle, id),
+                View::Revisions => rados_ioctx_snap_set_read(handle, SNAP_DIR),
                 View::Preserving(SnapContext { sequence, ids }) => {
                     let (first, count) = (ids.as_ptr().cast_mut(), ids.len() as i32);
                     cluster.check(rados_ioctx_selfmanaged_snap_set_write_ctx(handle, *sequence, first, count))?;
@@ -255,6 +258,11 @@ impl IoCtx for PoolHandle {
             })
         };
         stat.await.map(|(bytes, version)| ObjectStat { bytes, version })
+    }
+
+    async fn revisions(&self, object: &CStr) -> Result<Revisions> {
+        let _thread = snap_set::THREADS.acquire().await;
+        self.blocking(object, snap_set::list).await
     }
 
     async fn attribute(&self, object: &CStr, name: &'static CStr) -> Result<Option<Vec<u8>>> {

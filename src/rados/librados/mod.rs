@@ -1,4 +1,4 @@
-//! The traits of `rados`, over librados's C interface.
+//! The traits of `rados`, over librados's C interface. Only `snap_set` needs its C++ one.
 //!
 //! librados runs its own threads. Their callbacks only queue a result for the event loop, and its few calls that block
 //! run off that loop. The `ceph` crate's safe layer is not used: its handles can outlive their owners, and it has no
@@ -17,6 +17,7 @@ mod lockers;
 mod login;
 mod monitors;
 mod muting;
+mod snap_set;
 mod sockets;
 mod stalls;
 mod suspend;

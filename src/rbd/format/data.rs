@@ -15,7 +15,9 @@ use super::codec::{Encoder, object_name};
 use super::{HEAD, Header, ImmutableMetadata};
 use crate::disk::{Change, IfAbsent, Objects};
 use crate::disk::{Extent, total_bytes};
-use crate::rados::{Cluster, Compression, IoCtx, ObjectStat, ReadPolicy, SnapContext, ThrottleClass, View, WriteOp};
+use crate::rados::{
+    Cluster, Compression, IoCtx, ObjectStat, ReadPolicy, Revisions, SnapContext, ThrottleClass, View, WriteOp,
+};
 use crate::support::concurrent::finish_all;
 use crate::support::error::{Context, Kind, Result, bail};
 
@@ -122,6 +124,19 @@ impl DataObjects {
         let name = self.name(object)?;
         let _entered = self.cluster().in_flight_limit().enter(ThrottleClass::Read, 0).await;
         pool.stat(&name).await.unless(Kind::NotFound).context(|| format!("cannot find {name:?}"))
+    }
+
+    /// When it was last changed, in seconds since 1970 by its writer's clock. `None` if it is absent.
+    pub async fn modified(&self, object: u64) -> Result<Option<i64>> {
+        let name = self.name(object)?;
+        self.pool().modified(&name).await.unless(Kind::NotFound).context(|| format!("cannot find {name:?}"))
+    }
+
+    /// What the OSD keeps of the object for the snapshots and the head.
+    pub async fn revisions(&self, object: u64) -> Result<Revisions> {
+        let (name, pool) = (self.name(object)?, self.header.open_pool(self.immutable.data_pool, View::Revisions)?);
+        let listed = pool.revisions(&name).await.unless(Kind::NotFound);
+        Ok(listed.context(|| format!("cannot list the snapshots of {name:?}"))?.unwrap_or_default())
     }
 
     /// Whether the object has been changed by a client that knew of `snapshot`, or with 0 by any. It may be absent now.
@@ -298,6 +313,10 @@ impl Objects for DataObjects {
         let name = self.name(object)?;
         let _entered = self.cluster().in_flight_limit().enter(ThrottleClass::Read, 0).await;
         Ok(self.pool().probe(&name).await.unless(Kind::NotFound).context(|| format!("cannot find {name:?}"))?.is_some())
+    }
+
+    async fn length(&self, object: u64) -> Result<Option<u64>> {
+        Ok(self.own_stat(object).await?.map(|stat| stat.bytes))
     }
 
     async fn exists_in(&self, object: u64, snapshot: u64) -> Result<bool> {

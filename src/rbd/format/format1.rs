@@ -93,6 +93,7 @@ impl Format1 {
             features,
             essential,
             map_invalid: false,
+            fast_diff_invalid: false,
             snapshots,
             parent: None,
             migration: self.is_source.then_some(MigrationState::Source),

@@ -211,12 +211,21 @@ impl Header {
         }
     }
 
-    pub(super) async fn named_snapshot_id(&self, name: &str) -> Result<u64> {
+    /// The id of the user's snapshot with this name.
+    pub async fn named_snapshot_id(&self, name: &str) -> Result<u64> {
         let found = match self.is_format_1() {
             true => self.format_1().await?.snapshot_id(name),
             false => self.find_snapshot(&SnapshotName::of_user(name.to_owned().into())).await?.map(|found| found.id),
         };
         found.map_or_else(|| bail!(NotFound, "the image has no snapshot named {name:?}; `rbd snap ls` lists them"), Ok)
+    }
+
+    /// Whether a snapshot is still there, and nobody has begun to remove it.
+    pub async fn keeps_snapshot(&self, id: u64) -> Result<bool> {
+        if self.is_format_1() {
+            return Ok(self.mutable_metadata(id).await.unless(Kind::NotFound)?.is_some());
+        }
+        Ok(self.snapshot(id).await.unless(Kind::NotFound)?.is_some_and(|record| record.is_kept()))
     }
 
     /// When a client last changed, watched or unwatched it, in seconds since 1970 by that client's clock.

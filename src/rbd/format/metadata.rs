@@ -55,6 +55,8 @@ pub struct MutableMetadata {
     pub essential: Features,
     /// Whether the object map is known to be wrong.
     pub map_invalid: bool,
+    /// Whether it may be wrong about what has changed since the snapshot before.
+    pub fast_diff_invalid: bool,
     /// The image's snapshots, of every kind.
     pub snapshots: SnapContext,
     /// Its parent, and how many bytes from the start that shows through.
@@ -77,12 +79,14 @@ impl MutableMetadata {
             Some((ParentSpec { pool, namespace, id, snapshot: spec.try_get_u64_le()? }, overlap.try_get_u64_le()?))
         };
         let (features, essential) = (Features(features.try_get_u64_le()?), Features(features.try_get_u64_le()?));
+        let flags = flags.try_get_u64_le()?;
         Ok(Self {
             order: size.try_get_u8()?,
             size: size.try_get_u64_le()?,
             features,
             essential,
-            map_invalid: flags.try_get_u64_le()? & FLAG_MAP_INVALID != 0,
+            map_invalid: flags & FLAG_MAP_INVALID != 0,
+            fast_diff_invalid: flags & FLAG_FAST_DIFF_INVALID != 0,
             snapshots: SnapContext {
                 sequence: snapshots.try_get_u64_le()?,
                 ids: snapshots.take_list(|ids| Ok(ids.try_get_u64_le()?))?,

@@ -73,6 +73,15 @@ impl States {
             *byte = *byte & !(3 << shift(object)) | (state as u8) << shift(object);
         }
     }
+
+    /// Makes `Unchanged` reach one snapshot further back, past the one that has the map `older`.
+    pub fn absorb(&mut self, older: &Self) {
+        for object in 0..self.count {
+            if self.get(object) == Some(ObjectState::Unchanged) && older.get(object) != Some(ObjectState::Unchanged) {
+                self.set(object..object + 1, ObjectState::Written);
+            }
+        }
+    }
 }
 
 /// A byte's first object is in its top bits.

@@ -1,71 +1,89 @@
-//! Which ranges are holes: those with no object, here or in anything that shows through.
+//! Which ranges are holes: those past an object's end, and those with no object here or in anything that shows through.
+//!
+//! That is what `rbd diff` says too. librados's C interface cannot tell the holes inside an object.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
+use super::lookup::look_up;
 use super::{Image, Parent};
-use crate::disk::Run;
-use crate::support::concurrent::finish_all;
+use crate::disk::{RangeSet, Run};
 use crate::support::error::Result;
 
-/// How many stripe units one answer covers, when the object map can give it and when not.
-const MAPPED_UNITS_MAX: usize = 1 << 14;
-const PROBED_UNITS_MAX: usize = 128;
+/// How closely holes are looked for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Precision {
+    /// Each object that exists is asked for its length.
+    Bytes,
+    /// All of it counts as data, so the object map can answer alone.
+    Objects,
+}
 
 impl Image {
-    pub(super) async fn allocation_through(&self, range: &Range<u64>, parent: Option<&Parent>) -> Result<Vec<Run>> {
-        let own = self.own_allocation(range).await?;
-        let (Some(parent), Some(holes)) = (parent, span_of_holes(range.start, &own)) else { return Ok(own) };
-        let mut behind = vec![Run { length: holes.start - range.start, hole: false }];
-        behind.extend(parent.allocation(&holes).await?);
-        if Run::total_length(&behind) == holes.end - range.start {
-            behind.push(Run { length: range.end - holes.end, hole: false });
-        }
-        Ok(common_holes(own, behind))
+    /// Describes the start of `range`.
+    pub(super) async fn allocation_with(&self, range: &Range<u64>, precision: Precision) -> Result<Vec<Run>> {
+        self.wait_for_replay(range).await?;
+        self.with_parent(async |parent| Ok(self.data_through(range, parent, precision).await?.runs())).await
     }
 
-    /// Describes the start of `range` by this image's objects alone.
-    async fn own_allocation(&self, range: &Range<u64>) -> Result<Vec<Run>> {
-        let mut runs = Vec::new();
-        for piece in self.layout.pieces(range).take(MAPPED_UNITS_MAX) {
-            let Some(exists) = self.exists(piece.object) else { break };
-            Run { length: piece.range.end - piece.range.start, hole: !exists }.append_to(&mut runs);
-        }
-        if !runs.is_empty() {
-            return Ok(runs);
-        }
-        let probes = self.layout.pieces(range).take(PROBED_UNITS_MAX).map(async |piece| {
-            let hole = self.is_known_absent(piece.object) || !self.probe(piece.object).await?;
-            Ok(Run { length: piece.range.end - piece.range.start, hole })
-        });
-        finish_all(probes).await?.into_iter().for_each(|run| run.append_to(&mut runs));
-        Ok(runs)
+    pub(super) async fn data_through(
+        &self,
+        range: &Range<u64>,
+        parent: Option<&Parent>,
+        precision: Precision,
+    ) -> Result<RangeSet> {
+        let (own, absent) = self.own_data(range, precision).await?;
+        let (Some(parent), Some(first), Some(last)) = (parent, absent.parts().next(), absent.parts().last()) else {
+            return Ok(own);
+        };
+        let behind = RangeSet::of_data(first.start, &parent.allocation(&(first.start..last.end), precision).await?);
+        let end = if behind.within().end == last.end { own.within().end } else { behind.within().end };
+        let inherited = absent.parts().flat_map(|part| behind.parts_in(part));
+        Ok(RangeSet::new(range.start..end, own.parts().chain(inherited)))
     }
 
-    async fn probe(&self, object: u64) -> Result<bool> {
+    /// What this image's objects hold of the start of `range`, and where there is none.
+    async fn own_data(&self, range: &Range<u64>, precision: Precision) -> Result<(RangeSet, RangeSet)> {
+        // A migration fills an object in several steps, so its length says nothing yet.
+        let is_exact = precision == Precision::Bytes && self.migration().is_none();
+        let known = |object| if self.is_known_absent(object) { Some(false) } else { self.exists(object) };
+        // The map may be gone by the time that the answers are here.
+        let mut marked = BTreeSet::new();
+        let is_unknown = |object| match known(object) {
+            Some(true) if !is_exact => {
+                marked.insert(object);
+                false
+            }
+            known => known != Some(false),
+        };
+        let lookup = async |object| self.length_of(object, is_exact).await;
+        let (range, lengths) = look_up(self.layout, range, is_unknown, lookup).await?;
+        let (mut data, mut absent) = (Vec::new(), Vec::new());
+        for piece in self.layout.pieces(&range) {
+            let Range { start, end } = piece.range;
+            match lengths.get(&piece.object) {
+                Some(Some(length)) => {
+                    data.push(start..start + length.saturating_sub(piece.object_offset).min(end - start))
+                }
+                None if marked.contains(&piece.object) => data.push(start..end),
+                _ => absent.push(start..end),
+            }
+        }
+        Ok((RangeSet::new(range.clone(), data), RangeSet::new(range, absent)))
+    }
+
+    async fn length_of(&self, object: u64, is_exact: bool) -> Result<Option<u64>> {
         self.migration().inspect(|migration| migration.note_fallback());
-        let exists = self.objects.exists(object).await?;
-        if !exists {
-            self.note_missing(object);
+        match self.objects.length(object).await? {
+            None => {
+                self.note_missing(object);
+                Ok(None)
+            }
+            Some(length) if is_exact && length < self.layout.object_bytes() => {
+                self.note_unconfirmed();
+                Ok(Some(length))
+            }
+            Some(_) => Ok(Some(self.layout.object_bytes())),
         }
-        Ok(exists)
     }
-}
-
-/// From the start of the first hole to the end of the last, in runs that begin at `start`.
-fn span_of_holes(start: u64, runs: &[Run]) -> Option<Range<u64>> {
-    let offset = |count: usize| start + Run::total_length(&runs[..count]);
-    Some(offset(runs.iter().position(|run| run.hole)?)..offset(runs.iter().rposition(|run| run.hole)? + 1))
-}
-
-/// What both describe, with a hole where both have one.
-fn common_holes(mut first: Vec<Run>, mut second: Vec<Run>) -> Vec<Run> {
-    let (mut runs, mut a, mut b) = (Vec::new(), 0, 0);
-    while let (Some(one), Some(other)) = (first.get_mut(a), second.get_mut(b)) {
-        let length = one.length.min(other.length);
-        Run { length, hole: one.hole && other.hole }.append_to(&mut runs);
-        one.length -= length;
-        other.length -= length;
-        (a, b) = (a + usize::from(one.length == 0), b + usize::from(other.length == 0));
-    }
-    runs
 }

@@ -80,10 +80,15 @@ impl Image {
         self.exists(object) == Some(false) || self.as_ancestor.as_ref().is_some_and(has_missed)
     }
 
+    /// Notes an answer that would be wrong if its snapshot had been removed, such as where an object ends.
+    pub(super) fn note_unconfirmed(&self) {
+        self.as_ancestor.iter().for_each(|ancestor| ancestor.missing_count.update(|count| count + 1));
+    }
+
     /// Notes that an object was looked for in vain.
     pub(super) fn note_missing(&self, object: u64) {
         let Some(ancestor) = &self.as_ancestor else { return };
-        ancestor.missing_count.update(|count| count + 1);
+        self.note_unconfirmed();
         // What a migration has yet to copy comes from a source, which goes in its own way.
         if self.migration.borrow().is_none() && ancestor.unconfirmed.borrow().len() < UNCONFIRMED_MAX {
             ancestor.unconfirmed.borrow_mut().push(object);

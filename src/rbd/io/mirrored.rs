@@ -7,6 +7,7 @@ use std::cell::{Cell, RefCell};
 use std::ops::Range;
 
 use super::Image;
+use super::allocation::Precision;
 use super::write::CLEARS_IN_FLIGHT_MAX;
 use crate::disk::Change;
 use crate::rados::SnapContext;
@@ -62,8 +63,9 @@ impl Image {
         // With fancy striping an object is in several places, and a parent may have data behind any.
         let skipped = self.layout.units(object, part.start).count().saturating_sub(1);
         for unit in self.layout.units(object, part.end).skip(skipped) {
-            let runs = self.with_parent(async |parent| self.allocation_through(&unit, parent).await).await?;
-            if !matches!(runs[..], [run] if run.hole && run.length == unit.end - unit.start) {
+            let data =
+                self.with_parent(async |parent| self.data_through(&unit, parent, Precision::Objects).await).await?;
+            if data.within() != unit || data.parts().next().is_some() {
                 return Ok(true);
             }
         }

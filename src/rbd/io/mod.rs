@@ -6,11 +6,13 @@
 
 mod allocation;
 mod ancestor;
+mod changes;
 mod coordinator;
 mod copy_up;
 mod exclusion;
 mod journaled;
 mod layout;
+mod lookup;
 mod meters;
 mod migration;
 mod mirrored;
@@ -22,7 +24,7 @@ mod read;
 mod write;
 mod write_ahead;
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -38,7 +40,9 @@ pub use migration::CopyScope;
 pub use object_map::ObjectMap;
 pub use open::{open_objects, open_unwatched};
 
+use self::allocation::Precision;
 use self::ancestor::Ancestor;
+use self::changes::Comparison;
 use self::copy_up::CopyUps;
 use self::exclusion::ObjectLocks;
 use self::journaled::FailedChanges;
@@ -48,7 +52,7 @@ use self::mirrored::MirrorSnapshots;
 use self::parent::Parent;
 use super::journal::Journal;
 use crate::commit_log::CommitMode;
-use crate::disk::{Clear, Disk, Durability, Extent, Geometry, ImageEncryption, Objects, Run, WriteAheadLog};
+use crate::disk::{Clear, Disk, Durability, Extent, Geometry, ImageEncryption, Objects, RangeSet, Run, WriteAheadLog};
 use crate::support::error::{Context, Error, Kind, Result, bail};
 
 /// The head or a snapshot of an image, in either store.
@@ -85,6 +89,8 @@ pub struct Image {
     /// Fires after the header has been read again.
     pub(super) refreshed: Notify,
     copy_ups: CopyUps,
+    /// Present if it is a snapshot whose changes since an earlier one are asked for.
+    comparison: OnceCell<Comparison>,
     /// A parent shares its child's.
     meters: Rc<ObjectMeters>,
 }
@@ -121,6 +127,7 @@ impl Image {
             unreadable: RefCell::default(),
             refreshed: Notify::new(),
             copy_ups: CopyUps::new(layout),
+            comparison: OnceCell::new(),
             meters: Rc::default(),
         }
     }
@@ -241,10 +248,19 @@ impl Disk for Image {
         self.objects.sync().await
     }
 
-    /// librados cannot tell the holes inside an object, so one that exists counts as data.
     async fn allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {
-        self.wait_for_replay(&range).await?;
-        self.with_parent(async |parent| self.allocation_through(&range, parent).await).await
+        self.allocation_with(&range, Precision::Bytes).await
+    }
+
+    async fn rough_allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {
+        self.allocation_with(&range, Precision::Objects).await
+    }
+
+    async fn changes(&self, range: Range<u64>) -> Result<RangeSet> {
+        let Some(comparison) = self.comparison.get() else {
+            bail!(Unsupported, "there is no snapshot to compare with")
+        };
+        self.changes_in(comparison, &range).await
     }
 
     fn write_ahead_log(&self) -> Option<&dyn WriteAheadLog> {

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use super::Image;
+use super::allocation::Precision;
 use super::open::{OpenPurpose, open_read_only};
 use crate::disk::{Disk, Run, overlap};
 use crate::rbd::format::{Header, MutableMetadata, ParentSpec};
@@ -92,10 +93,13 @@ impl Parent {
     }
 
     /// Describes the start of `range`, with a hole past the overlap.
-    pub(super) async fn allocation(&self, range: &Range<u64>) -> Result<Vec<Run>> {
+    pub(super) async fn allocation(&self, range: &Range<u64>, precision: Precision) -> Result<Vec<Run>> {
         let (mut runs, visible) = (Vec::new(), self.visible(range).unwrap_or(range.start..range.start));
         if !visible.is_empty() {
-            runs = self.view.allocation(visible.clone()).await?;
+            runs = match precision {
+                Precision::Bytes => self.view.allocation(visible.clone()).await?,
+                Precision::Objects => self.view.rough_allocation(visible.clone()).await?,
+            };
         }
         if Run::total_length(&runs) == visible.end - visible.start {
             Run { length: range.end - visible.end, hole: true }.append_to(&mut runs);
@@ -105,7 +109,7 @@ impl Parent {
 
     /// Whether anything but holes may show through in `range`.
     pub async fn has_data(&self, range: &Range<u64>) -> Result<bool> {
-        let runs = self.allocation(range).await?;
+        let runs = self.allocation(range, Precision::Objects).await?;
         Ok(!matches!(runs[..], [run] if run.hole && run.length == range.end - range.start))
     }
 }

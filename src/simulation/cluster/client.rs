@@ -13,11 +13,12 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use super::osd::{Head, OwnedOp, existing};
 use super::watch;
 use crate::rados::{
-    Call, Clock, Cluster, InFlightLimit, IoCtx, Locker, ObjectStat, ReadPolicy, View, Watch, WatchEvent, WriteOp,
+    Call, Clock, Cluster, InFlightLimit, IoCtx, Locker, ObjectStat, ReadPolicy, Revisions, View, Watch, WatchEvent,
+    WriteOp,
 };
 use crate::simulation::commits::{LogRole, MARKER};
 use crate::simulation::world::{Defect, World};
-use crate::support::error::{Error, Result};
+use crate::support::error::{Error, Result, bail};
 
 /// Its id is also its address.
 struct SimulatedClient {
@@ -120,7 +121,7 @@ impl Cluster for SimulatedClient {
 
     fn open_pool(&'static self, _: i64, _: &str, view: View) -> Result<Rc<dyn IoCtx>> {
         let (sequence, snapshot) = match view {
-            View::Plain | View::EvenIfFull => (0, None),
+            View::Plain | View::EvenIfFull | View::Revisions => (0, None),
             View::Preserving(snapshots) => (snapshots.sequence, None),
             View::Snapshot(id) => (0, Some(id)),
         };
@@ -272,6 +273,10 @@ impl IoCtx for SimulatedPool {
         let (object, snapshot) = (text(object), self.snapshot);
         let stat = |head: &Head| ObjectStat { bytes: head.data.len() as u64, version: head.version };
         self.client.submit(move |world| existing(world.osd.borrow().revision(&object, snapshot)).map(stat)).await
+    }
+
+    async fn revisions(&self, _: &CStr) -> Result<Revisions> {
+        bail!(Unsupported, "the simulation does not record which bytes revisions share")
     }
 
     fn watch(&self) -> (Rc<dyn Watch>, UnboundedReceiver<WatchEvent>) {
