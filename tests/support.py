@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from urllib.parse import quote
 
 import nbd as libnbd
 import pytest
@@ -98,6 +99,11 @@ def counters(section, counter):
     return [dump[section][counter] for dump in dumps]
 
 
+def osd_operations():
+    """The counter of reads leaves out those that find no object."""
+    return sum(waits["avgcount"] for waits in counters("osd", "op_before_dequeue_op_lat"))
+
+
 def stored_objects(name):
     prefix = rbd_json("info", name)["block_name_prefix"]
     return [line for line in run("rados", "-p", "rbd", "ls").split() if line.startswith(prefix)]
@@ -123,13 +129,13 @@ class Server:
     def log(self):
         return self.log_path.read_text()
 
-    def connect(self, structured=True):
+    def connect(self, structured=True, export=""):
         """A libnbd client that sends whatever it is told to, even if the server has said not to."""
         client = libnbd.NBD()
         client.set_strict_mode(0)
         client.set_request_structured_replies(structured)
         client.add_meta_context("base:allocation")
-        client.connect_uri(self.uri)
+        client.connect_uri(self.uri.replace("///", f"///{quote(export)}"))
         return client
 
     def memory(self, kind):
@@ -166,9 +172,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def paused_cluster(server):
+def paused_cluster(server, export=""):
     """Clients learn of a pause a little late, so this writes to the image's last bytes until one write hangs."""
-    client, zeros = server.connect(), libnbd.Buffer.from_bytearray(bytearray(512))
+    client, zeros = server.connect(export=export), libnbd.Buffer.from_bytearray(bytearray(512))
     run("ceph", "osd", "pause")
     try:
         wait_for(lambda: client.aio_pwrite(zeros, client.get_size() - 512, flags=libnbd.CMD_FLAG_FUA)

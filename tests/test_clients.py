@@ -8,7 +8,7 @@ import uuid
 import nbd as libnbd
 import pytest
 
-from support import KIB, MIB, Server, allocation, clone, nbd, rbd, run
+from support import GIB, KIB, MIB, Server, allocation, clone, error_of, nbd, rbd, run
 
 SIZE = 48 * MIB
 # A long sequential read would not stay in the cache.
@@ -52,11 +52,44 @@ def test_dirty_data_is_no_hole(server):
     assert allocation(client, 9 * MIB, 4 * KIB) == [(9 * MIB, 4 * KIB, False)]
     client.flush()
     runs = json.loads(run("nbdinfo", "--json", "--map", server.uri))
-    assert [(run["offset"] // MIB, run["type"]) for run in runs] == [(0, 3), (8, 0), (12, 3)]
+    assert [(run["offset"], run["type"]) for run in runs] == [(0, 3), (8 * MIB, 0), (9 * MIB + 4 * KIB, 3)]
     found = []
     client.block_status(SIZE, 0, lambda _context, _offset, entries, _error: found.extend(entries),
                         libnbd.CMD_FLAG_REQ_ONE)
     assert found == [8 * MIB, 3]
+
+
+@pytest.mark.ceph16
+def test_reads_of_holes_come_as_holes(server):
+    client, chunks = server.connect(), []
+    client.pwrite(b"x" * 4 * KIB, MIB)
+
+    def collect(data, offset, kind, _error):
+        chunks.append((offset, len(data), kind))
+
+    expected = bytes(MIB) + b"x" * 4 * KIB + bytes(MIB - 4 * KIB)
+    assert client.pread_structured(2 * MIB, 0, collect, libnbd.CMD_FLAG_DF) == expected
+    assert client.pread_structured(MIB, MIB // 2, collect) == expected[MIB // 2:][:MIB]
+    data, hole = libnbd.READ_DATA, libnbd.READ_HOLE
+    assert chunks == [(0, 2 * MIB, data), (MIB // 2, MIB // 2, hole), (MIB, 4 * KIB, data),
+                      (MIB + 4 * KIB, MIB // 2 - 4 * KIB, hole)]
+
+
+def test_extended_headers_take_requests_past_4_gib(store, name):
+    nbd(*store, "create", name, "--size", "20G")
+    with Server(name, *store) as server:
+        client, runs = server.connect(), []
+        assert client.get_extended_headers_negotiated()
+        for offset in (0, 7 * GIB, 19 * GIB):
+            client.pwrite(b"x" * 512, offset)
+        client.zero(9 * GIB, 0)
+        client.flush()
+        client.block_status_64(20 * GIB, 0, lambda _context, _offset, entries, _error: runs.extend(entries),
+                               libnbd.CMD_FLAG_REQ_ONE)
+        [(length, state)] = runs
+        assert state == 3 and length <= 19 * GIB and (length == 19 * GIB or "--store" in store)
+        assert [client.pread(1, offset) for offset in (0, 7 * GIB, 19 * GIB)] == [b"\0", b"\0", b"x"]
+        assert error_of(lambda: client.trim(20 * GIB, 1)) == "EINVAL"
 
 
 @pytest.mark.ceph16

@@ -6,8 +6,8 @@ import time
 import nbd as libnbd
 import pytest
 
-from support import (KIB, MIB, Server, allocation, assert_object_map_valid, block, clone, counters, error_of, rbd, run,
-                     wait_for)
+from support import (KIB, MIB, Server, allocation, assert_object_map_valid, block, clone, error_of, osd_operations,
+                     rbd, run, wait_for)
 
 OBJECT, OBJECTS = 64 * KIB, 64
 SIZE = OBJECT * OBJECTS
@@ -36,11 +36,6 @@ def make_chain(name, open_image, depth, flags=lambda level: [], protect=False):
                 if protect:
                     image.protect_snap("base")
     return specs, content
-
-
-def osd_operations():
-    """The counter of reads leaves out those that find no object."""
-    return sum(waits["avgcount"] for waits in counters("osd", "op_before_dequeue_op_lat"))
 
 
 def test_a_long_chain_costs_one_operation_for_each_read_and_none_for_holes(name, open_image):

@@ -283,3 +283,35 @@ test_bench_measures_the_device_and_spares_a_mounted_one() {
   e2fsck -fn "$device"
   nbd unmap measured
 }
+
+test_nbd_client_lists_a_pool_and_mounts_an_image_through_tls() {
+  local new=(openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes) role server
+  "${new[@]}" -subj /CN=authority -keyout ca-key.pem -out ca-cert.pem
+  for role in server client; do
+    "${new[@]}" -subj /CN=localhost -CA ca-cert.pem -CAkey ca-key.pem -addext basicConstraints=CA:FALSE \
+      -keyout $role-key.pem -out $role-cert.pem
+  done
+  rbd create for-nbd-client --size 64M
+  modprobe nbd
+  nbd serve --pool rbd --writable --tls-certificates . --socket tls &
+  server=$!
+  wait_for test -S tls
+  nbd-client -u tls /dev/nbd9 -N for-nbd-client -cacertfile ca-cert.pem -certfile client-cert.pem -keyfile client-key.pem \
+    -tlshostname localhost
+  mkfs.ext4 -q /dev/nbd9
+  mount /dev/nbd9 mnt
+  fill mnt >sums
+  umount mnt
+  nbd-client -d /dev/nbd9
+  kill $server && wait $server
+
+  nbd serve --pool rbd --socket plain &
+  server=$!
+  wait_for test -S plain
+  nbd-client -u plain -l | grep -x rbd/for-nbd-client
+  nbd-client -u plain /dev/nbd10 -N rbd/for-nbd-client -connections 2
+  [[ $(blockdev --getro /dev/nbd10) == 1 ]]
+  verify /dev/nbd10
+  nbd-client -d /dev/nbd10
+  kill $server && wait $server
+}

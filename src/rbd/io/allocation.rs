@@ -9,6 +9,7 @@ use super::lookup::look_up;
 use super::{Image, Parent};
 use crate::disk::{RangeSet, Run};
 use crate::support::error::Result;
+use crate::support::limits::{KIB, MIB};
 
 /// How closely holes are looked for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,7 +20,18 @@ pub enum Precision {
     Objects,
 }
 
+/// A smaller object is read about as quickly as it is looked up, so only a short request has that done.
+const SMALL_OBJECT_BYTES: u64 = 256 * KIB;
+const SHORT_REQUEST_BYTES: u64 = 2 * MIB;
+
 impl Image {
+    /// How closely a request about `range` is worth answering.
+    pub(super) fn precision_for(&self, range: &Range<u64>) -> Precision {
+        let is_costly =
+            self.layout.object_bytes() < SMALL_OBJECT_BYTES && range.end - range.start > SHORT_REQUEST_BYTES;
+        if is_costly { Precision::Objects } else { Precision::Bytes }
+    }
+
     /// Describes the start of `range`.
     pub(super) async fn allocation_with(&self, range: &Range<u64>, precision: Precision) -> Result<Vec<Run>> {
         self.wait_for_replay(range).await?;

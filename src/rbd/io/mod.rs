@@ -249,7 +249,7 @@ impl Disk for Image {
     }
 
     async fn allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {
-        self.allocation_with(&range, Precision::Bytes).await
+        self.allocation_with(&range, self.precision_for(&range)).await
     }
 
     async fn rough_allocation(&self, range: Range<u64>) -> Result<Vec<Run>> {
