@@ -1,4 +1,6 @@
 """The images that `compare` works on."""
+import os
+import re
 import subprocess
 import sys
 import time
@@ -6,6 +8,7 @@ from pathlib import Path
 
 SIZE, PARENT_SIZE, CHAIN_DEPTH = 2 << 30, 1 << 30, 14
 QUIET = "--no-progress"
+FLUSHES_SEEN = "--rbd_cache_writethrough_until_flush=false"  # fio sends no first flush; a filesystem does
 
 
 def rbd(*arguments: str) -> str:
@@ -14,6 +17,16 @@ def rbd(*arguments: str) -> str:
 
 def try_rbd(*arguments: str) -> bool:
     return subprocess.run(["rbd", *arguments], capture_output=True).returncode == 0
+
+
+def qemu_source(image: str, keyring: str) -> str:
+    """QEMU's librbd may be too old for all but one of the keys that `ceph-up` makes, so that one goes to `keyring`."""
+    parts = [f"rbd:{image}", f"conf={os.environ['CEPH_CONF']}", FLUSHES_SEEN[2:]]
+    source = Path(os.environ["CEPH_CONF"]).with_name("keyring")
+    if source.exists() and (entry := re.search(r"\[client.legacy\]\n.*\n", source.read_text())):
+        Path(keyring).write_text(entry[0])
+        parts += ["id=legacy", f"keyring={keyring}"]
+    return ":".join(parts)
 
 
 class Images:
