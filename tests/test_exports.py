@@ -1,5 +1,6 @@
 """One server for several images or a pool, and one that a socket starts."""
 
+import contextlib
 import json
 import os
 import socket
@@ -104,13 +105,47 @@ def test_writes_that_a_client_leaves_in_a_stall_are_stored_afterwards(space, ope
             assert image.read(0, 4 * KIB) == block(2)
 
 
-def test_a_fence_ends_only_its_own_image(space):
+def test_a_client_can_come_back_to_writes_that_the_store_refuses(directory):
+    nbd(*directory, "create", "disk", "--size", "8M")
+    with Server("--pool", "rbd", "--writable", *directory) as server:
+        with refused_writes(directory, server.connect(export="disk")):
+            wait_for(lambda: "Is a directory" in server.log())
+            assert server.connect(export="disk").pread(4 * KIB, 0) == block(2)
+        server.connect(export="disk").flush()
+
+
+@contextlib.contextmanager
+def refused_writes(directory, client):
+    """The client leaves `block(2)` behind, for an object that cannot be written within this block."""
+    client.pwrite(block(1), 4 * MIB, libnbd.CMD_FLAG_FUA)
+    [second] = directory[1].rglob("rbd_data.*")
+    (first := second.with_name(second.name[:-1] + "0")).mkdir()
+    client.pwrite(block(2), 0)
+    client.shutdown()
+    yield
+    first.rmdir()
+
+
+def test_an_image_that_has_lost_writes_takes_no_more_clients(space):
+    with Server("--pool", space, "--writable", "--rbd_cache_max_dirty_age", "60", status=1) as server:
+        client = server.connect(export="a")
+        client.flush()
+        client.pwrite(block(1), 0)
+        evict(lock_holder(f"{space}/a")["address"])
+        wait_for(lambda: "all I/O fails" in server.log())
+        client.shutdown()
+        wait_for(lambda: "did not reach the store" in server.log())
+        assert is_unknown(server, "a") and "has lost writes" in server.log()
+        assert server.connect(export="b").get_size() == 16 * MIB
+
+
+def test_a_fence_with_nothing_dirty_ends_only_its_own_image(space):
     with Server("--pool", space, "--writable") as server:
         a, b = (server.connect(export=export) for export in "ab")
         for client in (a, b):
             client.pwrite(block(1), 0, libnbd.CMD_FLAG_FUA)
         evict(lock_holder(f"{space}/a")["address"])
-        wait_for(lambda: "lost" in server.log() or "fenced" in server.log())
+        wait_for(lambda: "all I/O fails" in server.log())
         assert error_of(lambda: a.pwrite(block(2), 0, libnbd.CMD_FLAG_FUA)) == "EIO"
         b.pwrite(block(2), 0, libnbd.CMD_FLAG_FUA)
         a.shutdown()
@@ -156,17 +191,21 @@ def test_libnbd_starts_a_server_of_its_own(store, name, tmp_path):
     run("pgrep", "-f", name, status=1)
 
 
-def test_systemd_starts_a_server_that_ends_when_it_is_idle(directory, tmp_path):
-    nbd(*directory, "create", "disk", "--size", "1M")
+def test_systemd_starts_a_server_that_ends_when_it_is_idle_and_has_stored_all(directory, tmp_path):
+    nbd(*directory, "create", "disk", "--size", "8M")
     activate = ["systemd-socket-activate", "-E", "NBD_STATE_DIR", "-E", "CEPH_CONF", "-l", path := tmp_path / "socket"]
     with subprocess.Popen([*activate, NBD, "serve", "disk", *directory]) as server:
         try:
             wait_for(path.exists)
-            for _ in range(2):
-                assert run("nbdinfo", "--size", f"nbd+unix:///?socket={path}") == f"{MIB}\n"
+            assert run("nbdinfo", "--size", f"nbd+unix:///?socket={path}") == f"{8 * MIB}\n"
+            (client := libnbd.NBD()).connect_unix(str(path))
+            with refused_writes(directory, client), pytest.raises(subprocess.TimeoutExpired):
+                server.wait(13)
             assert server.wait(30) == 0 and path.exists()
         finally:
             server.kill()
+    with Server("disk", *directory) as server:
+        assert server.connect().pread(4 * KIB, 0) == block(2)
 
 
 def test_a_passed_socket_must_listen(directory):

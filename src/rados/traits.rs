@@ -93,6 +93,9 @@ pub trait Cluster: Clock {
     /// Undoes `suspend`. The client connects again within seconds, and sends what it has kept.
     fn resume(&self) -> Result<()>;
 
+    /// Whether it is between those two.
+    fn is_suspended(&self) -> bool;
+
     /// Fails every operation with `error`, also those in flight, which a suspended client would never end.
     fn fence(&self, error: &Error);
 }

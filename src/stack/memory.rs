@@ -1,7 +1,7 @@
 //! Keeps a server within its memory bound: the cache shrinks for large payloads and for a clone's copy-ups.
 
-use std::cell::Cell;
-use std::rc::Rc;
+use std::cell::{Cell, RefCell};
+use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
 use tokio::task::spawn_local;
@@ -21,7 +21,8 @@ const KEEP_TIME: Duration = Duration::from_secs(1);
 
 thread_local! {
     static TRIMMED: Cell<Option<Instant>> = const { Cell::new(None) };
-    static IS_KEEPING: Cell<bool> = const { Cell::new(false) };
+    /// Alive while a task waits to end the keeping. That task may be dropped with its image.
+    static KEEPER: RefCell<Weak<()>> = const { RefCell::new(Weak::new()) };
 }
 
 /// Large buffers are mapped on their own, so they cannot use the holes that small ones have left in the heap.
@@ -35,12 +36,14 @@ fn trim_heap_for(bytes: u64, cache: &Cache) {
 /// Buffers that the heap would give back between one copy-up and the next cost a fault for each page.
 fn keep_heap_for(bytes: u64, cache: &Rc<Cache>) {
     let spared_bytes = cache.limit() / 4;
-    if bytes > spared_bytes && !IS_KEEPING.replace(true) {
+    if bytes > spared_bytes && KEEPER.with_borrow(Weak::strong_count) == 0 {
+        let keeper = Rc::new(());
+        KEEPER.set(Rc::downgrade(&keeper));
         fit_heap(cache.limit(), spared_bytes);
         let cache = Rc::downgrade(cache);
         spawn_local(async move {
             tokio::time::sleep(KEEP_TIME).await;
-            IS_KEEPING.set(false);
+            drop(keeper);
             if let Some(cache) = cache.upgrade() {
                 fit_heap(cache.limit(), 0);
                 trim_heap();

@@ -1,37 +1,43 @@
 //! The exports of a server that has many. An image is opened for its first client, and closed after its last.
 
-use std::cell::RefCell;
-use std::rc::{Rc, Weak};
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, Shared};
-use tokio::sync::{Mutex, oneshot};
+use tokio::sync::{oneshot, watch};
 use tokio::task::{LocalSet, spawn_local};
+use tokio::time::sleep;
 use tracing::{Instrument, Span, error, error_span, warn};
 
 use super::{ExportOptions, ExportSelection, Stack, limit_memory};
 use crate::layers::cache::{Cache, Tuning};
 use crate::nbd::server::{Address, ClientHold, ExportTable, ServedDisk, Stop};
-use crate::store::{Identity, Lookup, StoreClient};
+use crate::store::{ClientPool, Identity, Lookup, StoreClient};
 use crate::support::error::{Context, Error, Kind, Result, bail};
 use crate::support::limits::{CACHE_SHARE_BYTES_MIN, OPEN_IMAGES_MAX};
 use crate::support::spec::Spec;
 
-const STORE_AGAIN_AFTER: Duration = Duration::from_secs(1);
+/// How long an image that is being opened may delay the server's end. One that is cut short may keep its lock.
+const OPEN_AFTER_STOP_MAX: Duration = Duration::from_secs(5);
 
 type OpenResult = Result<Rc<ServedDisk>>;
 
-/// What the clients of one image share. Dropping it tells the image's task to close it.
-struct ImageUse {
+/// The clients of one image.
+struct ImageUsers {
+    identity: Identity,
     opened: Shared<oneshot::Receiver<OpenResult>>,
-    _release: oneshot::Sender<()>,
+    /// Each holds a receiver.
+    present: watch::Sender<()>,
+    /// How many have ever come. `None` once the image takes no more.
+    joined: Cell<Option<u64>>,
 }
 
 struct ImageHold {
     served: Rc<ServedDisk>,
-    _users: Rc<ImageUse>,
+    _presence: watch::Receiver<()>,
 }
 
 impl AsRef<ServedDisk> for ImageHold {
@@ -42,8 +48,7 @@ impl AsRef<ServedDisk> for ImageHold {
 
 /// The task of an image that is being opened, is open, or is being closed.
 struct ImageTask {
-    identity: Identity,
-    users: Weak<ImageUse>,
+    users: Rc<ImageUsers>,
     ended: Shared<LocalBoxFuture<'static, ()>>,
 }
 
@@ -51,14 +56,11 @@ struct ImageTask {
 pub struct OnDemand {
     options: ExportOptions,
     selection: ExportSelection,
-    /// Only looks up names.
-    finder: Mutex<StoreClient>,
-    /// Those of images that have been closed, for the next ones.
-    idle_clients: RefCell<Vec<StoreClient>>,
+    clients: ClientPool,
     tasks: RefCell<Vec<ImageTask>>,
     caches: RefCell<Vec<Rc<Cache>>>,
-    /// The first failure that has lost answered writes.
-    loss: RefCell<Option<Error>>,
+    /// The images that have lost answered writes, and how.
+    losses: RefCell<Vec<(Identity, Error)>>,
 }
 
 /// [`OnDemand`] for the clients of one address.
@@ -71,7 +73,8 @@ struct OnDemandTable {
 impl OnDemand {
     /// Logs in, and checks that what is selected exists.
     pub async fn new(options: ExportOptions, selection: ExportSelection) -> Result<Rc<Self>> {
-        let finder = options.config.store.connect().await?;
+        let clients = ClientPool::new(options.config.store.clone()).await?;
+        let finder = clients.finder().await?;
         match &selection {
             ExportSelection::Pool(pool, namespace) => {
                 finder.list(pool, namespace).await.context(|| format!("cannot list {pool}"))?;
@@ -82,8 +85,8 @@ impl OnDemand {
                 }
             }
         }
-        let (idle_clients, tasks, caches, loss) = Default::default();
-        Ok(Rc::new(Self { options, selection, finder: finder.into(), idle_clients, tasks, caches, loss }))
+        let (tasks, caches, losses) = Default::default();
+        Ok(Rc::new(Self { options, selection, clients, tasks, caches, losses }))
     }
 
     /// What the caches of all open images take together.
@@ -101,38 +104,26 @@ impl OnDemand {
         for task in self.tasks.take() {
             task.ended.await;
         }
-        self.loss.take().map_or(Ok(()), Err)
+        self.losses.take().pop().map_or(Ok(()), |(_, error)| Err(error))
     }
 
-    async fn finder(&self) -> Result<StoreClient> {
-        let mut finder = self.finder.lock().await;
-        if finder.is_fenced() {
-            *finder = self.options.config.store.connect().await?;
+    async fn open(&self, spec: &Spec, identity: &Identity) -> Result<(Stack, StoreClient)> {
+        // A client that comes back must not get a flush answered, and go on without those writes.
+        if self.losses.borrow().iter().any(|(lost, _)| lost == identity) {
+            bail!(Fenced, "{spec} has lost writes; restart its clients, and then this server");
         }
-        Ok(finder.clone())
-    }
-
-    async fn open(&self, spec: &Spec, identity: Identity) -> Result<(Stack, StoreClient)> {
-        let idle = self.idle_clients.borrow_mut().pop();
-        let client = match idle {
-            Some(client) => client,
-            None => self.options.config.store.connect().await?,
-        };
-        match self.options.open(async { Ok(client.clone()) }, spec, Lookup::ByIdentity(identity)).await {
+        let client = self.clients.take().await?;
+        match self.options.open(async { Ok(client.clone()) }, spec, Lookup::ByIdentity(identity.clone())).await {
             Ok(stack) => Ok((stack, client)),
             Err(error) => {
-                // Whoever breaks a lock that it has left behind would blocklist it, along with its next image.
                 let is_writer = !self.options.config.read_only && !spec.is_snapshot();
-                if !is_writer || !matches!(error.kind(), Kind::TimedOut | Kind::Io) {
-                    self.keep_for_reuse(client);
+                let may_have_lock = is_writer && matches!(error.kind(), Kind::TimedOut | Kind::Io);
+                if !may_have_lock {
+                    self.clients.give_back(client);
                 }
                 Err(error)
             }
         }
-    }
-
-    fn keep_for_reuse(&self, client: StoreClient) {
-        self.idle_clients.borrow_mut().extend((!client.is_fenced()).then_some(client));
     }
 
     /// Changes which caches are open, and gives each an even share.
@@ -144,77 +135,80 @@ impl OnDemand {
         }
     }
 
-    /// A client has left writes that were answered, and nobody could ask for them again. So only `stop` gives them up.
-    async fn close_image(&self, spec: &Spec, stack: Stack, client: StoreClient, stop: &Stop) {
-        let store_all = async {
-            while stack.cache.store_answered().await.is_err_and(|error| error.kind() != Kind::Fenced) {
-                tokio::time::sleep(STORE_AGAIN_AFTER).await;
-            }
-        };
-        tokio::select! {
-            () = store_all => {}
-            () = stop.clone().wait() => {}
-        }
+    async fn close_image(&self, spec: &Spec, stack: Stack, client: StoreClient) {
+        let identity = stack.identity.clone();
         match stack.close_for_reuse().await {
-            Ok(true) => self.keep_for_reuse(client),
+            Ok(true) => self.clients.give_back(client),
             Ok(false) => {}
             Err(error) => {
                 error!("{error}");
-                self.loss.borrow_mut().get_or_insert(error.within(spec));
+                self.losses.borrow_mut().push((identity, error.within(spec)));
             }
         }
     }
 }
 
 impl OnDemandTable {
-    /// An image's life, from its first client until it is `released`.
-    async fn run_image(
-        &self,
-        spec: Spec,
-        identity: Identity,
-        opened: oneshot::Sender<OpenResult>,
-        released: oneshot::Receiver<()>,
-    ) {
+    async fn unless_stopped<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            result = work => result,
+            () = self.stop.clone().wait().then(|()| sleep(OPEN_AFTER_STOP_MAX)) => bail!(Busy, "the server is ending"),
+        }
+    }
+
+    /// An image's life, from its first client until the writes of its last are stored.
+    async fn run_image(&self, spec: Spec, users: &ImageUsers, opened: oneshot::Sender<OpenResult>) {
         let (images, options) = (&self.images, &self.images.options);
-        let (stack, client) = match images.open(&spec, identity).await {
+        let (stack, client) = match self.unless_stopped(images.open(&spec, &users.identity)).await {
             Ok(open) => open,
-            Err(error) => return drop(opened.send(Err(error))),
+            Err(error) => {
+                users.joined.set(None);
+                return drop(opened.send(Err(error)));
+            }
         };
         // A client that finds no bitmap makes a full backup.
-        let bitmap = options.bitmap(&stack, &spec).await.inspect_err(|error| warn!("{error}")).ok().flatten();
-        let (served, _stats_socket) = options.publish(&stack, &spec, &self.address, &self.stop);
+        let bitmap = self.unless_stopped(options.bitmap(&stack, &spec)).await;
+        let bitmap = bitmap.inspect_err(|error| warn!("{error}")).ok().flatten();
+        let (mut served, _stats_socket) = options.publish(&stack, &spec, bitmap, &self.address, &self.stop);
+        served.span = Span::current();
         let cache = stack.cache.clone();
         images.share_memory(|caches| caches.push(cache.clone()));
-        drop(opened.send(Ok(Rc::new(ServedDisk { bitmap, span: Span::current(), ..served }))));
-        let _ = released.await;
-        images.close_image(&spec, stack, client, &self.stop).await;
+        drop(opened.send(Ok(Rc::new(served))));
+        // New clients may join while it is being stored. They may have come to free the space that it needs.
+        while users.joined.get().is_some() {
+            users.present.closed().await;
+            let joined = users.joined.get();
+            stack.store_until(&self.stop).await;
+            users.joined.update(|now| now.filter(|_| now != joined));
+        }
+        images.close_image(&spec, stack, client).await;
         images.share_memory(|caches| caches.retain(|other| !Rc::ptr_eq(other, &cache)));
     }
 
-    /// Joins the image's other clients, or starts its task.
-    fn use_image(self: &Rc<Self>, spec: Spec, identity: Identity) -> Result<Rc<ImageUse>> {
+    /// Finds the task of an image that takes clients, or starts one.
+    fn users_of(self: &Rc<Self>, spec: Spec, identity: Identity) -> Result<Rc<ImageUsers>> {
         let mut tasks = self.images.tasks.borrow_mut();
         tasks.retain(|task| task.ended.clone().now_or_never().is_none());
-        let last = tasks.iter().rfind(|task| task.identity == identity);
-        if let Some(users) = last.and_then(|task| task.users.upgrade()) {
-            return Ok(users);
+        let last = tasks.iter().rfind(|task| task.users.identity == identity);
+        if let Some(task) = last.filter(|task| task.users.joined.get().is_some()) {
+            return Ok(task.users.clone());
         }
         if tasks.len() >= OPEN_IMAGES_MAX {
             bail!(Busy, "{OPEN_IMAGES_MAX} images are open, or still have writes to store");
         }
-        let ((opening, opened), (_release, released)) = (oneshot::channel(), oneshot::channel());
-        let (this, closing, key) = (self.clone(), last.map(|task| task.ended.clone()), identity.clone());
+        let ((opening, opened), present) = (oneshot::channel(), watch::Sender::new(()));
+        let users = Rc::new(ImageUsers { identity, opened: opened.shared(), present, joined: Some(0).into() });
+        let (this, theirs, closing) = (self.clone(), users.clone(), last.map(|task| task.ended.clone()));
         let span = error_span!("nbd", image = %spec);
         let life = async move {
             if let Some(closed) = closing {
                 closed.await;
             }
             // The image's own tasks end with this set.
-            LocalSet::new().run_until(this.run_image(spec, identity, opening, released)).await;
+            LocalSet::new().run_until(this.run_image(spec, &theirs, opening)).await;
         };
         let ended = spawn_local(life.instrument(span)).map(drop).boxed_local().shared();
-        let users = Rc::new(ImageUse { opened: opened.shared(), _release });
-        tasks.push(ImageTask { identity: key, users: Rc::downgrade(&users), ended });
+        tasks.push(ImageTask { users: users.clone(), ended });
         Ok(users)
     }
 }
@@ -232,7 +226,7 @@ impl ExportTable for OnDemandTable {
             ExportSelection::Specs(specs, _) => return Ok(specs.iter().map(Spec::to_string).collect()),
             ExportSelection::Pool(pool, namespace) => (pool, namespace),
         };
-        let listed = async { self.images.finder().await?.list(pool, namespace).await };
+        let listed = async { self.images.clients.finder().await?.list(pool, namespace).await };
         let names = listed.await.context(|| format!("cannot list {pool}")).map_err(for_client)?;
         Ok(names.iter().map(|image| Spec::of_image(pool, namespace, image).to_string()).collect())
     }
@@ -241,10 +235,12 @@ impl ExportTable for OnDemandTable {
         let unknown = || Error::new(Kind::NotFound, "no export has that name");
         let spec = self.images.selection.resolve(name).ok_or_else(unknown)?;
         // The name may stand for another image by now than the one that is open under it.
-        let identity = async { self.images.finder().await?.identify(&spec).await };
+        let identity = async { self.images.clients.finder().await?.identify(&spec).await };
         let identity = identity.await.context(|| format!("cannot open {spec}")).unless(Kind::NotFound);
-        let users = self.use_image(spec, identity.map_err(for_client)?.ok_or_else(unknown)?)?;
+        let users = self.users_of(spec, identity.map_err(for_client)?.ok_or_else(unknown)?)?;
+        users.joined.update(|count| count.map(|count| count + 1));
+        let _presence = users.present.subscribe();
         let served = users.opened.clone().await.expect("an image's task answers").map_err(for_client)?;
-        Ok(Rc::new(ImageHold { served, _users: users }))
+        Ok(Rc::new(ImageHold { served, _presence }))
     }
 }

@@ -1,7 +1,10 @@
 //! An image as one export of `nbd serve`.
 
+use std::time::Duration;
+
 use futures_util::FutureExt;
 use tokio::task::spawn_local;
+use tokio::time::sleep;
 use tracing::warn;
 
 use super::{Config, Stack, budget};
@@ -10,8 +13,10 @@ use crate::layers::crypt::Encryption;
 use crate::layers::stats::{Exports, StatsSocket};
 use crate::nbd::server::{Address, ServedDisk, Stop};
 use crate::store::{self, Access, Lookup, StoreClient};
-use crate::support::error::{Context, Result, bail};
+use crate::support::error::{Context, Kind, Result, bail};
 use crate::support::spec::Spec;
+
+const STORE_AGAIN_AFTER: Duration = Duration::from_secs(1);
 
 /// What all exports of a server have in common.
 pub struct ExportOptions {
@@ -56,6 +61,7 @@ impl ExportOptions {
         &self,
         stack: &Stack,
         spec: &Spec,
+        bitmap: Option<String>,
         address: &Address,
         stop: &Stop,
     ) -> (ServedDisk, Option<StatsSocket>) {
@@ -63,6 +69,25 @@ impl ExportOptions {
         let stats_socket = registered.inspect_err(|error| warn!("`nbd stats` will not show this export: {error}")).ok();
         let remove_limits = stack.qos_remover();
         spawn_local(stop.clone().wait().map(|()| remove_limits()));
-        (ServedDisk::new(spec.to_string(), stack.top.clone(), budget(&stack.cache)), stats_socket)
+        let mut served = ServedDisk::new(spec.to_string(), stack.top.clone(), budget(&stack.cache));
+        served.bitmap = bitmap;
+        (served, stats_socket)
+    }
+}
+
+impl Stack {
+    /// Stores what has been answered, however often that fails. Its clients have left, and nobody could send it again.
+    /// So only a fence or `stop` gives it up.
+    pub async fn store_until(&self, stop: &Stop) {
+        let stored = async {
+            while self.cache.store_answered().await.is_err_and(|error| error.kind() != Kind::Fenced) {
+                sleep(STORE_AGAIN_AFTER).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = stop.clone().wait() => {}
+            () = stored => {}
+        }
     }
 }

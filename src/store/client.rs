@@ -32,9 +32,9 @@ impl Store {
 }
 
 impl StoreClient {
-    /// Whether all that it is asked fails from now on.
-    pub fn is_fenced(&self) -> bool {
-        matches!(self, Self::Ceph(cluster) if cluster.fsid().is_err())
+    /// Whether it is fenced or suspended.
+    pub(super) fn is_cut_off(&self) -> bool {
+        matches!(self, Self::Ceph(cluster) if cluster.fsid().is_err() || cluster.is_suspended())
     }
 
     /// The names of the images in a pool's namespace, sorted.

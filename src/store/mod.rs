@@ -6,6 +6,7 @@
 
 mod catalog;
 mod client;
+mod client_pool;
 mod decryption;
 mod info;
 mod inspection;
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 pub use catalog::{create, create_like, list, remove, remove_own};
 pub use client::StoreClient;
+pub use client_pool::ClientPool;
 pub use decryption::Decryption;
 pub use info::{Info, info};
 pub use inspection::{FoundImage, Inspection};

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use crate::cli::args::serve::ServeArgs;
-use crate::nbd::server::{Address, ExportTable, Listener, PassedSocket, ServedDisk, Service, Stop, Tls};
+use crate::nbd::server::{Address, ExportTable, Listener, PassedSocket, Service, Stop, Tls};
 use crate::stack::{ExportOptions, ExportSelection, OnDemand, event_loop};
 use crate::store::{Lookup, Store};
 use crate::support::error::{Context, Result, bail};
@@ -80,12 +80,15 @@ async fn serve_one(mut options: ExportOptions, endpoint: Endpoint) -> Result<()>
     let mut stats_socket = None;
     let served = async {
         let bitmap = options.bitmap(&stack, &spec).await?;
-        let exports = |address: Address, stop: Stop| {
+        let stop = Stop::on_signal()?;
+        let exports = |address: Address| {
             let served;
-            (served, stats_socket) = options.publish(&stack, &spec, &address, &stop);
-            Rc::new(ServedDisk { bitmap, ..served }) as _
+            (served, stats_socket) = options.publish(&stack, &spec, bitmap, &address, &stop);
+            Rc::new(served) as _
         };
-        endpoint.serve(exports, stack.cache.size()).await
+        endpoint.serve(exports, stack.cache.size(), stop.clone()).await?;
+        stack.store_until(&stop).await;
+        Ok(())
     };
     let served = served.await;
     stack.close().await.and(served)
@@ -93,7 +96,9 @@ async fn serve_one(mut options: ExportOptions, endpoint: Endpoint) -> Result<()>
 
 async fn serve_many(options: ExportOptions, selection: ExportSelection, endpoint: Endpoint) -> Result<()> {
     let images = OnDemand::new(options, selection).await?;
-    let served = endpoint.serve(|address, stop| images.table(address, stop), images.cache_bytes()).await;
+    let stop = Stop::on_signal()?;
+    let served =
+        endpoint.serve(|address| images.table(address, stop.clone()), images.cache_bytes(), stop.clone()).await;
     images.close().await.and(served)
 }
 
@@ -126,15 +131,19 @@ impl Endpoint {
         Ok(Self { socket, tls })
     }
 
-    /// Serves the `exports` of its address until it is told to stop.
-    async fn serve(self, exports: impl FnOnce(Address, Stop) -> Rc<dyn ExportTable>, cache_bytes: u64) -> Result<()> {
-        let stop = Stop::on_signal()?;
-        let (listener, may_be_private) = match self.socket {
+    /// Serves the `exports` of its address until `stop`.
+    async fn serve(
+        self,
+        exports: impl FnOnce(Address) -> Rc<dyn ExportTable>,
+        cache_bytes: u64,
+        stop: Stop,
+    ) -> Result<()> {
+        let (listener, is_activated) = match self.socket {
             SocketSource::New(address) => (Listener::bind(&address).await?, false),
             SocketSource::Passed(socket) => (Listener::adopt(socket)?, true),
         };
-        let service = Service { exports: exports(listener.address()?, stop.clone()), tls: self.tls, may_be_private };
-        if !may_be_private {
+        let service = Service { exports: exports(listener.address()?), tls: self.tls, is_activated };
+        if !is_activated {
             tracing::info!("listening on {}", listener.address()?);
         }
         service.serve(listener, cache_bytes, stop).await;

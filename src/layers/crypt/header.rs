@@ -9,6 +9,7 @@ use std::sync::Arc;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tokio::sync::Semaphore;
 use twox_hash::XxHash3_64;
 use zeroize::Zeroizing;
 
@@ -171,6 +172,7 @@ impl LuksHeader {
     pub async fn unlock(self, disk: &dyn Disk, passphrase: SecretBytes) -> Result<Key> {
         copy(disk, METADATA_AREA_BYTES..self.key_slots_end.min(HEADER_BYTES_MAX), &self.copy).await?;
         let Self { copy, sector_bytes, first_iv, fingerprint, .. } = self;
+        let _turn = DERIVATIONS.acquire().await;
         let cryptsetup::VolumeKey { cipher, offset, key } = off_loop(move || open(&copy, &passphrase.0)).await?;
         if cipher != "aes-xts-plain64" || ![32, 64].contains(&key.0.len()) {
             bail!(
@@ -186,6 +188,9 @@ impl LuksHeader {
         Ok(Key { bytes: key, offset, sector_bytes, first_iv, fingerprint })
     }
 }
+
+/// Each can take a gibibyte, and the clients of a pool can ask for many images at once.
+static DERIVATIONS: Semaphore = Semaphore::const_new(1);
 
 fn open(header: &File, passphrase: &[u8]) -> Result<cryptsetup::VolumeKey> {
     if let Some(opened) = cryptsetup::open(header, passphrase)? {

@@ -1,6 +1,5 @@
 //! The loop that accepts clients, and each client's way from its handshake to its end.
 
-use std::cell::Cell;
 use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
@@ -23,25 +22,23 @@ use crate::support::limits::ACTIVATED_IDLE_TIME;
 struct ServerState {
     service: Service,
     admission: Admission,
-    /// Counts the connections that have got past their handshake.
-    served: Cell<u64>,
 }
 
 impl Service {
     /// Serves clients until `stop` fires and all that was started on the disks has ended. Their memory is limited as
     /// beside a cache of `cache_bytes`.
     ///
-    /// A server that may be private also ends when it has had no client for a while, since nobody may be left to end it.
+    /// A server that a socket has started also ends when it has had no client for a while, since nobody may be left to end it.
     pub async fn serve(self, listener: Listener, cache_bytes: u64, stop: Stop) {
         let (mut clients, admission) = (JoinSet::new(), Admission::new(MemoryLimits::for_cache(cache_bytes).private));
-        let server = Rc::new(ServerState { service: self, admission, served: 0.into() });
+        let server = Rc::new(ServerState { service: self, admission });
         loop {
             let accepted = tokio::select! {
                 biased;
                 () = stop.clone().wait() => break,
                 Some(_) = clients.join_next(), if !clients.is_empty() => continue,
                 accepted = listener.accept() => accepted,
-                () = sleep(ACTIVATED_IDLE_TIME), if server.service.may_be_private && clients.is_empty() => break,
+                () = sleep(ACTIVATED_IDLE_TIME), if server.service.is_activated && clients.is_empty() => break,
             };
             match accepted {
                 Ok(socket) => match server.admission.admit(&socket) {
@@ -60,7 +57,7 @@ impl Service {
 }
 
 async fn client(socket: Socket, slot: Rc<ClientSlot>, server: Rc<ServerState>, stop: Stop) {
-    let ServerState { service, admission, served } = &*server;
+    let ServerState { service, admission } = &*server;
     let mut stopped = pin!(async {
         tokio::select! {
             () = stop.wait() => StopMode::Now,
@@ -76,9 +73,10 @@ async fn client(socket: Socket, slot: Rc<ClientSlot>, server: Rc<ServerState>, s
         Ok(None) => return,
         Err(error) => return warn!("dropping a client: {error}"),
     };
-    served.update(|count| count + 1);
-    let number = served.get();
-    let is_superseded = || served.get() > number && slot.has_disconnected();
+    let ServedDisk { disk, budget, span, connections, .. } = (*hold).as_ref();
+    connections.update(|count| count + 1);
+    let number = connections.get();
+    let is_superseded = || connections.get() > number && slot.has_disconnected();
     let mut memory = tokio::select! {
         memory = admission.private_memory() => memory,
         _ = &mut stopped => return,
@@ -87,7 +85,6 @@ async fn client(socket: Socket, slot: Rc<ClientSlot>, server: Rc<ServerState>, s
     if is_superseded() {
         return;
     }
-    let ServedDisk { disk, budget, span, .. } = (*hold).as_ref();
     let ending = transmit_or_abandon(&mut socket, input, session, &**disk, budget, stopped, &is_superseded);
     let ending = ending.instrument(span.clone()).await;
     socket.close();

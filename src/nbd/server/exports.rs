@@ -1,5 +1,6 @@
 //! What a server offers: disks by name.
 
+use std::cell::Cell;
 use std::rc::Rc;
 
 use async_trait::async_trait;
@@ -22,6 +23,8 @@ pub struct ServedDisk {
     pub bitmap: Option<String>,
     /// Names it in its connections' lines of the log.
     pub span: Span,
+    /// How many have got past their handshake.
+    pub(super) connections: Cell<u64>,
 }
 
 /// A client's hold on a disk, which stays open at least until this is dropped.
@@ -40,7 +43,7 @@ pub trait ExportTable {
 impl ServedDisk {
     /// A disk with no dirty bitmap.
     pub fn new(name: String, disk: Rc<dyn Disk>, budget: Budget) -> Self {
-        Self { name, disk, budget, bitmap: None, span: Span::none() }
+        Self { name, disk, budget, bitmap: None, span: Span::none(), connections: 0.into() }
     }
 }
 

@@ -18,8 +18,8 @@ pub struct Service {
     pub exports: Rc<dyn ExportTable>,
     /// If it has this, clients must use it.
     pub tls: Option<Tls>,
-    /// Whether a client may have started it for one connection, as libnbd does. Its others would reach other servers.
-    pub may_be_private: bool,
+    /// Whether a socket has started it. libnbd does that for each connection, so a client's others may reach other servers.
+    pub is_activated: bool,
 }
 
 /// A connection that is ready for requests.
@@ -37,12 +37,12 @@ pub struct Negotiated<S> {
 impl Service {
     /// A server of one export, with no TLS.
     pub fn of(disk: ServedDisk) -> Self {
-        Self { exports: Rc::new(disk), tls: None, may_be_private: false }
+        Self { exports: Rc::new(disk), tls: None, is_activated: false }
     }
 
     fn offer(&self, served: &ServedDisk) -> Offer {
         let export = export(&*served.disk);
-        let multi_conn = export.read_only || !self.may_be_private;
+        let multi_conn = export.read_only || !self.is_activated;
         Offer { name: served.name.clone(), export, bitmap: served.bitmap.clone(), multi_conn }
     }
 

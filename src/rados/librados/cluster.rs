@@ -2,6 +2,7 @@
 
 use std::ffi::CStr;
 use std::rc::Rc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -138,6 +139,10 @@ impl Cluster for Librados {
 
     fn suspend(&self) -> Result<()> {
         self.stop_sending()
+    }
+
+    fn is_suspended(&self) -> bool {
+        self.is_suspended.load(Ordering::Relaxed)
     }
 
     fn resume(&self) -> Result<()> {

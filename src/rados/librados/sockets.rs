@@ -1,7 +1,7 @@
 //! Empties the kernel's queues of what librados has sent into a dead link.
 //!
 //! TCP sends that again for a quarter of an hour, even after the socket was shut down. librados does not say which
-//! sockets are its own, but nothing else in this process opens a TCP connection.
+//! sockets are its own, but nothing else in this process opens a TCP connection. Its other clients connect again.
 
 use std::fs;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};

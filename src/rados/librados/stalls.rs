@@ -9,6 +9,7 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::client::Librados;
+use crate::rados::Cluster;
 
 const STALLED_AFTER: Duration = Duration::from_secs(3);
 
@@ -91,7 +92,7 @@ impl Librados {
 
     async fn diagnose(&'static self, PendingOp { pool, object, .. }: PendingOp) -> String {
         const SUSPENDED: &str = "nothing is sent until the cluster confirms that the image is still ours";
-        if self.is_suspended() {
+        if Cluster::is_suspended(self) {
             return format!("{SUSPENDED}; see `ceph status`");
         }
         // The question is not asked again while the monitors are away, as each would keep a thread waiting.

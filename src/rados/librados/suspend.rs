@@ -35,10 +35,6 @@ impl Librados {
         self.set(FAILURE_PERIOD, NEVER).map(|()| self.is_suspended.store(false, Ordering::Relaxed))
     }
 
-    pub(super) fn is_suspended(&self) -> bool {
-        self.is_suspended.load(Ordering::Relaxed)
-    }
-
     /// Its pauses between attempts to connect would grow to half a minute, which is all the time that a watch has.
     pub(super) fn retry_promptly(&self) -> Result<()> {
         self.set("ms_max_backoff", "1").and(self.set("mon_client_hunt_interval_max_multiple", "1"))

@@ -26,9 +26,9 @@ pub struct Ancestor {
     header: Header,
     snapshot: u64,
     data: Rc<DataObjects>,
-    /// How often it has found something missing. Each time, its snapshot may have been removed.
-    missing_count: Cell<u64>,
-    /// Those objects, until its child has seen that the snapshot is still there.
+    /// How many of its answers would be wrong if its snapshot had been removed.
+    unconfirmed_count: Cell<u64>,
+    /// The objects that it has found missing, until its child has seen that the snapshot is still there.
     unconfirmed: RefCell<Vec<u64>>,
     /// The same afterwards. It is dropped for good with the parent that stood in for them.
     absent: RefCell<Option<ObjectSet>>,
@@ -36,8 +36,8 @@ pub struct Ancestor {
 
 impl Ancestor {
     pub(super) fn new(header: &Header, snapshot: u64, data: &Rc<DataObjects>) -> Self {
-        let (header, data, (missing_count, unconfirmed)) = (header.clone(), data.clone(), Default::default());
-        Self { header, snapshot, data, missing_count, unconfirmed, absent: Some(ObjectSet::default()).into() }
+        let (header, data, (unconfirmed_count, unconfirmed)) = (header.clone(), data.clone(), Default::default());
+        Self { header, snapshot, data, unconfirmed_count, unconfirmed, absent: Some(ObjectSet::default()).into() }
     }
 
     /// Its snapshot's map. While a migration copies objects in, the map cannot tell what is to be read.
@@ -69,7 +69,10 @@ impl Ancestor {
 impl Parent {
     /// It changes whenever an answer of the parent's must be confirmed.
     pub(super) fn unconfirmed_count(&self) -> u64 {
-        self.image.as_ancestor.as_ref().map_or(0, |ancestor| ancestor.missing_count.get() + ancestor.data.late_reads())
+        self.image
+            .as_ancestor
+            .as_ref()
+            .map_or(0, |ancestor| ancestor.unconfirmed_count.get() + ancestor.data.late_reads())
     }
 }
 
@@ -82,7 +85,7 @@ impl Image {
 
     /// Notes an answer that would be wrong if its snapshot had been removed, such as where an object ends.
     pub(super) fn note_unconfirmed(&self) {
-        self.as_ancestor.iter().for_each(|ancestor| ancestor.missing_count.update(|count| count + 1));
+        self.as_ancestor.iter().for_each(|ancestor| ancestor.unconfirmed_count.update(|count| count + 1));
     }
 
     /// Notes that an object was looked for in vain.
@@ -117,7 +120,7 @@ impl Image {
         }
         own.absent.take();
         // Its own snapshot may be going too, so its child must check.
-        own.missing_count.update(|count| count + 1);
+        own.unconfirmed_count.update(|count| count + 1);
         Ok(false)
     }
 }

@@ -160,6 +160,10 @@ impl Cluster for SimulatedClient {
         Ok(())
     }
 
+    fn is_suspended(&self) -> bool {
+        World::current().link(self.id, |link| link.is_suspended)
+    }
+
     fn resume(&self) -> Result<()> {
         World::current().set_suspended(self.id, false);
         Ok(())

@@ -11,7 +11,7 @@ use crate::support::limits::WATCH_TIMEOUT;
 #[derive(Default)]
 pub struct Link {
     pub cut_since: Option<Instant>,
-    is_suspended: bool,
+    pub is_suspended: bool,
     /// The client fails its own operations.
     is_fenced: bool,
     /// When its blocklist entry expires.
