@@ -1,4 +1,5 @@
 """The images that `compare` works on."""
+import json
 import os
 import re
 import subprocess
@@ -17,6 +18,12 @@ def rbd(*arguments: str) -> str:
 
 def try_rbd(*arguments: str) -> bool:
     return subprocess.run(["rbd", *arguments], capture_output=True).returncode == 0
+
+
+def data_objects(image: str) -> list[str]:
+    """Their pool and prefix, and the image's size."""
+    info = json.loads(rbd("info", "--format", "json", image))
+    return [info.get("data_pool", "rbd"), info["block_name_prefix"], str(info["size"])]
 
 
 def qemu_source(image: str, keyring: str) -> str:

@@ -1,12 +1,21 @@
-"""Runs one server of a benchmark."""
+"""Builds and runs the servers of a benchmark."""
 import contextlib
 import os
 import resource
+import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+
+
+def build_on_librados(folder: str, name: str) -> str:
+    source, program = Path(__file__).with_name(f"{name}.c"), f"{folder}/{name}"
+    subprocess.run(["cc", "-O2", "-o", program, source, "-lrados"], check=True)
+    if shutil.which("ceph-relink"):
+        subprocess.run(["ceph-relink", program], check=True)
+    return program
 
 
 @contextlib.contextmanager

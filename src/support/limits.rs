@@ -1,4 +1,4 @@
-//! The limits that users can meet. `docs/usage.md` lists them.
+//! The limits that users can meet. `docs/usage.md` and `docs/server.md` list them.
 
 use std::time::Duration;
 

@@ -4,7 +4,7 @@ use crate::support::limits::{
     KIB, MIB, PAYLOAD_BYTES_MAX, PIECE_BYTES_MIN, PRIVATE_BYTES_MAX, SERVER_BYTES_MAX, SMALL_CACHE_BELOW,
 };
 
-/// All limits are in bytes. `docs/usage.md` states them.
+/// All limits are in bytes. `docs/server.md` states them.
 #[derive(Clone, Copy)]
 pub(super) struct MemoryLimits {
     /// Connections are not read while they hold this much together, except one that has less than an even share.
