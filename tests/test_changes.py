@@ -212,9 +212,16 @@ def test_no_change_is_missed(name, pools, open_image, kind, seed):
 def test_changes_and_holes_are_as_exact_as_librbd_has_them(name, pools, open_image, kind, seed):
     history = History(name, kind, seed, open_image)
     history.run(WRITES, 5)
+    # librbd takes a new object to mean that the parent had only zeros there. We mark them if the parent stores them.
+    stored_zeros = 0
+    if history.has_parent:
+        with open_image(f"{name}-parent", snapshot="base", read_only=True) as parent:
+            zeros = [(found.start(), len(found[0])) for found in re.finditer(b"\0{512,}", parent.read(0, SIZE))]
+            stored_zeros = mask(librbd_diff(parent, None), SIZE) & mask(zeros, SIZE)
     for earlier, later, size, parts in history.differences():
         with open_image(name, snapshot=later, read_only=True) as image:
-            assert not ranges_of(mask(parts, size) & ~mask(librbd_diff(image, earlier), size)), (earlier, later)
+            allowed = mask(librbd_diff(image, earlier), size) | stored_zeros
+            assert not ranges_of(mask(parts, size) & ~allowed), (earlier, later)
     with Server("--pool", "rbd") as server:
         for snapshot in [*history.snapshots, None]:
             runs = allocation(server.connect(export=f"{name}@{snapshot}" if snapshot else name), 0, SIZE)
@@ -253,10 +260,12 @@ def test_what_cannot_be_compared_is_refused(two_snapshots, tmp_path):
     assert f"serve rbd/{two_snapshots}@SNAP" in refusal(f"rbd/{two_snapshots}", "a")
     assert "the later of the two" in refusal(f"{two_snapshots}@a", "b")
     assert "no snapshot" in refusal(f"{two_snapshots}@b", "typo")
+    assert 'such as "a"' in refusal(f"{two_snapshots}@b", f"{two_snapshots}@a")
     with Server("--pool", "rbd", "--since", "b") as server:
         offers = [connect(server, "b", two_snapshots + end).can_meta_context("qemu:dirty-bitmap:b")
                   for end in ("", "@a", "@b")]
-        assert offers == [False, False, True] and "the later of the two" in server.log()
+        assert offers == [False, False, True] and server.log().count("cannot tell") == 1
+        assert "the later of the two" in server.log()
 
 
 @pytest.mark.parametrize("removed", ["a", "b"])

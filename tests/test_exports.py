@@ -168,6 +168,13 @@ def test_listing_many_images_again_and_again_leaks_nothing(space):
         assert all(after <= before + slack for before, after, slack in zip(first, last, (24, 24, 8))), (first, last)
 
 
+def test_a_wrong_choice_of_images_says_what_is_possible(directory, tmp_path):
+    serve = [*directory, "serve", "--socket", tmp_path / "socket"]
+    assert "<SPEC|--pool" in nbd(*serve, status=1)
+    assert "--pool" in nbd(*serve, "disk", "--pool", "rbd", status=1)
+    assert "--writable is for --pool" in nbd(*serve, "disk", "--writable", status=1)
+
+
 def test_images_share_the_cache(directory):
     names = [f"disk-{number}" for number in range(4)]
     for name in names:

@@ -45,9 +45,9 @@ impl ExportOptions {
         Ok(stack.with_decryption(decryption).complete())
     }
 
-    /// Prepares the image's changes, if they are wanted, and gives the name of their bitmap.
+    /// Prepares a snapshot's changes, if they are wanted, and gives the name of their bitmap.
     pub async fn bitmap(&self, stack: &Stack, spec: &Spec) -> Result<Option<String>> {
-        let Some(since) = &self.since else { return Ok(None) };
+        let Some(since) = self.since.as_ref().filter(|_| spec.is_snapshot()) else { return Ok(None) };
         let compared = async {
             let Some(header) = &stack.header else { bail!(Unsupported, "the directory store has no snapshots") };
             stack.image.compare_with(header, header.named_snapshot_id(since).await?, stack.identity.snapshot).await

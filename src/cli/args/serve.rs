@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use clap::Args;
+use clap::{ArgGroup, Args};
 
 use super::encryption::EncryptionArgs;
 use super::export::ExportArgs;
@@ -10,15 +10,16 @@ use super::state::StateArgs;
 use crate::support::spec::Spec;
 
 #[derive(Args)]
+#[command(group(ArgGroup::new("images").args(["specs", "pool"]).required(true)))]
 pub struct ServeArgs {
     /// The image, or a snapshot, which is read-only. Of several, each is open only while it has clients
-    #[arg(value_name = "SPEC", required_unless_present = "pool")]
+    #[arg(value_name = "SPEC")]
     pub specs: Vec<Spec>,
     /// Serve every image of this pool and their snapshots, read-only
-    #[arg(long, value_name = "POOL[/NAMESPACE]", conflicts_with_all = ["specs", "snap_id"])]
+    #[arg(long, value_name = "POOL[/NAMESPACE]", conflicts_with = "snap_id")]
     pub pool: Option<String>,
-    /// Let clients write to the pool's images
-    #[arg(long, conflicts_with_all = ["specs", "read_only"])]
+    /// Let clients write to the pool's images. A SPEC is writable without this
+    #[arg(long, conflicts_with = "read_only")]
     pub writable: bool,
     /// Tell clients which blocks have changed since this earlier snapshot, as qemu:dirty-bitmap:SNAP
     #[arg(long, value_name = "SNAP")]

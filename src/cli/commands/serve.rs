@@ -48,12 +48,18 @@ pub fn serve(store: Store, args: ServeArgs) -> Result<()> {
 
 /// `None` for a single SPEC.
 fn selection(store: &Store, args: &ServeArgs) -> Result<Option<ExportSelection>> {
+    if let Some((_, name)) = args.since.as_ref().and_then(|since| since.rsplit_once('@')) {
+        bail!(Invalid, "--since takes only a snapshot's name, such as {name:?}");
+    }
     if let Some(path) = &args.pool {
         let (pool, namespace) = path.split_once('/').unwrap_or((path, ""));
         if pool.is_empty() || namespace.contains('/') {
             bail!(Invalid, "--pool takes POOL or POOL/NAMESPACE, not {path:?}");
         }
         return Ok(Some(ExportSelection::Pool(pool.into(), namespace.into())));
+    }
+    if args.writable {
+        bail!(Invalid, "--writable is for --pool; an image given as a SPEC is writable unless --read-only is given");
     }
     if let Some(head) = args.specs.iter().find(|spec| !spec.is_snapshot())
         && args.since.is_some()

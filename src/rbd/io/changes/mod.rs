@@ -55,7 +55,7 @@ impl Image {
     /// Makes `changes` compare this image, which is the snapshot `to` of `header`, with the earlier snapshot `from`.
     pub async fn compare_with(&self, header: &Header, from: u64, to: u64) -> Result<()> {
         if to == HEAD {
-            bail!(Invalid, "changes are told between two snapshots, so name one as IMAGE@SNAP");
+            bail!(Invalid, "changes are told only between two snapshots");
         }
         if from > to {
             bail!(Invalid, "it is the later of the two snapshots");
