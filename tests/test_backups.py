@@ -2,7 +2,6 @@
 
 import os
 import re
-import time
 from pathlib import Path
 
 import pytest
@@ -38,6 +37,36 @@ def test_a_full_copy_and_back(name, shell, open_image, tmp_path):
         assert (windows(image) == expected) is True
 
 
+@pytest.mark.parametrize("commands, target", [(IMPORT, "imported"), (RESTORE, "restored")], ids=["import", "restore"])
+def test_an_image_that_exists_is_left_alone(name, shell, open_image, commands, target):
+    rbd("create", f"{name}-disk", "--size", "8M")
+    rbd("create", f"{name}-{target}", "--size", "8M")
+    with open_image(f"{name}-disk") as image:
+        image.write(b"new", 0)
+    shell(COPY + BACKUP)
+    assert "exists" in shell(f"set +e\n{commands}", status=1)
+    with open_image(f"{name}-{target}") as image:
+        assert image.read(0, 3) == bytes(3)
+
+
+def test_a_backup_that_could_not_be_restored_fails_and_says_why(name, shell, open_image, tmp_path):
+    latest = tmp_path / "backups/disk/latest"
+    rbd("create", f"{name}-disk", "--size", "8M")
+    rbd("create", f"{name}-other", "--size", "8M")
+    shell(BACKUP.replace("disk", "other") + BACKUP)
+    first = latest.resolve()
+    assert "no snapshot" in shell(BACKUP.replace("rbd/disk", "rbd/other"), status=1)
+
+    with open_image(f"{name}-disk") as image:
+        image.write(os.urandom(8 * MIB), 0)
+    assert "File too large" in shell(f"trap '' XFSZ; ulimit -f 4096; {BACKUP}", status=1)
+    assert latest.resolve() == first
+
+    shell(BACKUP)
+    first.unlink()
+    assert first.name in shell(BACKUP, status=1)
+
+
 @pytest.mark.ceph16
 def test_every_night_can_be_restored(name, shell, open_image, tmp_path):
     nights = [
@@ -51,8 +80,7 @@ def test_every_night_can_be_restored(name, shell, open_image, tmp_path):
     for night in nights:
         with open_image(f"{name}-disk") as image:
             night(image)
-            time.sleep(1)
-            shell(BACKUP)
+            assert shell(f"exec 2>&1; {BACKUP}") == ""
             files[(folder / "latest").resolve()] = windows(image)
     assert [path.stat().st_size < 600 * KIB for path in files] == [False, True, False, True]
     for path, expected in files.items():
