@@ -3,8 +3,10 @@
 import contextlib
 import json
 import os
+import random
 import socket
 import subprocess
+import time
 import uuid
 
 import nbd as libnbd
@@ -175,14 +177,53 @@ def test_a_wrong_choice_of_images_says_what_is_possible(directory, tmp_path):
     assert "--writable is for --pool" in nbd(*serve, "disk", "--writable", status=1)
 
 
-def test_images_share_the_cache(directory):
+@pytest.mark.parametrize("count, request_size", [(4, "64k"), (8, "32m")])
+def test_images_share_the_cache(directory, count, request_size):
+    names = [f"disk-{number}" for number in range(count)]
+    for name in names:
+        nbd(*directory, "create", name, "--size", "64M")
+    with Server("--pool", "rbd", "--writable", *directory, "--cache-size", "128M") as server:
+        jobs = " ".join(f"--name={name} --uri=nbd+unix:///{name}?socket={server.socket}" for name in names).split()
+        depth = 32 if request_size == "64k" else 1
+        run("fio", "--ioengine=nbd", "--rw=randrw", f"--bs={request_size}", f"--iodepth={depth}", "--loops=2", *jobs)
+        assert server.peak_memory() < (128 + 48) * MIB
+
+
+def test_a_cache_gives_way_to_the_next_image_and_goes_with_its_own(directory):
+    def fill(client):
+        for offset in random.Random(1).sample(offsets := range(0, 64 * MIB, 64 * KIB), len(offsets)):
+            client.pwrite(block(1) * 16, offset)
+            client.pread(64 * KIB, 64 * MIB - 64 * KIB - offset)
+
     names = [f"disk-{number}" for number in range(4)]
     for name in names:
         nbd(*directory, "create", name, "--size", "64M")
     with Server("--pool", "rbd", "--writable", *directory, "--cache-size", "64M") as server:
-        jobs = " ".join(f"--name={name} --uri=nbd+unix:///{name}?socket={server.socket}" for name in names).split()
-        run("fio", "--ioengine=nbd", "--rw=randrw", "--bs=64k", "--iodepth=32", "--loops=2", *jobs)
+        idle, clients = server.memory("VmRSS"), []
+        for name in names:
+            clients.append(server.connect(export=name))
+            fill(clients[-1])
+        while clients:
+            fill(clients[-1])
+            clients.pop().shutdown()
         assert server.peak_memory() < (64 + 48) * MIB
+        wait_for(lambda: server.memory("VmRSS") < idle + 16 * MIB)
+
+
+def test_dirty_pages_leave_a_share_before_the_next_image_gets_it(space):
+    rbd("resize", "--no-progress", f"{space}/a", "--size", "1G")
+    with Server("--pool", space, "--writable", "--cache-size", "32M") as server:
+        writer = ["fio", "--name=a", "--ioengine=nbd", f"--uri=nbd+unix:///a?socket={server.socket}", "--thread",
+                  "--rw=randwrite", "--bs=64k", "--iodepth=32", "--time_based", "--runtime=60"]
+        with subprocess.Popen(writer, stdout=subprocess.DEVNULL) as fio:
+            try:
+                wait_for(lambda: server.memory("RssShmem") > 12 * MIB)
+                began, client = time.monotonic(), server.connect(export="b")
+                # A slow store is waited for no longer than that.
+                assert server.memory("RssShmem") < 10 * MIB or time.monotonic() - began > 3
+                assert client.get_size() == 16 * MIB
+            finally:
+                fio.kill()
 
 
 def test_libnbd_starts_a_server_of_its_own(store, name, tmp_path):

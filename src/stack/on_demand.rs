@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::FutureExt;
-use futures_util::future::{LocalBoxFuture, Shared};
+use futures_util::future::{LocalBoxFuture, Shared, join_all};
 use tokio::sync::{oneshot, watch};
 use tokio::task::{LocalSet, spawn_local};
 use tokio::time::sleep;
@@ -15,6 +15,7 @@ use tracing::{Instrument, Span, error, error_span, warn};
 use super::{ExportOptions, ExportSelection, Stack, limit_memory};
 use crate::layers::cache::{Cache, Tuning};
 use crate::nbd::server::{Address, ClientHold, ExportTable, ServedDisk, Stop};
+use crate::rados::trim_heap;
 use crate::store::{ClientPool, Identity, Lookup, StoreClient};
 use crate::support::error::{Context, Error, Kind, Result, bail};
 use crate::support::limits::{CACHE_SHARE_BYTES_MIN, OPEN_IMAGES_MAX};
@@ -135,6 +136,15 @@ impl OnDemand {
         }
     }
 
+    /// Frees a closed image, which `opened` still holds.
+    fn forget(&self, users: Rc<ImageUsers>) {
+        self.tasks.borrow_mut().retain(|task| !Rc::ptr_eq(&task.users, &users));
+        drop(users);
+        if self.tasks.borrow().is_empty() {
+            trim_heap();
+        }
+    }
+
     async fn close_image(&self, spec: &Spec, stack: Stack, client: StoreClient) {
         let identity = stack.identity.clone();
         match stack.close_for_reuse().await {
@@ -170,9 +180,12 @@ impl OnDemandTable {
         let bitmap = self.unless_stopped(options.bitmap(&stack, &spec)).await;
         let bitmap = bitmap.inspect_err(|error| warn!("{error}")).ok().flatten();
         let (mut served, _stats_socket) = options.publish(&stack, &spec, bitmap, &self.address, &self.stop);
-        served.span = Span::current();
+        (served.span, served.budget) = (Span::current(), served.budget.for_one_of_many());
         let cache = stack.cache.clone();
         images.share_memory(|caches| caches.push(cache.clone()));
+        // The others' dirty pages may still lie in the share that this one is about to use.
+        let freeing: Vec<_> = images.caches.borrow().iter().filter_map(|other| other.reclaim(0)).collect();
+        join_all(freeing).await;
         drop(opened.send(Ok(Rc::new(served))));
         // New clients may join while it is being stored. They may have come to free the space that it needs.
         while users.joined.get().is_some() {
@@ -188,7 +201,6 @@ impl OnDemandTable {
     /// Finds the task of an image that takes clients, or starts one.
     fn users_of(self: &Rc<Self>, spec: Spec, identity: Identity) -> Result<Rc<ImageUsers>> {
         let mut tasks = self.images.tasks.borrow_mut();
-        tasks.retain(|task| task.ended.clone().now_or_never().is_none());
         let last = tasks.iter().rfind(|task| task.users.identity == identity);
         if let Some(task) = last.filter(|task| task.users.joined.get().is_some()) {
             return Ok(task.users.clone());
@@ -206,6 +218,7 @@ impl OnDemandTable {
             }
             // The image's own tasks end with this set.
             LocalSet::new().run_until(this.run_image(spec, &theirs, opening)).await;
+            this.images.forget(theirs);
         };
         let ended = spawn_local(life.instrument(span)).map(drop).boxed_local().shared();
         tasks.push(ImageTask { users: users.clone(), ended });

@@ -6,7 +6,7 @@ use futures_util::future::LocalBoxFuture;
 
 use super::memory_limits::MemoryLimits;
 use super::pool::PayloadPool;
-use crate::support::limits::{CACHE_BYTES_MAX, PAYLOAD_BYTES_MAX};
+use crate::support::limits::{CACHE_BYTES_MAX, PAYLOAD_BYTES_MAX, PIECE_BYTES_MAX};
 
 /// Memory that is being freed. It need not be waited for.
 pub(super) type Reclaiming = LocalBoxFuture<'static, ()>;
@@ -49,6 +49,14 @@ impl Budget {
     /// Never splits a request. A split read that fails closes the connection, and the kernel would resend it for ever.
     pub fn for_kernel(mut self) -> Self {
         self.limits.unsplit_max = PAYLOAD_BYTES_MAX;
+        self
+    }
+
+    /// For one of a server's many images. Each has a budget of its own, so that one whose store hangs holds up no other.
+    /// Whole requests of the largest size would take that much for each.
+    pub fn for_one_of_many(mut self) -> Self {
+        self.limits = self.limits.with_large_max(PIECE_BYTES_MAX);
+        self.pool = PayloadPool::new(self.limits.pool);
         self
     }
 

@@ -24,4 +24,9 @@ impl MemoryLimits {
         let large = (cache_bytes / if cache_bytes < SMALL_CACHE_BELOW { 8 } else { 4 }).min(PAYLOAD_BYTES_MAX.into());
         Self { soft_total, private, unsplit_max: large.max(PIECE_BYTES_MIN) as u32, pool: soft_total + large }
     }
+
+    /// Leaves no more than `bytes` to large requests.
+    pub fn with_large_max(self, bytes: u64) -> Self {
+        Self { unsplit_max: self.unsplit_max.min(bytes as u32), pool: self.pool.min(self.soft_total + bytes), ..self }
+    }
 }
