@@ -6,7 +6,6 @@ import os
 import random
 import socket
 import subprocess
-import time
 import uuid
 
 import nbd as libnbd
@@ -210,18 +209,23 @@ def test_a_cache_gives_way_to_the_next_image_and_goes_with_its_own(directory):
         wait_for(lambda: server.memory("VmRSS") < idle + 16 * MIB)
 
 
-def test_dirty_pages_leave_a_share_before_the_next_image_gets_it(space):
+def test_a_writer_yields_memory_to_another_image_and_outlasts_it(space):
     rbd("resize", "--no-progress", f"{space}/a", "--size", "1G")
-    with Server("--pool", space, "--writable", "--cache-size", "32M") as server:
+    for image in "ab":
+        rbd("feature", "enable", f"{space}/{image}", "journaling")
+    with Server("--pool", space, "--writable", "--cache-size", "32M", "--commit", "journal") as server:
         writer = ["fio", "--name=a", "--ioengine=nbd", f"--uri=nbd+unix:///a?socket={server.socket}", "--thread",
-                  "--rw=randwrite", "--bs=64k", "--iodepth=32", "--time_based", "--runtime=60"]
+                  "--rw=randwrite", "--bs=64k", "--iodepth=32", "--time_based", "--runtime=150"]
         with subprocess.Popen(writer, stdout=subprocess.DEVNULL) as fio:
             try:
                 wait_for(lambda: server.memory("RssShmem") > 12 * MIB)
-                began, client = time.monotonic(), server.connect(export="b")
-                # A slow store is waited for no longer than that.
-                assert server.memory("RssShmem") < 10 * MIB or time.monotonic() - began > 3
-                assert client.get_size() == 16 * MIB
+                for _ in range(3):
+                    assert len(listed(server)) == 2
+                reader = server.connect(export="b")
+                wait_for(lambda: reader.pread(4 * KIB, 0) and server.memory("RssShmem") < 10 * MIB)
+                reader.shutdown()
+                wait_for(lambda: server.memory("RssShmem") > 12 * MIB)
+                server.connect(export="a").flush()
             finally:
                 fio.kill()
 

@@ -4,12 +4,14 @@
 //! flags say. [`Stack::complete`] adds QoS limits and meters. All of it runs on one thread, in [`event_loop`]. This
 //! folder may use every folder below it, and is the only one that sees both the layers and RBD's settings.
 
+mod cache_group;
 mod embed;
 mod memory;
 mod on_demand;
 mod sampler;
 mod selection;
 mod served;
+mod shares;
 mod tuning;
 
 use std::rc::Rc;
@@ -24,6 +26,7 @@ pub use self::memory::{budget, limit_memory};
 pub use self::on_demand::OnDemand;
 pub use self::selection::ExportSelection;
 pub use self::served::ExportOptions;
+pub use self::shares::{CacheUsage, SHARE_PERIOD, UsageMeter, shares};
 use crate::commit_log::CommitOptions;
 use crate::disk::{ClientId, Disk, RecoveryState, VolumeNames, WatchEvidence};
 use crate::layers::cache::{Cache, Mode, Slots, Tuning};

@@ -6,19 +6,20 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::FutureExt;
-use futures_util::future::{LocalBoxFuture, Shared, join_all};
+use futures_util::future::{LocalBoxFuture, Shared};
 use tokio::sync::{oneshot, watch};
 use tokio::task::{LocalSet, spawn_local};
 use tokio::time::sleep;
 use tracing::{Instrument, Span, error, error_span, warn};
 
-use super::{ExportOptions, ExportSelection, Stack, limit_memory};
-use crate::layers::cache::{Cache, Tuning};
+use super::cache_group::CacheGroup;
+use super::{ExportOptions, ExportSelection, Stack};
+use crate::layers::cache::Tuning;
 use crate::nbd::server::{Address, ClientHold, ExportTable, ServedDisk, Stop};
 use crate::rados::trim_heap;
 use crate::store::{ClientPool, Identity, Lookup, StoreClient};
 use crate::support::error::{Context, Error, Kind, Result, bail};
-use crate::support::limits::{CACHE_SHARE_BYTES_MIN, OPEN_IMAGES_MAX};
+use crate::support::limits::OPEN_IMAGES_MAX;
 use crate::support::spec::Spec;
 
 /// How long an image that is being opened may delay the server's end. One that is cut short may keep its lock.
@@ -59,7 +60,7 @@ pub struct OnDemand {
     selection: ExportSelection,
     clients: ClientPool,
     tasks: RefCell<Vec<ImageTask>>,
-    caches: RefCell<Vec<Rc<Cache>>>,
+    caches: Rc<CacheGroup>,
     /// The images that have lost answered writes, and how.
     losses: RefCell<Vec<(Identity, Error)>>,
 }
@@ -86,13 +87,14 @@ impl OnDemand {
                 }
             }
         }
-        let (tasks, caches, losses) = Default::default();
+        let caches = CacheGroup::start(options.config.cache_bytes.unwrap_or(Tuning::default().bytes));
+        let (tasks, losses) = Default::default();
         Ok(Rc::new(Self { options, selection, clients, tasks, caches, losses }))
     }
 
     /// What the caches of all open images take together.
     pub fn cache_bytes(&self) -> u64 {
-        self.options.config.cache_bytes.unwrap_or(Tuning::default().bytes)
+        self.caches.bytes
     }
 
     /// What a server on `address` offers until `stop`.
@@ -124,15 +126,6 @@ impl OnDemand {
                 }
                 Err(error)
             }
-        }
-    }
-
-    /// Changes which caches are open, and gives each an even share.
-    fn share_memory(&self, change: impl FnOnce(&mut Vec<Rc<Cache>>)) {
-        let mut caches = self.caches.borrow_mut();
-        change(&mut caches);
-        for cache in caches.iter() {
-            limit_memory(cache, (self.cache_bytes() / caches.len() as u64).max(CACHE_SHARE_BYTES_MIN));
         }
     }
 
@@ -182,10 +175,7 @@ impl OnDemandTable {
         let (mut served, _stats_socket) = options.publish(&stack, &spec, bitmap, &self.address, &self.stop);
         (served.span, served.budget) = (Span::current(), served.budget.for_one_of_many());
         let cache = stack.cache.clone();
-        images.share_memory(|caches| caches.push(cache.clone()));
-        // The others' dirty pages may still lie in the share that this one is about to use.
-        let freeing: Vec<_> = images.caches.borrow().iter().filter_map(|other| other.reclaim(0)).collect();
-        join_all(freeing).await;
+        images.caches.add(&cache);
         drop(opened.send(Ok(Rc::new(served))));
         // New clients may join while it is being stored. They may have come to free the space that it needs.
         while users.joined.get().is_some() {
@@ -195,7 +185,7 @@ impl OnDemandTable {
             users.joined.update(|now| now.filter(|_| now != joined));
         }
         images.close_image(&spec, stack, client).await;
-        images.share_memory(|caches| caches.retain(|other| !Rc::ptr_eq(other, &cache)));
+        images.caches.remove(&cache);
     }
 
     /// Finds the task of an image that takes clients, or starts one.
@@ -216,7 +206,7 @@ impl OnDemandTable {
             if let Some(closed) = closing {
                 closed.await;
             }
-            // The image's own tasks end with this set.
+            // The image's own tasks end with this set. So it must poll no future of another image, which may spawn one.
             LocalSet::new().run_until(this.run_image(spec, &theirs, opening)).await;
             this.images.forget(theirs);
         };

@@ -19,5 +19,5 @@ pub use label::Label;
 pub use last_seen::LastSeen;
 pub use mapping_dir::MappingDir;
 pub use record::{MappingRecord, Subject};
-pub use share::{CacheUsage, ShareFile};
+pub use share::ShareFile;
 pub use state_dir::{StateDir, advise};

@@ -8,6 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::time::{Duration, SystemTime};
 
 use super::MappingDir;
+use crate::stack::CacheUsage;
 use crate::support::error::Result;
 
 const FILE: &str = "share";
@@ -15,19 +16,6 @@ const SHARE_OFFSET: u64 = 0;
 const USAGE_OFFSET: u64 = 16;
 /// A share outlasts a restart of the daemon. One that is gone for good limits nobody.
 const SHARE_LIFETIME: Duration = Duration::from_secs(60);
-
-/// What a worker says of its cache. The sizes are in bytes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct CacheUsage {
-    /// The most that it can use.
-    pub size: u64,
-    /// The limit that it keeps to now.
-    pub limit: u64,
-    /// This is above the limit while dirty pages are in the way.
-    pub used: u64,
-    /// Whether it has had requests lately.
-    pub is_active: bool,
-}
 
 pub struct ShareFile(File);
 
