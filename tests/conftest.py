@@ -6,9 +6,10 @@ import tempfile
 import uuid
 
 import pytest
+import rados
 import rbd as librbd
 
-from support import ROOT, free_port_pair, rados_client, release, run
+from support import ROOT, free_port_pair, release, run
 
 # Nothing from the developer's own set-up may steer a test towards a real cluster or store.
 for variable in [name for name in os.environ if name.startswith(("CEPH_", "NBD_")) and name != "NBD_16"]:
@@ -89,7 +90,7 @@ def open_image(cluster):
     def opener(spec, conf={}, **options):
         *location, image = spec.split("/")
         pool, namespace = (location + ["rbd", ""][len(location):])
-        with rados_client(f"{cluster}/ceph.conf", {"rbd_cache": "false", **conf}) as connection:
+        with rados.Rados(conffile=f"{cluster}/ceph.conf", conf={"rbd_cache": "false", **conf}) as connection:
             with connection.open_ioctx(pool) as context:
                 context.set_namespace(namespace)
                 with librbd.Image(context, image, **options) as opened:

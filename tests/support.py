@@ -14,7 +14,6 @@ from urllib.parse import quote
 
 import nbd as libnbd
 import pytest
-import rados
 
 ROOT = Path(__file__).resolve().parent.parent
 NBD = os.environ.get("NBD", str(ROOT / "target/release/nbd"))
@@ -108,11 +107,6 @@ def osd_operations():
 def stored_objects(name):
     prefix = rbd_json("info", name)["block_name_prefix"]
     return [line for line in run("rados", "-p", "rbd", "ls").split() if line.startswith(prefix)]
-
-
-def rados_client(conffile="", settings={}):
-    """With two threads, librbd 20.2.4 aborts once in some thousand times that it opens and closes an image."""
-    return rados.Rados(conffile=conffile, conf={"librados_thread_count": "1", **settings})
 
 
 class Server:

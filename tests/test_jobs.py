@@ -6,10 +6,11 @@ import struct
 import subprocess
 
 import pytest
+import rados
 import rbd as librbd
 
-from support import (KIB, MIB, Server, assert_object_map_valid, block, clone, evict, lock_holder, rados_client, rbd,
-                     rbd_json, run, stored_objects, wait_for)
+from support import (KIB, MIB, Server, assert_object_map_valid, block, clone, evict, lock_holder, rbd, rbd_json, run,
+                     stored_objects, wait_for)
 from twins import OBJECT, SIZE, Twins, content, diff
 
 DEFAULT, JOURNALED = 61, 125
@@ -183,7 +184,7 @@ def test_a_repeated_request_is_done_once_and_answered_again(name, cluster):
     create(name)
     body = struct.pack("<II1sBBIIQQQQ", 8, 1, b"a", 1, 1, 4, 0, 77, 1, 1, 0)
     header, heard = f"rbd_header.{rbd_json('info', name)['id']}", []
-    with Server(name) as server, rados_client() as connection, connection.open_ioctx("rbd") as pool:
+    with Server(name) as server, rados.Rados(conffile="") as connection, connection.open_ioctx("rbd") as pool:
         complete = struct.pack("<BBIIQQQi", 7, 1, 32, 5, 77, 1, 1, 0)
         with pool.watch(header, lambda *notification: heard.append(notification[-1])):
             for count in (1, 2):

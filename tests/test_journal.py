@@ -10,8 +10,8 @@ import rados
 import rbd as librbd
 
 from model import Load, Model, assert_exported, exercise
-from support import (KIB, MIB, Server, assert_object_map_valid, block, error_of, evict, lock_holder, nbd, rados_client,
-                     rbd, rbd_json, run, wait_for)
+from support import (KIB, MIB, Server, assert_object_map_valid, block, error_of, evict, lock_holder, nbd, rbd, rbd_json,
+                     run, wait_for)
 from twins import OBJECT, SIZE, assert_same, describe
 
 JOURNALED = ("--image-feature", "layering,exclusive-lock,object-map,deep-flatten,journaling")
@@ -29,7 +29,7 @@ def journal_objects(name):
 
 def register_reader(name):
     """A client that never reads, like a mirror that is down. The journal keeps every entry for it."""
-    with rados_client() as connection, connection.open_ioctx("rbd") as pool:
+    with rados.Rados(conffile="") as connection, connection.open_ioctx("rbd") as pool:
         header, data = f"journal.{rbd_json('info', name)['id']}", struct.pack("<BBII", 2, 1, 4, 2)
         pool.execute(header, "journal", "client_register", struct.pack("<I1sI", 1, b"r", len(data)) + data)
 
@@ -37,7 +37,7 @@ def register_reader(name):
 def copy_journal(source, target):
     """The target's next owner replays all that was done to the source. `rbd journal import` can hang."""
     old, new = (rbd_json("info", spec)["id"] for spec in (source, target))
-    with rados_client() as connection, connection.open_ioctx("rbd") as pool:
+    with rados.Rados(conffile="") as connection, connection.open_ioctx("rbd") as pool:
         for name in journal_objects(source):
             if name.startswith("journal_data."):
                 pool.write_full(name.replace(old, new), pool.read(name, pool.stat(name)[0]))
@@ -183,7 +183,7 @@ def test_a_damaged_journal_is_refused_by_name(name, open_image, tmp_path):
         image.write(block(1), 0)
     copy_journal(name, f"{name}-copy")
     [first] = [it for it in journal_objects(f"{name}-copy") if it.endswith(".0")]
-    with rados_client() as connection, connection.open_ioctx("rbd") as pool:
+    with rados.Rados(conffile="") as connection, connection.open_ioctx("rbd") as pool:
         pool.write(first, b"x", 1000)
     refusal = nbd("serve", f"{name}-copy", "--socket", tmp_path / "socket", status=1)
     assert first in refusal and "checksum" in refusal
@@ -196,7 +196,7 @@ def test_damage_that_shows_after_a_takeover_fails_requests_until_the_journal_is_
     create(name)
     with Server(name) as dying, Server(name) as server:
         address = lock_holder(name)["address"]
-        with rados_client() as connection, connection.open_ioctx("rbd") as pool:
+        with rados.Rados(conffile="") as connection, connection.open_ioctx("rbd") as pool:
             pool.write_full(f"journal_data.{pool.get_pool_id()}.{rbd_json('info', name)['id']}.0", b"x" * 100)
         dying.kill()
         evict(address)

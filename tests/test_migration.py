@@ -14,7 +14,7 @@ import rados
 import rbd as librbd
 
 from model import Load, Model
-from support import KIB, MIB, Server, block, lock_holder, nbd, rados_client, rbd, rbd_json, wait_for
+from support import KIB, MIB, Server, block, lock_holder, nbd, rbd, rbd_json, wait_for
 from test_encrypted_clones import TWO, UNFORMATTED, Chain
 
 SIZE, OBJECT, PAGE = 2 * MIB, 256 * KIB, 4 * KIB
@@ -27,7 +27,10 @@ STRIPED = ["--object-size", "128K", "--stripe-unit", "16K", "--stripe-count", "3
 def pool(cluster):
     """One client of librbd for all that does not test its loss, since a connection takes longer than most steps."""
     settings = {"rbd_cache": "false", "rbd_default_clone_format": "2", "rbd_skip_partial_discard": "false"}
-    with rados_client(f"{cluster}/ceph.conf", settings) as connection:
+    # With two threads, librbd 20.2.4 aborts once in some thousand opens, and these tests make the most. With one, it
+    # hangs in `unprotect_snap`, which they do not call.
+    settings["librados_thread_count"] = "1"
+    with rados.Rados(conffile=f"{cluster}/ceph.conf", conf=settings) as connection:
         with connection.open_ioctx("rbd") as context:
             yield context
 

@@ -7,10 +7,11 @@ import subprocess
 import tempfile
 
 import pytest
+import rados
 import rbd as librbd
 
 from model import Load, Model, exercise
-from support import MIB, ROOT, Server, error_of, free_port_pair, nbd, rados_client, rbd, rbd_json, run, wait_for
+from support import MIB, ROOT, Server, error_of, free_port_pair, nbd, rbd, rbd_json, run, wait_for
 from twins import assert_same, describe
 
 SIZE = 8 * MIB
@@ -32,7 +33,7 @@ class Site:
 
     def describe(self, spec):
         pool, name = spec.split("/")
-        with rados_client(self.conf) as connection, connection.open_ioctx(pool) as context:
+        with rados.Rados(conffile=self.conf) as connection, connection.open_ioctx(pool) as context:
             with contextlib.suppress(librbd.Error), librbd.Image(context, name, read_only=True) as image:
                 return {key: value for key, value in describe(image).items()
                         if key != "features" and key[-1] not in ("diff", "flags")}

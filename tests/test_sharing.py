@@ -13,7 +13,7 @@ import rados
 import rbd as librbd
 
 from support import (KIB, MIB, Server, assert_object_map_valid, block, error_of, lock_holder, nbd, paused_cluster,
-                     rados_client, rbd, rbd_json, run, stored_objects, wait_for)
+                     rbd, rbd_json, run, stored_objects, wait_for)
 
 FEATURES = {"default": [], "none": ["--image-feature", "layering"]}
 
@@ -239,7 +239,7 @@ def test_two_busy_writers_both_get_turns_over_failing_sockets(name, open_image, 
 @pytest.mark.ceph16
 def test_an_owner_that_late_notifications_have_confused_still_gives_up_the_lock(name, cluster, open_image):
     rbd("create", name, "--size", "8M")
-    with Server(name) as server, open_image(name) as peer, rados_client(f"{cluster}/ceph.conf") as connection:
+    with Server(name) as server, open_image(name) as peer, rados.Rados(conffile=f"{cluster}/ceph.conf") as connection:
         client = server.connect()
         peer.write(block(1), 0)
         # ACQUIRED_LOCK and RELEASED_LOCK of an earlier owner, as librados sends them again after a reset.
@@ -290,7 +290,7 @@ def test_features_that_appear_are_refused_by_name_until_they_go(name, pools, clu
 
     def store_features(bits):
         """No command of this release sets these."""
-        with rados_client(f"{cluster}/ceph.conf") as connection, connection.open_ioctx("other") as context:
+        with rados.Rados(conffile=f"{cluster}/ceph.conf") as connection, connection.open_ioctx("other") as context:
             with rados.WriteOpCtx() as operation:
                 context.set_omap(operation, ("features",), (bits.to_bytes(8, "little"),))
                 context.operate_write_op(operation, header)
