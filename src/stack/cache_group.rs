@@ -30,7 +30,7 @@ impl CacheGroup {
         group
     }
 
-    /// Takes in a cache that has had no request yet. It gets at once what the others can do without.
+    /// Takes in a cache that has had no request yet. It gets at once what the others do not use, and more once it is active.
     pub fn add(&self, cache: &Rc<Cache>) {
         cache.set_limit(CACHE_SHARE_BYTES_MIN);
         self.meters.borrow_mut().push(UsageMeter::new(cache.clone()));
