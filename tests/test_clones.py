@@ -146,8 +146,8 @@ def test_the_data_pool_of_an_ancestor_is_deleted(name, open_image, is_flattened)
         client = server.connect()
 
         def read_for_a_while():
-            # The OSDs learn of it a little late.
-            for _ in range(30):
+            # The OSDs learn of it late, on a busy machine by several seconds.
+            for _ in range(30 if is_flattened else 600):
                 assert client.pread(SIZE, 0) == content
                 time.sleep(0.1)
 

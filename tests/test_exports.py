@@ -224,7 +224,7 @@ def test_a_writer_yields_memory_to_another_image_and_outlasts_it(space):
                 reader = server.connect(export="b")
                 wait_for(lambda: reader.pread(4 * KIB, 0) and server.memory("RssShmem") < 10 * MIB)
                 reader.shutdown()
-                wait_for(lambda: server.memory("RssShmem") > 12 * MIB)
+                wait_for(lambda: not watchers(f"{space}/b"))
                 server.connect(export="a").flush()
             finally:
                 fio.kill()
