@@ -526,7 +526,7 @@ def test_jobs_under_load(host, open_image, mode):
             asker.resize(model.size)
             asker.resize(SIZE)
             asker.flatten()
-            assert server.log().count("is done") == 4
+            wait_for(lambda: server.log().count("is done") == 4)
             for verb, expected in [("disable", "data"), ("enable", mode)]:
                 rbd("feature", verb, name, "journaling")
                 load.advance()

@@ -151,7 +151,7 @@ def assert_migrates(history):
         go_on(history, client, peer)
         history.assert_served(client)
         history.finish()
-        assert "`migration execute` is done" in server.log()
+        wait_for(lambda: "`migration execute` is done" in server.log())
         history.assert_served(client)
     history.assert_stored()
 
@@ -253,7 +253,7 @@ def test_a_snapshot_keeps_what_librbd_has_cut_off_after_it(name, pool):
     with Server(name, "--cache", "none") as server, history.open() as peer:
         history.write(server.connect(), 0)
         history.finish()
-        assert "`migration execute` is done" in server.log()
+        wait_for(lambda: "`migration execute` is done" in server.log())
         history.resize(peer, SIZE)
     history.assert_stored()
 
