@@ -176,16 +176,16 @@ def test_a_wrong_choice_of_images_says_what_is_possible(directory, tmp_path):
     assert "--writable is for --pool" in nbd(*serve, "disk", "--writable", status=1)
 
 
-@pytest.mark.parametrize("count, request_size", [(4, "64k"), (8, "32m")])
-def test_images_share_the_cache(directory, count, request_size):
+@pytest.mark.parametrize("count, request_size, cache_mib", [(4, "64k", 64), (8, "32m", 128)])
+def test_images_share_the_cache(directory, count, request_size, cache_mib):
     names = [f"disk-{number}" for number in range(count)]
     for name in names:
         nbd(*directory, "create", name, "--size", "64M")
-    with Server("--pool", "rbd", "--writable", *directory, "--cache-size", "128M") as server:
+    with Server("--pool", "rbd", "--writable", *directory, "--cache-size", f"{cache_mib}M") as server:
         jobs = " ".join(f"--name={name} --uri=nbd+unix:///{name}?socket={server.socket}" for name in names).split()
         depth = 32 if request_size == "64k" else 1
         run("fio", "--ioengine=nbd", "--rw=randrw", f"--bs={request_size}", f"--iodepth={depth}", "--loops=2", *jobs)
-        assert server.peak_memory() < (128 + 48) * MIB
+        assert server.peak_memory() < (cache_mib + 48) * MIB
 
 
 def test_a_cache_gives_way_to_the_next_image_and_goes_with_its_own(directory):
