@@ -90,8 +90,7 @@ test_a_forced_unmap_ends_though_the_socket_is_full() {
   local image=full$BOOT device writer
   nbd create "$image" --size 512M
   device=$(nbd map "$image" --cache-size 4M)
-  ceph osd pause
-  trap 'ceph osd unpause' EXIT
+  stop_osds
   # Large requests bypass so small a cache, so this is the write that is lost.
   dd if=/dev/zero of="$device" bs=4K count=1 oflag=direct
   dd if=/dev/zero of="$device" bs=1M count=100 conv=fsync &
@@ -99,8 +98,7 @@ test_a_forced_unmap_ends_though_the_socket_is_full() {
   wait_for grep -qs sock_alloc_send_pskb /proc/[0-9]*/wchan
   timeout --signal KILL 30 nbd unmap "$image" --force --drain-timeout 1 2>&1 | grep "were lost"
   if wait "$writer"; then false; fi
-  ceph osd unpause
-  trap - EXIT
+  continue_osds
   [[ -z $(ls state) ]]
 }
 

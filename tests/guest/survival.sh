@@ -57,12 +57,10 @@ restart_under_a_mounted_file_system() {
   if dmesg | tail -5 | grep reconnected; then false; fi
   refused "has the image exclusively" nbd map "$image" --exclusive
 
-  ceph osd pause
-  trap 'ceph osd unpause' EXIT
+  stop_osds
   before=$(worker_pid)
   refused "the old worker goes on" nbd restart "$image" --drain-timeout 1
-  ceph osd unpause
-  trap - EXIT
+  continue_osds
   kill -KILL "$before"
   wait_for has_logged 5 "mapped on"
   [[ /proc/$(worker_pid)/exe -ef bin/nbd ]]
