@@ -23,6 +23,7 @@ mod tests;
 mod write;
 mod write_ahead;
 mod writeback;
+mod writeback_pacer;
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::ops::Range;
@@ -48,6 +49,7 @@ use self::policy::Policy;
 use self::reclaim::shared_pages;
 use self::write_ahead::KeptLog;
 use self::writeback::WritebackQueue;
+use self::writeback_pacer::WritebackPacer;
 use crate::disk::RangeLock;
 use crate::disk::{Clear, Disk, Durability, EventReceiver, Extent, Geometry, RangeSet, Run, Sharing, overlap};
 use crate::support::error::{Context, Error, Kind, Result};
@@ -90,6 +92,7 @@ struct CacheState {
     throttle: DirtyThrottle,
     flush_pattern: FlushPattern,
     queue: WritebackQueue,
+    pacer: WritebackPacer,
     policy: Policy,
     sharing: Sharing,
     /// Pages that dirty and clean data share.
@@ -158,6 +161,7 @@ impl Cache {
             clean: Clean::new(),
             flush_pattern: FlushPattern::default(),
             queue: WritebackQueue::default(),
+            pacer: WritebackPacer::default(),
             policy: Policy::new(tuning, Sharing::Unlocked),
             sharing: Sharing::Unlocked,
             pages,

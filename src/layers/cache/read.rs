@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use bytes::{Bytes, BytesMut};
 use futures_util::future::join;
+use tokio::time::Instant;
 
 use super::clean::Priority;
 use super::page::PAGE_BYTES;
@@ -67,7 +68,8 @@ impl Cache {
         if was_ahead {
             self.state().hits += 1
         } else {
-            self.state().misses += 1
+            self.state().misses += 1;
+            self.state().pacer.note_miss(Instant::now());
         }
         if dirty.is_empty() {
             return Ok(stored);

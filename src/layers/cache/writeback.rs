@@ -75,12 +75,17 @@ impl CacheState {
         if self.policy.writes == WriteMode::Back || !self.kept.is_empty() { self.dirty_age_max } else { Duration::ZERO }
     }
 
+    fn next_turn(&self, now: Instant) -> Option<Instant> {
+        self.pacer.next_turn(now, self.dirty.open_batches()?, self.age_max())
+    }
+
     /// Picks the next batch to send, and counts it as in flight.
     fn start_batch(&mut self, now: Instant) -> Option<(BatchId, Vec<Extent>, BatchLoad)> {
         if self.fenced.is_some() || !self.queue.has_room() {
             return None;
         }
-        let opened_by = now.checked_sub(self.age_max());
+        let turn = self.next_turn(now).filter(|turn| *turn <= now);
+        let opened_by = if turn.is_some() { Some(now) } else { now.checked_sub(self.age_max()) };
         let flushed_before = if self.draining { u64::MAX } else { self.flushed_before };
         // What is on its way does not count, or each time it is nearly full it would send a burst for reads to queue behind.
         let is_nearly_full = self.is_nearly_full(self.dirty.slots.used() - self.queue.in_flight.pages as u64);
@@ -89,6 +94,7 @@ impl CacheState {
             Some((time, _)) if *time <= now => self.queue.retries.pop_front()?.1,
             _ => self.dirty.pick(&due).inspect(|id| self.dirty.seal(*id))?,
         };
+        self.pacer.note_sent(now, turn);
         let ((extents, copied_bytes), pages) = (self.dirty.extents(id), self.dirty.sealed(id).pages().len());
         let copies = pages + copied_bytes.div_ceil(PAGE_BYTES as usize);
         let load = BatchLoad { batches: 1, extents: extents.len(), pages, copies };
@@ -136,7 +142,11 @@ impl CacheState {
             return self.queue.next_shrink;
         }
         let aged = self.dirty.next_opened_after(now.checked_sub(self.age_max())).map(|opened| opened + self.age_max());
-        [aged, self.queue.retries.front().map(|(time, _)| *time), self.queue.next_shrink].into_iter().flatten().min()
+        let turn = self.next_turn(now).filter(|turn| *turn > now);
+        [aged, turn, self.queue.retries.front().map(|(time, _)| *time), self.queue.next_shrink]
+            .into_iter()
+            .flatten()
+            .min()
     }
 }
 

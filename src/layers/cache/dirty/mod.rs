@@ -127,6 +127,11 @@ impl Dirty {
         self.uncommitted.values().next().copied()
     }
 
+    /// When the oldest open batch was opened, and how many are open.
+    pub fn open_batches(&self) -> Option<(Instant, usize)> {
+        self.by_age.values().next().map(|opened| (*opened, self.by_age.len()))
+    }
+
     /// When the oldest open batch that is younger than `time` was opened.
     pub fn next_opened_after(&self, time: Option<Instant>) -> Option<Instant> {
         self.by_age.values().copied().find(|opened| Some(*opened) > time)
