@@ -85,7 +85,9 @@ impl CacheState {
             return None;
         }
         let turn = self.next_turn(now).filter(|turn| *turn <= now);
-        let opened_by = if turn.is_some() { Some(now) } else { now.checked_sub(self.age_max()) };
+        // A batch that cannot be sealed keeps its turn. Younger ones would otherwise merge less on a store that is slow.
+        let oldest = turn.and(self.dirty.open_batches()).map(|(opened, _)| opened);
+        let opened_by = now.checked_sub(self.age_max()).max(oldest);
         let flushed_before = if self.draining { u64::MAX } else { self.flushed_before };
         // What is on its way does not count, or each time it is nearly full it would send a burst for reads to queue behind.
         let is_nearly_full = self.is_nearly_full(self.dirty.slots.used() - self.queue.in_flight.pages as u64);

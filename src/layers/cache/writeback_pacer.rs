@@ -1,12 +1,15 @@
 //! Spreads write-back over time while reads go to the store.
 //!
-//! Batches that were opened together come of age together, and their successors do so again. Reads would queue behind
-//! each such burst. So the open batches leave at even intervals, which in the long run holds each as long as before.
+//! Batches that were opened together come of age together, and under a steady load their successors do so again. Reads
+//! would queue behind each such burst. So the open batches leave at even intervals, oldest first. Under a steady load
+//! that holds each for as long as its age limit would.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
+/// For how long after a miss more of them are expected.
+const MISS_WINDOW: Duration = Duration::from_secs(1);
 /// How much may be caught up after the timer has fired late.
 const CREDIT_MAX: Duration = Duration::from_millis(2);
 
@@ -24,7 +27,7 @@ impl WritebackPacer {
 
     /// When the oldest of `count` open batches should leave, if that was `opened` then and all may wait `age_max`.
     pub fn next_turn(&self, now: Instant, (opened, count): (Instant, usize), age_max: Duration) -> Option<Instant> {
-        self.last_miss.filter(|miss| now - *miss < age_max)?;
+        self.last_miss.filter(|miss| now - *miss < MISS_WINDOW && !age_max.is_zero())?;
         Some(self.last_turn.map_or(opened, |last| last.max(opened)) + age_max / count as u32)
     }
 

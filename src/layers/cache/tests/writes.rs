@@ -45,15 +45,39 @@ fn batches_leave_evenly_while_reads_miss_and_no_more_often() {
     }
 }
 
+/// Writes to each of `spans`, and gives the tenths of a second in which batches leave during the next eleven.
+async fn departures(rig: &CacheRig, spans: Range<u64>) -> Vec<u64> {
+    let (began, mut tenths) = (Instant::now(), Vec::new());
+    for span in spans {
+        rig.write(span * SPAN, 1, 512).await.unwrap();
+    }
+    for tenth in 0..11 {
+        tokio::time::sleep_until(began + Duration::from_millis(100 * tenth + 95)).await;
+        tenths.extend(rig.disk.writes.take().iter().map(|_| tenth));
+    }
+    tenths
+}
+
 #[test]
-fn a_lone_batch_waits_its_whole_second_though_reads_miss() {
+fn batches_leave_early_only_in_company_and_soon_after_a_miss() {
     run_alone(async |rig| {
-        rig.cache.read(MIB..MIB + 512).await.unwrap();
-        rig.write(0, 1, 4096).await.unwrap();
-        sleep(Duration::from_millis(998)).await;
-        assert_eq!(rig.disk.writes.borrow().len(), 0);
-        sleep(Duration::from_millis(4)).await;
-        assert_eq!(rig.disk.writes.borrow().len(), 1);
+        for (page, pause, spans, tenths) in [(0, 0, 2, &[5, 10][..]), (2, 0, 1, &[10]), (4, 1, 2, &[10, 10])] {
+            sleep(Duration::from_secs(3)).await;
+            rig.cache.read(MIB + page * 4096..MIB + page * 4096 + 512).await.unwrap();
+            sleep(Duration::from_secs(pause)).await;
+            assert_eq!(departures(rig, 0..spans).await, tenths);
+        }
+    });
+}
+
+#[test]
+fn batches_that_are_stuck_give_their_turns_to_no_other() {
+    run_alone(async |rig| {
+        rig.disk.full.set(true);
+        assert_eq!(departures(rig, 0..20).await, [10; 20]);
+        assert_eq!(departures(rig, 0..20).await, [0; 0]);
+        rig.cache.read(2 * MIB..2 * MIB + 512).await.unwrap();
+        assert_eq!(departures(rig, 20..21).await, [10]);
     });
 }
 
