@@ -10,7 +10,6 @@ spec:
   # A node's volumes pause while it has no daemon. So the old pod stays until the new one has its image and runs.
   updateStrategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
-  minReadySeconds: 5
   template:
     metadata:
       labels: {app: nbd-daemon}
@@ -36,6 +35,9 @@ spec:
           readinessProbe:
             httpGet: {host: 127.0.0.1, port: 9809, path: /healthz}
             timeoutSeconds: 10
+            # In an upgrade the old pod answers, so this is what shows that the new one keeps running.
+            # With `minReadySeconds` in its place, a node whose clock is ahead can stall the upgrade.
+            initialDelaySeconds: 5
           volumeMounts:
             - {name: state, mountPath: /run/nbd, mountPropagation: HostToContainer}
             - {name: dev, mountPath: /dev}

@@ -47,8 +47,6 @@ plugin_container() {
 csi() { ctr -n k8s.io tasks exec --exec-id "$1" "$(plugin_container)" /case/csi-stand-in "$1" </dev/null; }
 has_started() { (($(grep -c started calls) == $1)); }
 rolled_out() { kubectl rollout status --timeout 240s "daemonset/$1"; }
-# The controller can miss the end of `minReadySeconds`, and then leaves the old pod. Any change makes it look again.
-resync() { kubectl annotate --overwrite "daemonset/$1" "resync=$SECONDS" >/dev/null && sleep 1; }
 daemon_container() { container_of "nbd daemon --container"; }
 volume_log() { cat /var/log/ceph/rbd-nbd-0001-volume.log; }
 
@@ -96,7 +94,7 @@ test_volumes_outlive_the_plugin_and_the_daemon() {
 
   # An upgrade.
   kubectl rollout restart daemonset/nbd-daemon
-  wait_for eval 'resync nbd-daemon; volume_log | grep "all writes are stored, for the end of the container"'
+  wait_for eval 'volume_log | grep "all writes are stored, for the end of the container"'
   wait_for metric_is 'restarts_total.*unplanned' 2
   writer_moves
 
