@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import tempfile
 import uuid
 from pathlib import Path
@@ -56,6 +57,10 @@ def guest(command, prepare=lambda out: None, kubernetes=None, **settings):
                 env={**os.environ, "PATH": path, "OUT": out, "LIMIT": "840", "CPUS": "1", **settings})
         except AssertionError as failure:
             print(failure)
+        finally:
+            # A case that has stopped them may not have come to its end.
+            for file in Path(os.environ["CEPH_CONF"]).parent.glob("run/osd.*.pid"):
+                os.kill(int(file.read_text()), signal.SIGCONT)
         return {path.name: path.read_text(errors="replace") for path in Path(out).iterdir() if path.is_file()}
 
 

@@ -134,15 +134,19 @@ test_unmap_keeps_a_device_that_cannot_be_drained() {
   [[ -z $(ls state) ]]
 }
 
-test_unmap_does_not_hang_on_a_stalled_cluster() {
+test_unmap_does_not_hang_on_a_paused_cluster() {
   nbd create paused --size 64M
   device=$(nbd map paused)
   blkid -p "$device" || true
-  stop_osds
+  ceph osd pause
+  trap 'ceph osd unpause' EXIT
+  # An idle client learns of it when it next confirms its lock.
+  sleep 6
   dd if=/dev/urandom of="$device" bs=64K count=1 oflag=direct
   refused "did not take them within 1s" nbd unmap paused --drain-timeout 1
   nbd unmap paused --force --drain-timeout 1 2>&1 | grep "65536 bytes of writes were lost"
-  continue_osds
+  ceph osd unpause
+  trap - EXIT
 }
 
 test_a_slow_unmap_spares_the_next_mapping_of_its_device() {
