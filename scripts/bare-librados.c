@@ -11,8 +11,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
+
+#include "clock.h"
+#include "report.h"
 
 enum { OBJECT_BYTES = 4 << 20, DEPTH_MAX = 256, REQUESTS_MAX = 1 << 24 };
 
@@ -29,12 +31,6 @@ static void check(int code) {
   if (code < 0) fprintf(stderr, "bare-librados: %s\n", strerror(-code)), _exit(1);
 }
 
-static double now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec + time.tv_nsec / 1e9;
-}
-
 // Without a callback, the messenger's thread wakes ours directly. But requests can be waited for only one by one.
 static void finish(struct request *request) {
   if (!request->completion) return;
@@ -44,8 +40,6 @@ static void finish(struct request *request) {
   request->completion = NULL;
   waits[answered++] = now() - request->began;
 }
-
-static int ascending(const void *a, const void *b) { return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b); }
 
 int main(int count, char **word) {
   check(count == 10 && atoi(word[6]) <= DEPTH_MAX ? 0 : -EINVAL);
@@ -86,11 +80,7 @@ int main(int count, char **word) {
     rados_release_write_op(operation);
   }
   for (uint64_t i = 0; i < depth; i++) finish(&requests[i]);
-  double seconds = now() - began;
-  qsort(waits, answered, sizeof *waits, ascending);
-  printf("{\"jobs\": [{\"read\": {\"total_ios\": 0}, \"write\": {\"total_ios\": %zu, \"runtime\": %f, "
-         "\"clat_ns\": {\"percentile\": {\"99.000000\": %f}}}}]}\n",
-         answered * extents, seconds * 1e3, waits[answered * 99 / 100] * 1e9);
+  report(answered * extents, now() - began, waits, answered);
   fflush(stdout);
   _exit(0);
 }

@@ -1,4 +1,4 @@
-"""Builds and runs the servers of a benchmark."""
+"""Builds and runs the programs of a benchmark."""
 import contextlib
 import os
 import resource
@@ -10,9 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 
-def build_on_librados(folder: str, name: str) -> str:
+def build(folder: str, name: str, *libraries: str) -> str:
     source, program = Path(__file__).with_name(f"{name}.c"), f"{folder}/{name}"
-    subprocess.run(["cc", "-O2", "-o", program, source, "-lrados"], check=True)
+    subprocess.run(["cc", "-O2", "-o", program, source, *libraries], check=True)
+    return program
+
+
+def build_on_librados(folder: str, name: str) -> str:
+    program = build(folder, name, "-lrados")
     if shutil.which("ceph-relink"):
         subprocess.run(["ceph-relink", program], check=True)
     return program
