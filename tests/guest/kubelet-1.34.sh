@@ -52,6 +52,8 @@ volume_log() { cat /var/log/ceph/rbd-nbd-0001-volume.log; }
 
 test_volumes_outlive_the_plugin_and_the_daemon() {
   local worker old data='{name: data, hostPath: {path: /var/lib/kubelet/plugins/stand-in/0001-volume}}'
+  # The upgrade must not rely on the node's clock agreeing with the controller's.
+  date --set '+5 seconds'
   start_node
   kubectl apply --dry-run=server -f "$MANIFESTS/storage-class.yaml"
   rbd create "csi$BOOT" --size 64M --image-feature "$(sed -n 's/.*imageFeatures: //p' "$MANIFESTS/storage-class.yaml")"
