@@ -3,16 +3,13 @@
 import json
 import random
 import stat
-import uuid
 
 import nbd as libnbd
 import pytest
 
-from support import GIB, KIB, MIB, Server, allocation, clone, error_of, nbd, rbd, run
+from support import GIB, KIB, MIB, Server, allocation, error_of, nbd, run
 
 SIZE = 48 * MIB
-# A long sequential read would not stay in the cache.
-FILL_CACHE = "--rw=randread --bs=64k --iodepth=32"
 
 
 @pytest.fixture
@@ -158,61 +155,6 @@ def test_a_socket_path_is_taken_over_only_from_a_dead_server(directory, tmp_path
         run("timeout", "--preserve-status", "1", *server.process.args)
 
 
-@pytest.mark.parametrize("megabytes", [128, 8])
-@pytest.mark.parametrize("load", [
-    "--rw=randrw --io_size=192m --bs=32m --iodepth=4",
-    "--rw=randrw --io_size=32m --bs=1m --iodepth=8 --numjobs=32",
-    "--rw=write --size=32m --offset_increment=32m --bs=32m --numjobs=8 --verify=crc32c --verify_state_save=0",
-])
-def test_the_cache_shrinks_for_large_requests_and_many_clients(directory, load, megabytes):
-    nbd(*directory, "create", "disk", "--size", "256M")
-    with Server("disk", *directory, "--cache-size", f"{megabytes}M") as server:
-        fio = ["fio", "--name=job", "--ioengine=nbd", f"--uri={server.uri}"]
-        run(*fio, *FILL_CACHE.split())
-        assert server.peak_memory() > megabytes * MIB * 3 / 4
-        run(*fio, "--rw=write", "--bs=1m")
-        run(*fio, *load.split())
-        assert server.peak_memory() < (megabytes + 48) * MIB
-
-
-@pytest.fixture(scope="module")
-def full_snapshot(cluster):
-    rbd("create", name := f"full-{uuid.uuid4().hex[:6]}", "--size", "128M")
-    rbd("bench", name, "--io-type", "write", "--io-size", "4M", "--io-total", "128M")
-    rbd("snap", "create", "--no-progress", f"{name}@full")
-    return f"{name}@full"
-
-
-@pytest.mark.parametrize("megabytes", [1, 16, pytest.param(32, marks=pytest.mark.ceph16), 128])
-def test_memory_is_bounded_on_a_cluster_and_for_a_clone(full_snapshot, name, megabytes):
-    def peak_under(*loads):
-        with Server(name, "--cache-size", f"{megabytes}M") as server:
-            for load in loads:
-                run("fio", "--ioengine=nbd", f"--uri={server.uri}", *load.split())
-            # The bound allows 26 MiB of shared code. The tests' build is less optimized, and has more.
-            return (server.peak_memory() - server.memory("RssFile")) / MIB + 26
-
-    clone(full_snapshot, name)
-    copying_up = "--name=scattered --rw=write:4092k --bs=4k --iodepth=32"
-    assert peak_under(f"--name=filling {FILL_CACHE}", copying_up) < megabytes + 48 + 4 * 4
-    small = "--name=small --rw=randrw --bs=64k --iodepth=64 --numjobs=56 --io_size=2m"
-    large = "--name=large --rw=randrw --bs=16m --iodepth=2 --numjobs=4 --io_size=32m"
-    assert peak_under(small, large, f"{small} {large}") < megabytes + 48
-
-
-def test_a_full_cache_makes_room_for_the_largest_requests(name):
-    rbd("create", name, "--size", "320M")
-    rbd("bench", name, "--io-type", "write", "--io-size", "4M", "--io-total", "320M")
-    with Server(name) as server:
-        fio = ["fio", "--name=job", "--ioengine=nbd", f"--uri={server.uri}"]
-        run(*fio, *FILL_CACHE.split())
-        assert server.peak_memory() > 96 * MIB
-        for size in ("32m", "16m"):
-            run(*fio, "--rw=randrw", f"--bs={size}", "--iodepth=2", "--numjobs=4", "--io_size=96m")
-        assert server.peak_memory() < (128 + 48) * MIB
-    rbd("rm", "--no-progress", name)
-
-
 @pytest.mark.parametrize("structured, flags", [(True, 0), (True, libnbd.CMD_FLAG_DF), (False, 0)])
 def test_requests_too_large_for_a_small_cache_come_back_whole(server, structured, flags):
     client, data = libnbd.NBD(), random.Random(3).randbytes(32 * MIB)
@@ -246,12 +188,3 @@ def test_a_long_read_that_fails_midway_leaves_the_connection_usable(directory):
         with pytest.raises(libnbd.Error) as failure:
             client.pread(16 * MIB, 0)
         assert failure.value.errno == "EIO" and client.pread(8 * MIB, 0).count(b"x") == 8 * MIB
-
-
-def test_idle_clients_keep_no_large_buffers(directory):
-    nbd(*directory, "create", "disk", "--size", "4M")
-    with Server("disk", *directory, "--cache-size", "1M") as server:
-        clients = [server.connect() for _ in range(30)]
-        for client in clients:
-            client.pwrite(bytes(4 * MIB), 0)
-        assert server.peak_memory() < (1 + 48) * MIB

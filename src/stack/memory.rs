@@ -10,19 +10,21 @@ use crate::layers::cache::Cache;
 use crate::nbd::server::Budget;
 use crate::rados::{fit_heap, reused_bytes_max, trim_heap};
 use crate::store::Image;
-use crate::support::limits::SMALL_CACHE_BELOW;
+use crate::support::limits::PAYLOAD_COPIES;
 
-/// How many times a payload or an object may exist on its way to or from the store.
-const COPIES: u64 = 3;
 /// The heap is trimmed no more often, since what is then used again costs a fault for each page.
 const TRIM_PERIOD: Duration = Duration::from_millis(100);
 /// How long the heap keeps the buffers of copy-ups for the next ones. The cache leaves room for them longer.
 const KEEP_TIME: Duration = Duration::from_secs(1);
+/// The heap is trimmed this long after payloads have taken memory from the cache. The cache waits longer to take it back.
+const TRIM_DELAY: Duration = Duration::from_secs(2);
 
 thread_local! {
     static TRIMMED: Cell<Option<Instant>> = const { Cell::new(None) };
     /// Alive while a task waits to end the keeping. That task may be dropped with its image.
     static KEEPER: RefCell<Weak<()>> = const { RefCell::new(Weak::new()) };
+    /// Alive while a task waits to trim the heap.
+    static TRIMMER: RefCell<Weak<()>> = const { RefCell::new(Weak::new()) };
 }
 
 /// Large buffers are mapped on their own, so they cannot use the holes that small ones have left in the heap.
@@ -30,6 +32,19 @@ fn trim_heap_for(bytes: u64, cache: &Cache) {
     if bytes > cache.limit() / 4 && TRIMMED.get().is_none_or(|time| time.elapsed() >= TRIM_PERIOD) {
         trim_heap();
         TRIMMED.set(Some(Instant::now()));
+    }
+}
+
+/// What payloads leave in the heap must be gone before the cache grows again.
+fn trim_heap_later() {
+    if TRIMMER.with_borrow(Weak::strong_count) == 0 {
+        let trimmer = Rc::new(());
+        TRIMMER.set(Rc::downgrade(&trimmer));
+        spawn_local(async move {
+            tokio::time::sleep(TRIM_DELAY).await;
+            drop(trimmer);
+            trim_heap();
+        });
     }
 }
 
@@ -59,12 +74,12 @@ pub(super) fn fit(image: &Image, cache: &Rc<Cache>) {
     image.limit_copies(bytes_max, move |bytes, buffer_bytes| {
         let Some(cache) = cache.upgrade() else { return };
         if buffer_bytes < reused_bytes_max(cache.limit()) {
-            keep_heap_for(COPIES * bytes, &cache);
+            keep_heap_for(PAYLOAD_COPIES * bytes, &cache);
         } else {
-            trim_heap_for(COPIES * bytes, &cache);
+            trim_heap_for(PAYLOAD_COPIES * bytes, &cache);
         }
         // Dirty pages are not waited for, since their write-back may need this very copy.
-        drop(cache.reclaim(COPIES * bytes));
+        drop(cache.reclaim(PAYLOAD_COPIES * bytes));
     });
 }
 
@@ -83,12 +98,9 @@ pub fn limit_memory(cache: &Cache, bytes: u64) {
 /// A server's budget, for which `cache` shrinks.
 pub fn budget(cache: &Rc<Cache>) -> Budget {
     let (followed, cache) = (cache.clone(), cache.clone());
-    let budget = Budget::new(cache.size(), move |excess| {
-        // What a small cache leaves free does not cover a full budget, so when that is exceeded it makes room for that
-        // too.
-        let shortfall = if cache.limit() < SMALL_CACHE_BELOW { cache.limit() / 4 } else { 0 };
-        let bytes = COPIES * excess + shortfall;
+    let budget = Budget::new(cache.size(), move |bytes| {
         trim_heap_for(bytes, &cache);
+        trim_heap_later();
         cache.reclaim(bytes)
     });
     budget.following(move || followed.limit())

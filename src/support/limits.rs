@@ -34,6 +34,8 @@ pub const OPEN_IMAGES_MAX: usize = 128;
 pub const CONNECTION_REQUESTS_MAX: usize = 256;
 /// Connections are not read while this much payload, in either direction, is held for them together.
 pub const SERVER_BYTES_MAX: u64 = 12 * MIB;
+/// How many times a payload or an object may exist on its way to or from the store.
+pub const PAYLOAD_COPIES: u64 = 3;
 /// What a connection may hold without taking from the pool that all share. A small cache lowers both.
 pub const PRIVATE_BYTES_MAX: u64 = 256 * KIB;
 /// A client that holds part of the pool is dropped if it transfers nothing for this long while another waits as long.

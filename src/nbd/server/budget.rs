@@ -1,12 +1,13 @@
 //! The memory that payloads take, over all connections of a server.
 
 use std::cell::Cell;
+use std::mem::replace;
 
 use futures_util::future::LocalBoxFuture;
 
 use super::memory_limits::MemoryLimits;
 use super::pool::PayloadPool;
-use crate::support::limits::{CACHE_BYTES_MAX, PAYLOAD_BYTES_MAX, PIECE_BYTES_MAX};
+use crate::support::limits::{CACHE_BYTES_MAX, PAYLOAD_BYTES_MAX, PAYLOAD_COPIES, PIECE_BYTES_MAX};
 
 /// Memory that is being freed. It need not be waited for.
 pub(super) type Reclaiming = LocalBoxFuture<'static, ()>;
@@ -14,6 +15,8 @@ pub(super) type Reclaiming = LocalBoxFuture<'static, ()>;
 /// Counts the memory that all connections hold, and reclaims from the cache what exceeds the soft limit.
 pub struct Budget {
     held: Cell<u64>,
+    /// The part of it that requests have, and that is copied below. The rest lies idle in buffers for input.
+    in_flight: Cell<u64>,
     shares: Cell<u64>,
     reclaim: Box<dyn Fn(u64) -> Option<Reclaiming>>,
     /// How much of its size the cache may use now. The soft limit follows that.
@@ -24,11 +27,12 @@ pub struct Budget {
 
 impl Budget {
     /// The budget beside a cache of `cache_bytes`. Large requests and many connections may exceed the soft limit, as
-    /// far as the pool allows. `reclaim` is called with the excess before that is allocated.
+    /// far as the pool allows. `reclaim` is called with the excess, copies included, before that is allocated.
     pub fn new(cache_bytes: u64, reclaim: impl Fn(u64) -> Option<Reclaiming> + 'static) -> Self {
         let limits = MemoryLimits::for_cache(cache_bytes);
         Self {
             held: 0.into(),
+            in_flight: 0.into(),
             shares: 0.into(),
             reclaim: Box::new(reclaim),
             cache_limit: Box::new(move || cache_bytes),
@@ -60,8 +64,11 @@ impl Budget {
         self
     }
 
-    /// Reclaims enough memory for the connections to hold `bytes` in all.
-    pub(super) fn reclaim(&self, bytes: u64) -> Option<Reclaiming> {
+    /// Reclaims enough memory for what the connections hold, and for a request of `more` bytes.
+    pub(super) fn reclaim(&self, more: u64) -> Option<Reclaiming> {
+        // Both figures may be too low. The first leaves out private memory, and the second what others have just reserved.
+        let in_flight = self.pool.reserved_bytes().max(self.in_flight.get() + more);
+        let bytes = self.held.get() - self.in_flight.get() + PAYLOAD_COPIES * in_flight;
         bytes.checked_sub(self.soft_total()).filter(|excess| *excess > 0).and_then(&self.reclaim)
     }
 
@@ -71,7 +78,7 @@ impl Budget {
 
     pub(super) fn share(&self) -> BudgetShare<'_> {
         self.shares.update(|count| count + 1);
-        BudgetShare { budget: self, bytes: 0 }
+        BudgetShare { budget: self, bytes: 0, in_flight: 0 }
     }
 }
 
@@ -85,6 +92,7 @@ impl Default for Budget {
 pub(super) struct BudgetShare<'a> {
     budget: &'a Budget,
     bytes: u64,
+    in_flight: u64,
 }
 
 impl BudgetShare<'_> {
@@ -99,18 +107,20 @@ impl BudgetShare<'_> {
         self.budget.held.get() - self.bytes
     }
 
-    pub fn set(&mut self, bytes: u64) {
-        let (before, held) = (std::mem::replace(&mut self.bytes, bytes), &self.budget.held);
-        held.update(|held| held - before + bytes);
-        if bytes > before {
-            self.budget.reclaim(held.get());
+    /// The connection holds `bytes`, of which its requests have `in_flight`.
+    pub fn set(&mut self, bytes: u64, in_flight: u64) {
+        let has_grown = bytes > self.bytes || in_flight > self.in_flight;
+        self.budget.held.update(|sum| sum - replace(&mut self.bytes, bytes) + bytes);
+        self.budget.in_flight.update(|sum| sum - replace(&mut self.in_flight, in_flight) + in_flight);
+        if has_grown {
+            self.budget.reclaim(0);
         }
     }
 }
 
 impl Drop for BudgetShare<'_> {
     fn drop(&mut self) {
-        self.set(0);
+        self.set(0, 0);
         self.budget.shares.update(|count| count - 1);
     }
 }
@@ -131,8 +141,13 @@ mod tests {
             None
         });
         let (mut greedy, other) = (budget.share(), budget.share());
-        greedy.set(32 * MIB);
-        assert_eq!(asked.get(), 20 * MIB);
+        greedy.set(12 * MIB, 0);
+        greedy.set(4 * MIB, 4 * MIB);
+        assert_eq!(asked.get(), 0);
+        greedy.set(12 * MIB, 12 * MIB);
+        assert_eq!(asked.get(), 24 * MIB);
+        greedy.set(32 * MIB, 30 * MIB);
+        assert_eq!(asked.get(), 80 * MIB);
         assert!(!greedy.has_room(32 * MIB) && other.has_room(6 * MIB - 1) && !other.has_room(6 * MIB));
         let crowd = [(); 62].map(|()| budget.share());
         assert!(other.has_room(PRIVATE_BYTES_MAX - 1) && !other.has_room(PRIVATE_BYTES_MAX));

@@ -140,7 +140,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished> + 'a> C
         reservation.cancel_wait();
         let requests = async move {
             loop {
-                share.set(running_bytes.max(pinned));
+                share.set(running_bytes.max(pinned), running_bytes);
                 reservation.shrink_to(running_bytes);
                 let Some((_, bytes, _)) = running.next().await else { break };
                 running_bytes -= bytes;
@@ -153,14 +153,14 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished> + 'a> C
     pub fn poll(&mut self, cx: &mut Context<'_>, start: impl Fn(Request) -> F) -> Poll<()> {
         loop {
             let status = self.admit(cx, &start);
-            self.share.set(self.held_bytes());
+            self.update_share();
             while let Poll::Ready(Some((to, bytes, reply))) = self.running.poll_next_unpin(cx) {
                 self.running_bytes -= bytes;
                 self.answer(to, reply);
             }
             self.send(cx);
             self.trim_input();
-            self.share.set(self.held_bytes());
+            self.update_share();
             self.reservation.shrink_to(self.in_flight_bytes());
             let waits_for_client = self.send_queue.bytes() > 0 || self.decoder.pending_payload().is_some();
             if self.reading && waits_for_client && self.reservation.poll_stalled(cx).is_ready() {
@@ -221,9 +221,10 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished> + 'a> C
         self.running_bytes + self.send_queue.held_bytes() + self.decoder.pending_payload().unwrap_or(0) as u64
     }
 
-    fn held_bytes(&self) -> u64 {
+    fn update_share(&mut self) {
+        let in_flight = self.in_flight_bytes();
         // Writes that are running lie in the input buffer, or in an earlier one.
-        self.in_flight_bytes().max(self.input_bytes as u64 + self.send_queue.held_bytes())
+        self.share.set(in_flight.max(self.input_bytes as u64 + self.send_queue.held_bytes()), in_flight);
     }
 
     fn has_room(&self) -> bool {
@@ -302,7 +303,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin, F: Future<Output = Finished> + 'a> C
         if !(self.input.is_empty() && self.input.try_reclaim(least)) && spare < missing {
             self.input.reserve(least.max(missing + 4096));
             self.input_bytes = self.input.capacity();
-            self.share.set(self.held_bytes());
+            self.update_share();
         }
         let wanted = if self.stopping { self.decoder.bytes_to_boundary(self.input.len()) } else { usize::MAX };
         if wanted == 0 {

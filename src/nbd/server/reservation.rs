@@ -15,9 +15,7 @@ use crate::support::limits::STALL_TIME_MAX;
 /// Takes `bytes` from the pool, but at most `bytes_max`, and waits until enough has been reclaimed from the cache.
 async fn reserve(budget: &Budget, bytes: u64, bytes_max: u64) -> SemaphorePermit<'_> {
     let taken = budget.pool.wait_for(bytes.min(bytes_max) as u32).await;
-    // Both figures may be too low. The first leaves out private memory, and the second what others have just reserved.
-    let total = budget.pool.reserved_bytes().max(budget.held_bytes() + bytes);
-    OptionFuture::from(budget.reclaim(total)).await;
+    OptionFuture::from(budget.reclaim(bytes)).await;
     taken
 }
 
