@@ -1,9 +1,10 @@
 // An NBD server that only passes each request to librados: no cache, no lock, no object map and no checks.
 // Under the same client, it shows what a server on librados's C interface can reach if it neither merges nor prefetches.
 // A write is answered at once, a flush when all before it are stored, and a read from librados's own thread.
+// With `handover`, that thread wakes another to answer, as it must in a server whose state belongs to an event loop.
 // The image must be as for bare-librados.c, no request may exceed 2 MiB, and no read may cross an object.
 //   cc -O2 -o bare-server bare-server.c -lrados
-//   bare-server POOL PREFIX IMAGE-BYTES SOCKET
+//   bare-server POOL PREFIX IMAGE-BYTES SOCKET [handover]
 #include <malloc.h>
 #include <sys/param.h>
 
@@ -23,6 +24,8 @@ static pthread_cond_t has_room = PTHREAD_COND_INITIALIZER;
 // The writes and flushes that are not done, in the order of their arrival.
 static struct request changes[CHANGES_MAX];
 static size_t oldest, next, unstored_bytes;
+// The pipe for completed requests, if they are handed over.
+static int completed[2] = {-1, -1};
 
 // These two need the mutex.
 static void answer(struct request *request) {
@@ -35,9 +38,7 @@ static void answer_flushes(void) {
     if (changes[oldest % CHANGES_MAX].type == NBD_CMD_FLUSH) answer(&changes[oldest % CHANGES_MAX]);
 }
 
-static void on_complete(rados_completion_t completion, void *argument) {
-  struct request *request = argument;
-  check(rados_aio_get_return_value(completion));
+static void finish(struct request *request) {
   pthread_mutex_lock(&mutex);
   if (request->type == NBD_CMD_READ) {
     answer(request), free(request->data), free(request);
@@ -46,6 +47,19 @@ static void on_complete(rados_completion_t completion, void *argument) {
     answer_flushes(), pthread_cond_signal(&has_room);
   }
   pthread_mutex_unlock(&mutex);
+}
+
+static void on_complete(rados_completion_t completion, void *request) {
+  check(rados_aio_get_return_value(completion));
+  if (completed[1] < 0) finish(request);
+  else check(write(completed[1], &request, sizeof request) < 0 ? -errno : 0);
+}
+
+static void *finish_completed(void *unused) {
+  struct request *requests[64];
+  for (ssize_t bytes; (bytes = read(completed[0], requests, sizeof requests)) > 0;)
+    for (size_t index = 0; index < bytes / sizeof *requests; index++) finish(requests[index]);
+  return unused;
 }
 
 static struct request *queue_change(struct request change, bool is_answered) {
@@ -96,7 +110,9 @@ static void serve(FILE *input) {
 }
 
 int main(int count, char **word) {
-  check(count == 5 ? 0 : -EINVAL);
+  bool hands_over = count == 6 && !strcmp(word[5], "handover");
+  check(count == 5 || hands_over ? 0 : -EINVAL);
+  if (hands_over) check(pipe(completed) ? -errno : -pthread_create(&(pthread_t){0}, NULL, finish_completed, NULL));
   // Large buffers are reused, or each would cost a fault for every page.
   mallopt(M_MMAP_THRESHOLD, 2 * REQUEST_BYTES_MAX), mallopt(M_TRIM_THRESHOLD, 2 * UNSTORED_BYTES_MAX);
   open_image(word + 1);
