@@ -2,8 +2,9 @@
 
 /// A client that writes more between two flushes can wait for them to be merged.
 const WRITES_MAX: usize = 64;
-/// So many flushes in a row must have fitted the pattern.
-const STREAK_MIN: u32 = 4;
+/// Writes are sent at once from this score on. Each flush that fits the pattern adds one.
+const SCORE_MIN: u32 = 4;
+const SCORE_MAX: u32 = 6;
 
 /// The writes since the last flush, and how the earlier flushes have gone.
 #[derive(Default)]
@@ -12,7 +13,7 @@ pub(super) struct FlushPattern {
     spans: Vec<u64>,
     /// Writes that went to one of them again, and could have been merged.
     repeats: usize,
-    streak: u32,
+    score: u32,
 }
 
 impl FlushPattern {
@@ -30,13 +31,18 @@ impl FlushPattern {
         } else {
             self.spans.push(span);
         }
-        self.streak >= STREAK_MIN && self.fits()
+        self.score >= SCORE_MIN && self.fits()
     }
 
     /// One that follows no write does not count.
     pub fn note_flush(&mut self) {
         if !self.spans.is_empty() {
-            self.streak = if self.fits() { self.streak.saturating_add(1) } else { 0 };
+            self.score = match self.fits() {
+                true => (self.score + 1).min(SCORE_MAX),
+                // A journal's commits may take turns with one whose two writes are neighbours, as SQLite's do on ext4.
+                false if self.repeats == 1 && self.spans.len() <= WRITES_MAX => self.score.saturating_sub(1),
+                false => 0,
+            };
             self.spans.clear();
             self.repeats = 0;
         }
@@ -68,8 +74,15 @@ mod tests {
     }
 
     #[test]
+    fn a_few_commits_with_two_writes_in_one_span_do_not_end_the_pattern() {
+        assert!(sent(&"12 21 11 ".repeat(5)).ends_with("!! !! !1 !! !! !1 "));
+        assert!(!sent(&"11 ".repeat(9)).contains('!') && !sent(&"11 2 ".repeat(9)).contains('!'));
+        assert!(sent(&["1 ", "11 "].map(|commit| commit.repeat(99)).concat()).ends_with(&"11 ".repeat(96)));
+    }
+
+    #[test]
     fn a_client_that_stops_flushing_is_merged_again() {
-        let mut pattern = FlushPattern { streak: STREAK_MIN, ..FlushPattern::default() };
+        let mut pattern = FlushPattern { score: SCORE_MIN, ..FlushPattern::default() };
         assert_eq!((0..1000).filter(|span| pattern.note_write(*span)).count(), WRITES_MAX);
     }
 }
