@@ -15,9 +15,9 @@ pub fn tune_heap() {
 }
 
 /// Buffers smaller than this come from the heap. Beside a small cache there is no room for the holes that those of a
-/// mebibyte leave.
+/// mebibyte leave. The smallest caches have next to nothing to give up, and so no room for those of 64 KiB either.
 pub fn reused_bytes_max(cache_bytes: u64) -> u64 {
-    (cache_bytes / 16).clamp(256 << 10, 3 << 19)
+    if cache_bytes < 2 << 20 { 64 << 10 } else { (cache_bytes / 16).clamp(256 << 10, 3 << 19) }
 }
 
 /// Sets what the heap keeps for reuse. It may keep more if the cache has `spared_bytes` for that.

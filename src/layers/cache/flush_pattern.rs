@@ -75,7 +75,7 @@ mod tests {
 
     #[test]
     fn a_few_commits_with_two_writes_in_one_span_do_not_end_the_pattern() {
-        assert!(sent(&"12 21 11 ".repeat(5)).ends_with("!! !! !1 !! !! !1 "));
+        assert!(sent(&"12 21 11 ".repeat(6)).ends_with("!! !! !1 !! !! !1 "));
         assert!(!sent(&"11 ".repeat(9)).contains('!') && !sent(&"11 2 ".repeat(9)).contains('!'));
         assert!(sent(&["1 ", "11 "].map(|commit| commit.repeat(99)).concat()).ends_with(&"11 ".repeat(96)));
     }

@@ -12,7 +12,8 @@ use crate::support::limits::{CACHE_BYTES_MAX, PAYLOAD_BYTES_MAX, PAYLOAD_COPIES,
 /// Memory that is being freed. It need not be waited for.
 pub(super) type Reclaiming = LocalBoxFuture<'static, ()>;
 
-/// Counts the memory that all connections hold, and reclaims from the cache what exceeds the soft limit.
+/// Counts the memory that all connections hold, and reclaims from the cache what that and its copies take
+/// beyond the soft limit.
 pub struct Budget {
     held: Cell<u64>,
     /// The part of it that requests have, and that is copied below. The rest lies idle in buffers for input.
@@ -27,7 +28,7 @@ pub struct Budget {
 
 impl Budget {
     /// The budget beside a cache of `cache_bytes`. Large requests and many connections may exceed the soft limit, as
-    /// far as the pool allows. `reclaim` is called with the excess, copies included, before that is allocated.
+    /// far as the pool allows. `reclaim` is called with the excess, copies included.
     pub fn new(cache_bytes: u64, reclaim: impl Fn(u64) -> Option<Reclaiming> + 'static) -> Self {
         let limits = MemoryLimits::for_cache(cache_bytes);
         Self {
@@ -109,18 +110,26 @@ impl BudgetShare<'_> {
 
     /// The connection holds `bytes`, of which its requests have `in_flight`.
     pub fn set(&mut self, bytes: u64, in_flight: u64) {
+        // What is freed stays in the heap for a while. After a long wait, the cache has to be told of it again.
+        if in_flight < self.in_flight {
+            self.budget.reclaim(0);
+        }
         let has_grown = bytes > self.bytes || in_flight > self.in_flight;
-        self.budget.held.update(|sum| sum - replace(&mut self.bytes, bytes) + bytes);
-        self.budget.in_flight.update(|sum| sum - replace(&mut self.in_flight, in_flight) + in_flight);
+        self.count(bytes, in_flight);
         if has_grown {
             self.budget.reclaim(0);
         }
+    }
+
+    fn count(&mut self, bytes: u64, in_flight: u64) {
+        self.budget.held.update(|sum| sum - replace(&mut self.bytes, bytes) + bytes);
+        self.budget.in_flight.update(|sum| sum - replace(&mut self.in_flight, in_flight) + in_flight);
     }
 }
 
 impl Drop for BudgetShare<'_> {
     fn drop(&mut self) {
-        self.set(0, 0);
+        self.count(0, 0);
         self.budget.shares.update(|count| count - 1);
     }
 }
@@ -145,6 +154,8 @@ mod tests {
         greedy.set(4 * MIB, 4 * MIB);
         assert_eq!(asked.get(), 0);
         greedy.set(12 * MIB, 12 * MIB);
+        assert_eq!(asked.take(), 24 * MIB);
+        greedy.set(0, 0);
         assert_eq!(asked.get(), 24 * MIB);
         greedy.set(32 * MIB, 30 * MIB);
         assert_eq!(asked.get(), 80 * MIB);

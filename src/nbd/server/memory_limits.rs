@@ -19,7 +19,7 @@ pub(super) struct MemoryLimits {
 
 impl MemoryLimits {
     pub fn for_cache(cache_bytes: u64) -> Self {
-        let soft_total = (MIB + cache_bytes / 8).min(SERVER_BYTES_MAX);
+        let soft_total = (2 * MIB + cache_bytes / 8).min(SERVER_BYTES_MAX);
         let private = (cache_bytes / 512).clamp(48 * KIB, PRIVATE_BYTES_MAX);
         let large = (cache_bytes / if cache_bytes < SMALL_CACHE_BELOW { 8 } else { 4 }).min(PAYLOAD_BYTES_MAX.into());
         Self { soft_total, private, unsplit_max: large.max(PIECE_BYTES_MIN) as u32, pool: soft_total + large }
