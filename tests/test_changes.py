@@ -11,7 +11,8 @@ import pytest
 import rbd as librbd
 
 from luks import QUICK_PBKDF2, luks_format
-from support import GIB, KIB, MIB, TIB, Server, allocation, clone, error_of, nbd, osd_operations, rbd, rbd_json, run
+from support import (GIB, KIB, MIB, TIB, Server, allocation, clone, error_of, nbd, osd_operations, rbd, rbd_json, run,
+                     wait_for)
 
 OBJECT = 64 * KIB
 SIZE = 24 * OBJECT
@@ -264,8 +265,8 @@ def test_what_cannot_be_compared_is_refused(two_snapshots, tmp_path):
     with Server("--pool", "rbd", "--since", "b") as server:
         offers = [connect(server, "b", two_snapshots + end).can_meta_context("qemu:dirty-bitmap:b")
                   for end in ("", "@a", "@b")]
+        wait_for(lambda: "cannot tell" in server.log() and "the later of the two" in server.log())
         assert offers == [False, False, True] and server.log().count("cannot tell") == 1
-        assert "the later of the two" in server.log()
 
 
 @pytest.mark.parametrize("removed", ["a", "b"])

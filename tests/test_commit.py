@@ -466,7 +466,7 @@ def test_a_ring_that_has_wrapped_replays_nothing_old(node):
         model.windows[0][:256 * KIB] = (block(0) + block(2)).ljust(256 * KIB, b"\0")
         node.kill(server)
     with node.serve("local") as server:
-        assert "recovered" in server.log()
+        wait_for(lambda: "recovered" in server.log())
     assert_exported(node.name, model)
 
 
@@ -475,7 +475,8 @@ def test_a_full_disk_makes_commits_wait_for_the_journal(node, disk):
         commit(client := server.connect(), 1, LAST)
         report = commit_stats(server)
         assert report["mode"] == "journal" and "space" in report["reason"]
-        assert "commits wait for the journal" in server.log() and node.logs() == []
+        wait_for(lambda: "commits wait for the journal" in server.log())
+        assert node.logs() == []
         assert_commits_wait_for_the_journal(node, server, client, LAST)
     assert node.recover(None) == LAST
 
@@ -489,7 +490,8 @@ def test_a_failing_disk_makes_commits_wait_for_the_journal(node, disk):
         client.flush()
         commit(client, LAST + 1, 2 * LAST)
         report = commit_stats(server)
-        assert report["mode"] == "journal" and report["reason"] and "commits wait for the journal" in server.log()
+        assert report["mode"] == "journal" and report["reason"]
+        wait_for(lambda: "commits wait for the journal" in server.log())
         assert_commits_wait_for_the_journal(node, server, client, 2 * LAST)
     # The disk returns with a log that is out of date.
     disk.reboot()

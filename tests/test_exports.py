@@ -136,7 +136,8 @@ def test_an_image_that_has_lost_writes_takes_no_more_clients(space):
         wait_for(lambda: "all I/O fails" in server.log())
         client.shutdown()
         wait_for(lambda: "did not reach the store" in server.log())
-        assert is_unknown(server, "a") and "has lost writes" in server.log()
+        assert is_unknown(server, "a")
+        wait_for(lambda: "has lost writes" in server.log())
         assert server.connect(export="b").get_size() == 16 * MIB
 
 

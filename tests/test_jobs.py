@@ -215,7 +215,7 @@ def test_a_flatten_ends_whoever_dies_or_takes_the_lock(name, open_image, dying):
             with open_image(name) as other:
                 other.lock_acquire(librbd.RBD_LOCK_MODE_EXCLUSIVE)
                 assert asker.wait(90) == 0
-            assert "left to the lock's next owner" in server.log()
+            wait_for(lambda: "left to the lock's next owner" in server.log())
         assert dying != "owner" or asker.wait(90) == 0
         wait_for(lambda: "parent" not in rbd_json("info", name))
     with open_image(name, read_only=True) as flat, open_image(parent, read_only=True) as original:

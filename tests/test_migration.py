@@ -399,7 +399,7 @@ def test_an_encrypted_clone_is_flattened_only_with_its_key(name, tmp_path, open_
     rbd("migration", "prepare", chain.name, "--flatten")
     with Server(chain.name) as server:
         rbd("migration", "execute", chain.name, status=22)
-        assert "we have no key" in server.log()
+        wait_for(lambda: "we have no key" in server.log())
     with Server(chain.name, *chain.flags()) as server:
         chain.write(server.connect(), 700, 100)
         rbd("migration", "execute", chain.name)
