@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
+use std::thread::LocalKey;
 use std::time::{Duration, Instant};
 
 use tokio::task::spawn_local;
@@ -35,35 +36,32 @@ fn trim_heap_for(bytes: u64, cache: &Cache) {
     }
 }
 
-/// What payloads leave in the heap must be gone before the cache grows again.
-fn trim_heap_later() {
-    if TRIMMER.with_borrow(Weak::strong_count) == 0 {
-        let trimmer = Rc::new(());
-        TRIMMER.set(Rc::downgrade(&trimmer));
+/// Runs `action` after `delay`, unless a task already `waits` to. Returns whether it has started one.
+fn schedule(waits: &'static LocalKey<RefCell<Weak<()>>>, delay: Duration, action: impl FnOnce() + 'static) -> bool {
+    let is_idle = waits.with_borrow(Weak::strong_count) == 0;
+    if is_idle {
+        let waiting = Rc::new(());
+        waits.set(Rc::downgrade(&waiting));
         spawn_local(async move {
-            tokio::time::sleep(TRIM_DELAY).await;
-            drop(trimmer);
-            trim_heap();
+            tokio::time::sleep(delay).await;
+            drop(waiting);
+            action();
         });
     }
+    is_idle
 }
 
 /// Buffers that the heap would give back between one copy-up and the next cost a fault for each page.
 fn keep_heap_for(bytes: u64, cache: &Rc<Cache>) {
-    let spared_bytes = cache.limit() / 4;
-    if bytes > spared_bytes && KEEPER.with_borrow(Weak::strong_count) == 0 {
-        let keeper = Rc::new(());
-        KEEPER.set(Rc::downgrade(&keeper));
+    let (spared_bytes, weak) = (cache.limit() / 4, Rc::downgrade(cache));
+    let end_keeping = move || {
+        if let Some(cache) = weak.upgrade() {
+            fit_heap(cache.limit(), 0);
+            trim_heap();
+        }
+    };
+    if bytes > spared_bytes && schedule(&KEEPER, KEEP_TIME, end_keeping) {
         fit_heap(cache.limit(), spared_bytes);
-        let cache = Rc::downgrade(cache);
-        spawn_local(async move {
-            tokio::time::sleep(KEEP_TIME).await;
-            drop(keeper);
-            if let Some(cache) = cache.upgrade() {
-                fit_heap(cache.limit(), 0);
-                trim_heap();
-            }
-        });
     }
 }
 
@@ -100,7 +98,8 @@ pub fn budget(cache: &Rc<Cache>) -> Budget {
     let (followed, cache) = (cache.clone(), cache.clone());
     let budget = Budget::new(cache.size(), move |bytes| {
         trim_heap_for(bytes, &cache);
-        trim_heap_later();
+        // What payloads leave in the heap must be gone before the cache grows again.
+        schedule(&TRIMMER, TRIM_DELAY, trim_heap);
         cache.reclaim(bytes)
     });
     budget.following(move || followed.limit())
