@@ -18,7 +18,7 @@ const TURN: Duration = Duration::from_millis(100);
 /// How often waiting writes try the lock, since the notification of its release may be lost.
 const TRY_EVERY: Duration = Duration::from_millis(250);
 /// How long a lock that we have released is left to the writer that asked for it. The time doubles whenever that writer
-/// is not heard to take it, since its link may be slow.
+/// is not seen to take it, since its link may be slow.
 const WRITER_TIME_MIN: Duration = Duration::from_secs(2);
 const WRITER_TIME_MAX: Duration = Duration::from_secs(16);
 /// How long a free lock is left to those who need it, before we take it only to be allowed to cache.
@@ -62,8 +62,11 @@ struct Waiting {
     retry_at: Instant,
     /// When to take the lock if it is free, although no write is waiting.
     idle_try_at: Option<Instant>,
-    /// We have released it for a writer that has not yet said that it has it.
+    /// We have released it for a writer that has not yet been seen with it.
     is_left_to_peer: bool,
+    /// That writer says that it has it. This may be of an earlier turn, since librados sends an unfinished notification
+    /// again after each reset.
+    must_check: bool,
 }
 
 /// What we keep while the lock is ours.
@@ -94,7 +97,7 @@ pub enum LockEvent {
     Poll,
     /// `TryLock` has succeeded, or we have taken over a dead worker's lock.
     Acquired,
-    /// `TryLock` has found another owner.
+    /// `TryLock` or `CheckOwner` has found another owner.
     Busy,
     /// `Prepare` has ended.
     Prepared,
@@ -123,6 +126,8 @@ pub enum LockEvent {
 pub enum LockAction {
     /// Take the lock if it is free.
     TryLock,
+    /// Find out whether another client has it, without taking it.
+    CheckOwner,
     /// Ask the owner for it, unless that is under way.
     Request,
     /// Do all that must come before the first write: read the header, load the object map, replay the journal.
@@ -146,7 +151,12 @@ pub struct LockMachine {
 impl Waiting {
     /// The lock is tried at once.
     fn new(now: Instant) -> Self {
-        Self { retry_at: now, idle_try_at: Some(now), is_left_to_peer: false }
+        Self { retry_at: now, idle_try_at: Some(now), is_left_to_peer: false, must_check: false }
+    }
+
+    /// Another client has the lock, and only a write makes us try it.
+    fn for_owner(retry_at: Instant) -> Self {
+        Self { idle_try_at: None, ..Self::new(retry_at) }
     }
 }
 
@@ -209,13 +219,16 @@ impl LockMachine {
             (Acquiring(_) | Preparing(..), LockEvent::Poll) if !demand.may_own => {
                 (Draining(Turn::new(now)), Some(LockAction::Drain))
             }
+            (Unowned(waiting), LockEvent::Poll) if waiting.must_check => {
+                (Unowned(Waiting { must_check: false, ..waiting }), Some(LockAction::CheckOwner))
+            }
             (Unowned(waiting), LockEvent::Poll) if is_due => (Acquiring(waiting), Some(LockAction::TryLock)),
             (Acquiring(_), LockEvent::Poll) => (self.state, Some(LockAction::TryLock)),
-            (Acquiring(waiting), LockEvent::Busy) if demand.wants_lock() => (
-                Unowned(Waiting { retry_at: now + TRY_EVERY, idle_try_at: None, ..waiting }),
-                Some(LockAction::Request),
-            ),
-            (Acquiring(waiting), LockEvent::Busy) => (Unowned(Waiting { idle_try_at: None, ..waiting }), None),
+            (Acquiring(_), LockEvent::Busy) if demand.wants_lock() => {
+                (Unowned(Waiting::for_owner(now + TRY_EVERY)), Some(LockAction::Request))
+            }
+            (Acquiring(waiting), LockEvent::Busy) => (Unowned(Waiting::for_owner(waiting.retry_at)), None),
+            (Unowned(_), LockEvent::Busy) => (Unowned(Waiting::for_owner(now + TURN)), None),
             (Unowned(waiting) | Acquiring(waiting), LockEvent::Acquired) => {
                 (Preparing(waiting, Turn::new(now)), Some(LockAction::Prepare))
             }
@@ -256,15 +269,13 @@ impl LockMachine {
     /// Gives the peer that has asked the time that it needs.
     fn end_turn(&self, now: Instant) -> Waiting {
         let retry_at = now + self.writer_time;
-        Waiting { retry_at, idle_try_at: Some(retry_at + IDLE_TRY_AFTER), is_left_to_peer: true }
+        Waiting { retry_at, idle_try_at: Some(retry_at + IDLE_TRY_AFTER), is_left_to_peer: true, must_check: false }
     }
 
     fn note_while_waiting(&self, mut waiting: Waiting, event: LockEvent, demand: Demand, now: Instant) -> Waiting {
         let idle_try_at = if self.has_hook { now } else { now + IDLE_TRY_AFTER };
         match event {
-            LockEvent::PeerAcquired if waiting.is_left_to_peer => {
-                waiting = Waiting { retry_at: now + TURN, idle_try_at: None, is_left_to_peer: false };
-            }
+            _ if waiting.is_left_to_peer => waiting.must_check |= event == LockEvent::PeerAcquired,
             LockEvent::PeerAcquired => waiting.idle_try_at = None,
             LockEvent::PeerReleased => (waiting.retry_at, waiting.idle_try_at) = (now, Some(idle_try_at)),
             LockEvent::MayBeFree => waiting.idle_try_at = waiting.idle_try_at.or(Some(idle_try_at)),

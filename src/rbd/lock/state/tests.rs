@@ -78,8 +78,18 @@ fn two_writers_each_get_a_turn() {
     assert_eq!(rig.feed(&[PeerRequested, Poll]), []);
     rig.release();
     assert_eq!(rig.machine.deadline(WRITING), Some(rig.now + WRITER_TIME_MIN));
-    rig.feed(&[PeerAcquired]);
+    assert_eq!(rig.feed(&[PeerAcquired, Poll, Busy]), [CheckOwner]);
     assert_eq!(rig.wait(), TURN);
+}
+
+#[test]
+fn notifications_of_an_earlier_turn_do_not_shorten_a_writers_time() {
+    for (demand, time) in [(WRITING, WRITER_TIME_MIN), (IDLE, WRITER_TIME_MIN + IDLE_TRY_AFTER)] {
+        let mut rig = LockRig::owner(demand);
+        rig.release();
+        assert_eq!(rig.feed(&[PeerAcquired, PeerReleased, RequestEnded, Poll, Poll]), [CheckOwner]);
+        assert_eq!(rig.wait(), time);
+    }
 }
 
 #[test]
@@ -156,6 +166,7 @@ fn writes_are_admitted_only_with_a_prepared_lock_and_drained_before_it_goes() {
                 let end = match action {
                     _ if !takes_effect => continue,
                     Request => continue,
+                    CheckOwner => random.choice([Busy, Poll]).unwrap(),
                     TryLock => {
                         is_locked |= random.bool();
                         if is_locked { Acquired } else { Busy }
