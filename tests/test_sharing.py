@@ -1,5 +1,6 @@
 """What Ceph's other clients see and do while we have an image open."""
 
+import collections
 import concurrent.futures
 import contextlib
 import re
@@ -226,7 +227,7 @@ def test_two_busy_writers_both_get_turns_over_failing_sockets(name, open_image, 
         stack.callback(finished.set)
         results = [threads.submit(keep_writing, *writer) for writer in enumerate(writers)]
         # Most attempts to connect fail, so a turn takes seconds even when it is fair.
-        for index in [0, 1] * 2:
+        for index in [0, 1] * 5:
             before = counts[index]
             wait_for(lambda: counts[index] > before or (results[index].done() and results[index].result()), 100)
         finished.set()
@@ -234,6 +235,26 @@ def test_two_busy_writers_both_get_turns_over_failing_sockets(name, open_image, 
             result.result()
     with open_image(name) as image:
         assert [image.read(offset, 4 * KIB) for offset in (0, 4 * MIB)] == [block(count) for count in counts]
+
+
+def test_lock_notifications_that_a_dead_watcher_leaves_unfinished_do_not_pile_up(name, cluster):
+    rbd("create", name, "--size", "8M")
+    header, heard = f"rbd_header.{rbd_json('info', name)['id']}", collections.defaultdict(list)
+
+    def note(_id, sender, _handle, message):
+        code = struct.unpack_from("<I", message, 6)[0]
+        heard[sender, "request" if code == 2 else "announcement"].append(time.monotonic())
+
+    began = time.monotonic()
+    with (rados.Rados(conffile=f"{cluster}/ceph.conf") as connection, Server(name) as one, Server(name) as other,
+          Server(name, "--read-only") as reader, reader.stopped(), connection.open_ioctx("rbd").watch(header, note)):
+        clients = [one.connect(), other.connect()]
+        for turn in range(6):
+            clients[turn % 2].pwrite(block(turn), 0, libnbd.CMD_FLAG_FUA)
+    assert len(heard) == 4
+    # Each lasts until its timeout.
+    for (_, kind), times in heard.items():
+        assert len(times) <= 1 + (times[-1] - began) / {"request": 5, "announcement": 1}[kind], kind
 
 
 @pytest.mark.ceph16

@@ -23,7 +23,7 @@ use crate::rbd::format::{Features, Header, Message};
 use crate::rbd::io::{Image, open_objects};
 use crate::rbd::journal::CommitPlan;
 use crate::rbd::lease::Lease;
-use crate::rbd::lock::{HeaderSession, LockMachine, note_demotion};
+use crate::rbd::lock::{HeaderSession, LockMachine, LockNotifier, note_demotion};
 use crate::support::error::{Error, Kind, Result, bail};
 use crate::support::spec::Spec;
 
@@ -113,6 +113,7 @@ impl ImageCoordinator {
         let (mut shared, status) = (None, Rc::default());
         let image = Rc::new_cyclic(|image| {
             let session = shared.insert(Rc::new(HeaderSession {
+                notifier: LockNotifier::new(header.clone()),
                 header,
                 snapshot,
                 read_only: access.read_only,

@@ -294,7 +294,8 @@ impl Header {
         self.notify_within(Message::PING, Duration::from_secs(1)).await
     }
 
-    fn notify_within(&self, message: Message, time: Duration) -> impl Future<Output = Result<Replies>> + use<> {
+    /// The same, with a time limit of its own for the watchers' answers.
+    pub fn notify_within(&self, message: Message, time: Duration) -> impl Future<Output = Result<Replies>> + use<> {
         let replies = self.pool.notify(&self.object(), &message.encode(), time);
         async { replies.await.and_then(Replies::decode).context(|| "cannot notify the image's other clients") }
     }

@@ -8,11 +8,13 @@
 //! - `suspension` takes our client off the network if the lease runs out with changes in flight.
 //! - `watchers` proves that an image without a lock is still ours.
 //! - `request` asks the lock's owner for it, and evicts an owner that is dead.
+//! - `notifier` sends our notifications about the lock, and keeps them from piling up.
 //! - `takeover` replaces a dead worker of the same device.
 //!
 //! This folder may use `io` and `format`. It tells the coordinator of what it finds with a [`SessionEvent`].
 
 mod follow;
+mod notifier;
 mod renewal;
 mod request;
 mod session;
@@ -23,5 +25,6 @@ mod watchers;
 
 use super::RETRY_AFTER;
 pub use follow::note_demotion;
+pub use notifier::LockNotifier;
 pub use session::{HeaderSession, SessionEvent};
 pub use state::{Demand, LockAction, LockEvent, LockMachine};

@@ -83,7 +83,7 @@ impl HeaderSession {
             info!("the image's header is watched again");
             let _ = self.events.send(SessionEvent::Rewatched);
             if self.is_owner.get() {
-                drop(self.header.notify(Message::AcquiredLock(me)));
+                self.notifier.announce(Message::AcquiredLock(me));
             }
         }
         Ok(self.watch_age(&state))

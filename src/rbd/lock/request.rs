@@ -43,7 +43,7 @@ impl HeaderSession {
         let mut absent_since = None;
         loop {
             let asked_at = Instant::now();
-            let replies = self.header.notify(Message::RequestLock(self.me().await?)).await?;
+            let replies = self.notifier.request(Message::RequestLock(self.me().await?)).await?;
             let absence_max = match replies.from(owner) {
                 Some(Some(Answer::No(Errno::EROFS))) => bail!(
                     ReadOnly,
@@ -75,9 +75,9 @@ impl HeaderSession {
     /// may believe that nobody does, and then ignores every request. So an owner that goes on doing that is told.
     async fn remind_owner(&self, locker: &Locker, owner: Peer) -> Result<Option<Duration>> {
         sleep(REMIND_AFTER).await;
-        let replies = self.header.notify(Message::RequestLock(self.me().await?)).await?;
+        let replies = self.notifier.request(Message::RequestLock(self.me().await?)).await?;
         if replies.from(owner) == Some(Some(Answer::Seen)) && self.header.locker().await?.as_ref() == Some(locker) {
-            self.header.notify(Message::AcquiredLock(owner)).await?;
+            self.notifier.request(Message::AcquiredLock(owner)).await?;
         }
         Ok(Some(Duration::ZERO))
     }

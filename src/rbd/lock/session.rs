@@ -10,6 +10,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::task::spawn_local;
 use tracing::info;
 
+use super::LockNotifier;
 use super::watchers::Watchers;
 use crate::disk::LockRecord;
 use crate::rados::{Locker, Registration, Watch};
@@ -47,6 +48,7 @@ pub struct HeaderSession {
     pub map_metadata: RefCell<Option<MutableMetadata>>,
     pub data: Rc<DataObjects>,
     pub watch: Rc<dyn Watch>,
+    pub notifier: Rc<LockNotifier>,
     pub lease: Rc<Lease>,
     pub events: UnboundedSender<SessionEvent>,
     /// Whether the lock is kept from other writers.
@@ -120,7 +122,7 @@ impl HeaderSession {
             self.record_lock(true);
             self.is_owner.set(true);
             info!("acquired the image's lock");
-            drop(self.header.notify(Message::AcquiredLock(me)));
+            self.notifier.announce(Message::AcquiredLock(me));
         } else {
             state.cookie = None;
         }
@@ -148,7 +150,7 @@ impl HeaderSession {
             self.header.unlock(handle).await?;
             state.cookie = None;
             info!("released the image's lock");
-            drop(self.header.notify(Message::ReleasedLock(Peer { instance: self.header.instance(), handle })));
+            self.notifier.announce(Message::ReleasedLock(Peer { instance: self.header.instance(), handle }));
         }
         Ok(())
     }
@@ -174,6 +176,7 @@ impl HeaderSession {
     pub async fn unwatch(&self) -> Result<()> {
         let mut state = self.watch_state.lock().await;
         state.closed = true;
+        self.notifier.flush();
         while let Some(registration) = state.replaced.pop().or_else(|| state.registration.take()) {
             registration.unregister().await?;
         }
