@@ -16,6 +16,7 @@ import rbd as librbd
 from support import (KIB, MIB, Server, assert_object_map_valid, block, error_of, lock_holder, nbd, paused_cluster,
                      rbd, rbd_json, run, stored_objects, wait_for)
 
+ACQUIRED_LOCK, RELEASED_LOCK, REQUEST_LOCK = range(3)
 FEATURES = {"default": [], "none": ["--image-feature", "layering"]}
 
 
@@ -237,24 +238,45 @@ def test_two_busy_writers_both_get_turns_over_failing_sockets(name, open_image, 
         assert [image.read(offset, 4 * KIB) for offset in (0, 4 * MIB)] == [block(count) for count in counts]
 
 
+@pytest.mark.ceph16
+def test_only_taking_the_lock_changes_the_headers_version_among_the_things_that_peers_do(name, cluster, open_image):
+    rbd("create", name, "--size", "8M")
+    with rados.Rados(conffile=f"{cluster}/ceph.conf") as connection, connection.open_ioctx("rbd") as pool:
+        header = f"rbd_header.{rbd_json('info', name)['id']}"
+
+        def version():
+            pool.stat(header)
+            return pool.get_last_version()
+
+        before = version()
+        with open_image(name) as peer:
+            pool.notify(header)
+            assert version() == before
+            peer.lock_acquire(0)
+            assert version() > before
+
+
 def test_lock_notifications_that_a_dead_watcher_leaves_unfinished_do_not_pile_up(name, cluster):
     rbd("create", name, "--size", "8M")
     header, heard = f"rbd_header.{rbd_json('info', name)['id']}", collections.defaultdict(list)
 
     def note(_id, sender, _handle, message):
         code = struct.unpack_from("<I", message, 6)[0]
-        heard[sender, "request" if code == 2 else "announcement"].append(time.monotonic())
+        heard[sender, code == REQUEST_LOCK].append((time.monotonic(), code))
 
     began = time.monotonic()
     with (rados.Rados(conffile=f"{cluster}/ceph.conf") as connection, Server(name) as one, Server(name) as other,
           Server(name, "--read-only") as reader, reader.stopped(), connection.open_ioctx("rbd").watch(header, note)):
         clients = [one.connect(), other.connect()]
-        for turn in range(6):
+        for turn in range(10):
             clients[turn % 2].pwrite(block(turn), 0, libnbd.CMD_FLAG_FUA)
+        owner = int(lock_holder(name)["locker"].removeprefix("client."))
+        wait_for(lambda: {(sender == owner, sent[-1][1]) for (sender, is_request), sent in list(heard.items())
+                          if not is_request} == {(True, ACQUIRED_LOCK), (False, RELEASED_LOCK)})
     assert len(heard) == 4
-    # Each lasts until its timeout.
-    for (_, kind), times in heard.items():
-        assert len(times) <= 1 + (times[-1] - began) / {"request": 5, "announcement": 1}[kind], kind
+    # Each lasts until its timeout of a second.
+    for sent in heard.values():
+        assert len(sent) <= 1 + sent[-1][0] - began, sent
 
 
 @pytest.mark.ceph16
@@ -263,8 +285,8 @@ def test_an_owner_that_late_notifications_have_confused_still_gives_up_the_lock(
     with Server(name) as server, open_image(name) as peer, rados.Rados(conffile=f"{cluster}/ceph.conf") as connection:
         client = server.connect()
         peer.write(block(1), 0)
-        # ACQUIRED_LOCK and RELEASED_LOCK of an earlier owner, as librados sends them again after a reset.
-        for code in (0, 1):
+        # Those of an earlier owner, as librados sends them again after a reset.
+        for code in (ACQUIRED_LOCK, RELEASED_LOCK):
             message = struct.pack("<BBIIQQ", 2, 1, 20, code, 1, 1).decode()
             connection.open_ioctx("rbd").notify(f"rbd_header.{peer.id()}", message)
         cookie = client.aio_pwrite(libnbd.Buffer.from_bytearray(bytearray(block(2))), 0, flags=libnbd.CMD_FLAG_FUA)

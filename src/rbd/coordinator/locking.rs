@@ -42,8 +42,8 @@ impl ImageCoordinator {
             event = match action {
                 LockAction::TryLock if self.session.try_lock().await? => LockEvent::Acquired,
                 LockAction::TryLock => LockEvent::Busy,
-                LockAction::CheckOwner if self.session.header.locker().await?.is_some() => LockEvent::Busy,
-                LockAction::CheckOwner => LockEvent::Poll,
+                LockAction::CheckPeer if self.session.has_peer_had_lock().await? => LockEvent::PeerSeen,
+                LockAction::CheckPeer => LockEvent::PeerNotSeen,
                 LockAction::Request => {
                     self.start_requesting();
                     break;

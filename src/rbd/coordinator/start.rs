@@ -127,6 +127,7 @@ impl ImageCoordinator {
                 events: session_sender,
                 exclusive: access.exclusive.into(),
                 is_owner: false.into(),
+                released_version: Default::default(),
                 lock_record: access.lock_record,
                 is_lockless: false.into(),
                 watchers: Default::default(),

@@ -233,6 +233,11 @@ impl Header {
         self.pool.modified(&self.object()).await
     }
 
+    /// A number that grows with each change of the header or its lock. Watches and notifications leave it alone.
+    pub async fn version(&self) -> Result<u64> {
+        self.pool.stat(&self.object()).await.map(|stat| stat.version)
+    }
+
     /// Marks an object map as wrong, until `rbd object-map rebuild`.
     pub async fn invalidate_map(&self, snapshot: u64, features: Features) -> Result<()> {
         let flags = FLAG_MAP_INVALID | if features.has(Features::FAST_DIFF) { FLAG_FAST_DIFF_INVALID } else { 0 };

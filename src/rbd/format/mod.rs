@@ -51,7 +51,7 @@ pub use migration::MigrationPlan;
 #[cfg(feature = "internals")]
 pub use migration::MigrationState;
 pub use mirror::{MirrorRecord, MirrorState};
-pub use notify::{Answer, Message, Peer, Replies, RequestId};
+pub use notify::{ANSWER_TIME_MAX, Answer, Message, Peer, Replies, RequestId};
 pub use object_map::{MapObject, ObjectState, States};
 pub use parent_name::ParentInfo;
 pub use settings::{Settings, SettingsSource};

@@ -13,7 +13,7 @@ use crate::rados::{View, Watch, WatchEvent};
 use crate::support::error::{Context, Result};
 
 /// As long as librbd waits.
-const ANSWER_TIME_MAX: Duration = Duration::from_secs(5);
+pub const ANSWER_TIME_MAX: Duration = Duration::from_secs(5);
 
 const ACQUIRED_LOCK: u32 = 0;
 const RELEASED_LOCK: u32 = 1;

@@ -11,11 +11,11 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::task::spawn_local;
 
-use crate::rbd::format::{Header, Message, Replies};
+use crate::rbd::format::{Header, Message, Peer, Replies};
 use crate::support::error::Result;
 
-/// How long a dead watcher can hold up the next announcement. The OSD counts in whole seconds.
-const ANNOUNCEMENT_TIME_MAX: Duration = Duration::from_secs(1);
+/// How long a dead watcher usually holds up our next notification. The OSD counts in whole seconds.
+pub(super) const SHORT_ANSWER_TIME: Duration = Duration::from_secs(1);
 
 pub struct LockNotifier {
     header: Header,
@@ -33,7 +33,11 @@ impl LockNotifier {
 
     /// Tells the others that we have taken or released the lock. A later announcement replaces one that is unsent.
     pub fn announce(self: &Rc<Self>, message: Message) {
-        self.unsent.set(Some(message));
+        self.unsent.set(Some(match (self.unsent.take(), message) {
+            // librbd and krbd ignore a release by a client that they did not know as the owner, unless it names nobody.
+            (Some(Message::AcquiredLock(_)), Message::ReleasedLock(_)) => Message::ReleasedLock(Peer::default()),
+            (_, message) => message,
+        }));
         if !self.is_announcing.replace(true) {
             let (this, mut sent) = (self.clone(), self.send_unsent());
             spawn_local(async move {
@@ -51,14 +55,19 @@ impl LockNotifier {
         drop(self.send_unsent());
     }
 
+    /// After a fence it may no longer be true.
+    pub fn drop_unsent(&self) {
+        self.unsent.take();
+    }
+
     fn send_unsent(&self) -> Option<impl Future<Output = Result<Replies>> + use<>> {
-        self.unsent.take().map(|message| self.header.notify_within(message, ANNOUNCEMENT_TIME_MAX))
+        self.unsent.take().map(|message| self.header.notify_within(message, SHORT_ANSWER_TIME))
     }
 
     /// Sends a message once the last request has finished, even if nobody waits for that one any more.
-    pub async fn request(&self, message: Message) -> Result<Replies> {
+    pub async fn request(&self, message: Message, time: Duration) -> Result<Replies> {
         let guard = self.requesting.clone().lock_owned().await;
-        let replies = self.header.notify(message);
+        let replies = self.header.notify_within(message, time);
         let task = spawn_local(async move {
             let _guard = guard;
             replies.await

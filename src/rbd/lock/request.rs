@@ -10,9 +10,10 @@ use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
 use super::SessionEvent;
+use super::notifier::SHORT_ANSWER_TIME;
 use super::session::HeaderSession;
 use crate::rados::Locker;
-use crate::rbd::format::{Answer, Message, Peer, owner_of};
+use crate::rbd::format::{ANSWER_TIME_MAX, Answer, Message, Peer, owner_of};
 use crate::support::error::{Result, bail};
 use crate::support::limits::WATCH_TIMEOUT;
 
@@ -40,10 +41,10 @@ impl HeaderSession {
         let Some(owner) = owner_of(&locker) else {
             bail!(ReadOnly, "cannot write: {client} has locked the image by hand; see `rbd lock ls`");
         };
-        let mut absent_since = None;
+        let (mut absent_since, mut answer_time) = (None, SHORT_ANSWER_TIME);
         loop {
             let asked_at = Instant::now();
-            let replies = self.notifier.request(Message::RequestLock(self.me().await?)).await?;
+            let replies = self.notifier.request(Message::RequestLock(self.me().await?), answer_time).await?;
             let absence_max = match replies.from(owner) {
                 Some(Some(Answer::No(Errno::EROFS))) => bail!(
                     ReadOnly,
@@ -51,6 +52,10 @@ impl HeaderSession {
                 ),
                 // It is alive, and between owning the lock and not.
                 Some(Some(Answer::Seen)) => return self.remind_owner(&locker, owner).await,
+                Some(None) if answer_time < ANSWER_TIME_MAX => {
+                    answer_time = ANSWER_TIME_MAX;
+                    continue;
+                }
                 Some(None) => {
                     info!("{client} holds the image's lock and does not answer; if it is dead, that ends within 30 s");
                     return Ok(Some(Duration::ZERO));
@@ -75,9 +80,9 @@ impl HeaderSession {
     /// may believe that nobody does, and then ignores every request. So an owner that goes on doing that is told.
     async fn remind_owner(&self, locker: &Locker, owner: Peer) -> Result<Option<Duration>> {
         sleep(REMIND_AFTER).await;
-        let replies = self.notifier.request(Message::RequestLock(self.me().await?)).await?;
+        let replies = self.notifier.request(Message::RequestLock(self.me().await?), SHORT_ANSWER_TIME).await?;
         if replies.from(owner) == Some(Some(Answer::Seen)) && self.header.locker().await?.as_ref() == Some(locker) {
-            self.notifier.request(Message::AcquiredLock(owner)).await?;
+            self.notifier.request(Message::AcquiredLock(owner), SHORT_ANSWER_TIME).await?;
         }
         Ok(Some(Duration::ZERO))
     }

@@ -55,6 +55,8 @@ pub struct HeaderSession {
     pub exclusive: Cell<bool>,
     /// Whether we have told the other clients that we own the lock. It changes together with the cluster's record.
     pub is_owner: Cell<bool>,
+    /// The header's version just after we last released the lock, if that could be read.
+    pub released_version: Cell<Option<u64>>,
     pub lock_record: Option<LockRecord>,
     /// Whether we write to an image that has no lock, or did when our watch was last confirmed.
     pub is_lockless: Cell<bool>,
@@ -150,9 +152,15 @@ impl HeaderSession {
             self.header.unlock(handle).await?;
             state.cookie = None;
             info!("released the image's lock");
+            self.released_version.set(self.header.version().await.ok());
             self.notifier.announce(Message::ReleasedLock(Peer { instance: self.header.instance(), handle }));
         }
         Ok(())
+    }
+
+    /// Whether another client has changed the header since we released the lock, as taking the lock does.
+    pub async fn has_peer_had_lock(&self) -> Result<bool> {
+        Ok(self.released_version.get() != Some(self.header.version().await?))
     }
 
     /// Ends all I/O for good.
@@ -161,6 +169,7 @@ impl HeaderSession {
             return;
         }
         self.lease.revoke(fence);
+        self.notifier.drop_unsent();
         self.stop_changes(fence);
         let _ = self.events.send(SessionEvent::Fenced);
         // Our watch would keep the next user of the image waiting. With a lock, it tells them to wait for a reason.

@@ -64,8 +64,8 @@ struct Waiting {
     idle_try_at: Option<Instant>,
     /// We have released it for a writer that has not yet been seen with it.
     is_left_to_peer: bool,
-    /// That writer says that it has it. This may be of an earlier turn, since librados sends an unfinished notification
-    /// again after each reset.
+    /// That writer says that it has taken or released it. This may be of an earlier turn, since librados sends an
+    /// unfinished notification again after each reset.
     must_check: bool,
 }
 
@@ -97,8 +97,12 @@ pub enum LockEvent {
     Poll,
     /// `TryLock` has succeeded, or we have taken over a dead worker's lock.
     Acquired,
-    /// `TryLock` or `CheckOwner` has found another owner.
+    /// `TryLock` has found another owner.
     Busy,
+    /// `CheckPeer` has found that a peer has taken the lock.
+    PeerSeen,
+    /// `CheckPeer` has found that none has.
+    PeerNotSeen,
     /// `Prepare` has ended.
     Prepared,
     /// `Drain` has ended.
@@ -126,8 +130,8 @@ pub enum LockEvent {
 pub enum LockAction {
     /// Take the lock if it is free.
     TryLock,
-    /// Find out whether another client has it, without taking it.
-    CheckOwner,
+    /// Find out whether a peer has taken it since we released it.
+    CheckPeer,
     /// Ask the owner for it, unless that is under way.
     Request,
     /// Do all that must come before the first write: read the header, load the object map, replay the journal.
@@ -219,16 +223,13 @@ impl LockMachine {
             (Acquiring(_) | Preparing(..), LockEvent::Poll) if !demand.may_own => {
                 (Draining(Turn::new(now)), Some(LockAction::Drain))
             }
-            (Unowned(waiting), LockEvent::Poll) if waiting.must_check => {
-                (Unowned(Waiting { must_check: false, ..waiting }), Some(LockAction::CheckOwner))
-            }
+            (Unowned(waiting), LockEvent::Poll) if waiting.must_check => (self.state, Some(LockAction::CheckPeer)),
             (Unowned(waiting), LockEvent::Poll) if is_due => (Acquiring(waiting), Some(LockAction::TryLock)),
             (Acquiring(_), LockEvent::Poll) => (self.state, Some(LockAction::TryLock)),
             (Acquiring(_), LockEvent::Busy) if demand.wants_lock() => {
                 (Unowned(Waiting::for_owner(now + TRY_EVERY)), Some(LockAction::Request))
             }
             (Acquiring(waiting), LockEvent::Busy) => (Unowned(Waiting::for_owner(waiting.retry_at)), None),
-            (Unowned(_), LockEvent::Busy) => (Unowned(Waiting::for_owner(now + TURN)), None),
             (Unowned(waiting) | Acquiring(waiting), LockEvent::Acquired) => {
                 (Preparing(waiting, Turn::new(now)), Some(LockAction::Prepare))
             }
@@ -275,7 +276,11 @@ impl LockMachine {
     fn note_while_waiting(&self, mut waiting: Waiting, event: LockEvent, demand: Demand, now: Instant) -> Waiting {
         let idle_try_at = if self.has_hook { now } else { now + IDLE_TRY_AFTER };
         match event {
-            _ if waiting.is_left_to_peer => waiting.must_check |= event == LockEvent::PeerAcquired,
+            // It may have released the lock already.
+            LockEvent::PeerSeen => waiting = Waiting { idle_try_at: Some(idle_try_at), ..Waiting::new(now + TURN) },
+            LockEvent::PeerNotSeen => waiting.must_check = false,
+            LockEvent::PeerAcquired | LockEvent::PeerReleased if waiting.is_left_to_peer => waiting.must_check = true,
+            _ if waiting.is_left_to_peer => {}
             LockEvent::PeerAcquired => waiting.idle_try_at = None,
             LockEvent::PeerReleased => (waiting.retry_at, waiting.idle_try_at) = (now, Some(idle_try_at)),
             LockEvent::MayBeFree => waiting.idle_try_at = waiting.idle_try_at.or(Some(idle_try_at)),

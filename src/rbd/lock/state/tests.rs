@@ -78,8 +78,22 @@ fn two_writers_each_get_a_turn() {
     assert_eq!(rig.feed(&[PeerRequested, Poll]), []);
     rig.release();
     assert_eq!(rig.machine.deadline(WRITING), Some(rig.now + WRITER_TIME_MIN));
-    assert_eq!(rig.feed(&[PeerAcquired, Poll, Busy]), [CheckOwner]);
+    assert_eq!(rig.feed(&[PeerAcquired, Poll, PeerSeen]), [CheckPeer]);
     assert_eq!(rig.wait(), TURN);
+}
+
+#[test]
+fn a_lock_is_taken_back_soon_after_a_turn_that_has_ended_before_we_hear_of_it() {
+    for (demand, has_hook, pause) in
+        [(WRITING, false, TURN), (IDLE, false, IDLE_TRY_AFTER), (IDLE, true, Duration::ZERO)]
+    {
+        let mut rig = LockRig::owner(demand);
+        rig.machine.has_hook = has_hook;
+        rig.release();
+        assert_eq!(rig.feed(&[PeerReleased, Poll, Poll, PeerSeen]), [CheckPeer; 2]);
+        assert_eq!(rig.wait(), pause);
+        rig.acquire();
+    }
 }
 
 #[test]
@@ -87,7 +101,7 @@ fn notifications_of_an_earlier_turn_do_not_shorten_a_writers_time() {
     for (demand, time) in [(WRITING, WRITER_TIME_MIN), (IDLE, WRITER_TIME_MIN + IDLE_TRY_AFTER)] {
         let mut rig = LockRig::owner(demand);
         rig.release();
-        assert_eq!(rig.feed(&[PeerAcquired, PeerReleased, RequestEnded, Poll, Poll]), [CheckOwner]);
+        assert_eq!(rig.feed(&[PeerAcquired, PeerReleased, RequestEnded, Poll, PeerNotSeen, Poll]), [CheckPeer]);
         assert_eq!(rig.wait(), time);
     }
 }
@@ -166,7 +180,7 @@ fn writes_are_admitted_only_with_a_prepared_lock_and_drained_before_it_goes() {
                 let end = match action {
                     _ if !takes_effect => continue,
                     Request => continue,
-                    CheckOwner => random.choice([Busy, Poll]).unwrap(),
+                    CheckPeer => random.choice([PeerSeen, PeerNotSeen]).unwrap(),
                     TryLock => {
                         is_locked |= random.bool();
                         if is_locked { Acquired } else { Busy }
