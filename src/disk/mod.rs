@@ -14,6 +14,7 @@ mod ranges;
 mod recovery;
 mod volume_names;
 mod write_ahead;
+mod write_group;
 
 use std::ops::Range;
 
@@ -30,6 +31,7 @@ pub use ranges::{blocks, concat, overlap, relative, split};
 pub use recovery::{ClientId, HeaderReading, LockRecord, RecoveryLog, RecoveryState, TakeoverCause, WatchEvidence};
 pub use volume_names::VolumeNames;
 pub use write_ahead::WriteAheadLog;
+pub use write_group::{is_grouped, with_grouping};
 
 use crate::support::error::{Result, bail};
 use crate::support::limits::MIB;

@@ -112,7 +112,13 @@ pub trait IoCtx {
     /// Submits a write now. It is durable when the future ends. While the pool is full, it waits.
     fn write(&self, object: &CStr, ops: &[WriteOp]) -> LocalBoxFuture<'static, Result<()>>;
 
-    /// The same, but in a full pool it waits only if it needs more space.
+    /// The same as `write`, for less CPU. Its future may end as late as those of this context's earlier writes, and of
+    /// the ones that are submitted in the same turn of the event loop. A stuck one delays it only for a moment.
+    fn write_grouped(&self, object: &CStr, ops: &[WriteOp]) -> LocalBoxFuture<'static, Result<()>> {
+        self.write(object, ops)
+    }
+
+    /// The same as `write`, but in a full pool it waits only if it needs more space.
     async fn write_even_if_full(&self, object: &CStr, ops: &[WriteOp<'_>]) -> Result<()>;
 
     /// Exactly the bytes of `range`, with zeros past the object's end.

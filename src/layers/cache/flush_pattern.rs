@@ -21,6 +21,11 @@ impl FlushPattern {
         self.spans.len() <= WRITES_MAX && self.repeats * 4 < self.spans.len()
     }
 
+    /// Whether writes are being sent at once, since a flush is likely to follow them soon.
+    pub fn expects_flush(&self) -> bool {
+        self.score >= SCORE_MIN && self.fits()
+    }
+
     /// Whether a write that begins in this span should be sent at once.
     pub fn note_write(&mut self, span: u64) -> bool {
         if self.spans.len() > WRITES_MAX {
@@ -31,7 +36,7 @@ impl FlushPattern {
         } else {
             self.spans.push(span);
         }
-        self.score >= SCORE_MIN && self.fits()
+        self.expects_flush()
     }
 
     /// One that follows no write does not count.

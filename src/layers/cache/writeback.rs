@@ -12,7 +12,7 @@ use super::dirty::{AnswerTime, BatchId, Due};
 use super::page::PAGE_BYTES;
 use super::policy::WriteMode;
 use super::{Cache, CacheState};
-use crate::disk::{Durability, Extent};
+use crate::disk::{Durability, Extent, with_grouping};
 use crate::support::error::Result;
 
 const RETRY_AFTER: Duration = Duration::from_millis(500);
@@ -29,12 +29,24 @@ pub(super) const COPIED_PAGES_MAX: u64 = 8192;
 /// Written pages stay cached unless they came in extents longer than this on average, like a copied file's.
 const SCATTERED_PAGES_MAX: usize = 16;
 
+/// A larger batch is not grouped. Its completion is a small part of its cost, and its pages should be freed early.
+const GROUPED_PAGES_MAX: usize = 16;
+
 #[derive(Clone, Copy, Default)]
 struct BatchLoad {
     batches: usize,
     extents: usize,
     pages: usize,
     copies: usize,
+}
+
+/// A batch that is about to be sent.
+struct StartedBatch {
+    id: BatchId,
+    extents: Vec<Extent>,
+    load: BatchLoad,
+    /// Whether we may learn of its end together with the others'.
+    is_grouped: bool,
 }
 
 /// The sealed batches.
@@ -79,8 +91,26 @@ impl CacheState {
         self.pacer.next_turn(now, self.dirty.open_batches()?, self.age_max())
     }
 
+    /// The next flush to be answered needs all batches numbered below this. A later one in their group would delay it.
+    fn next_flush_barrier(&self) -> u64 {
+        match self.dirty.has_committed(self.flushed_before) {
+            false => self.flushed_before.min(self.lowest_barrier),
+            true if self.flush_pattern.expects_flush() => u64::MAX,
+            true => 0,
+        }
+    }
+
+    /// Starts all batches that can be sent now. None is grouped if it would be alone, or if others wait for its room.
+    fn start_batches(&mut self, now: Instant) -> Vec<StartedBatch> {
+        let mut batches = Vec::from_iter(std::iter::from_fn(|| self.start_batch(now)));
+        if !self.queue.has_room() || batches.iter().filter(|batch| batch.is_grouped).count() < 2 {
+            batches.iter_mut().for_each(|batch| batch.is_grouped = false);
+        }
+        batches
+    }
+
     /// Picks the next batch to send, and counts it as in flight.
-    fn start_batch(&mut self, now: Instant) -> Option<(BatchId, Vec<Extent>, BatchLoad)> {
+    fn start_batch(&mut self, now: Instant) -> Option<StartedBatch> {
         if self.fenced.is_some() || !self.queue.has_room() {
             return None;
         }
@@ -97,11 +127,14 @@ impl CacheState {
             _ => self.dirty.pick(&due).inspect(|id| self.dirty.seal(*id))?,
         };
         self.pacer.note_sent(now, turn);
-        let ((extents, copied_bytes), pages) = (self.dirty.extents(id), self.dirty.sealed(id).pages().len());
+        let batch = self.dirty.sealed(id);
+        let ((extents, copied_bytes), pages) = (self.dirty.extents(id), batch.pages().len());
+        let is_grouped =
+            batch.answer == AnswerTime::Early && pages <= GROUPED_PAGES_MAX && id.number < self.next_flush_barrier();
         let copies = pages + copied_bytes.div_ceil(PAGE_BYTES as usize);
         let load = BatchLoad { batches: 1, extents: extents.len(), pages, copies };
         self.queue.account(load, |sum, more| sum + more);
-        Some((id, extents, load))
+        Some(StartedBatch { id, extents, load, is_grouped })
     }
 
     fn finish(&mut self, id: BatchId, load: BatchLoad, result: Result<()>) {
@@ -157,8 +190,8 @@ impl Cache {
         let mut timer = pin!(sleep_until(Instant::now()));
         while !self.state().closed {
             let now = Instant::now();
-            while let Some((id, extents, load)) = self.state().start_batch(now) {
-                spawn_local(self.clone().send(id, extents, load));
+            for batch in self.state().start_batches(now) {
+                spawn_local(self.clone().send(batch));
             }
             let deadline = self.state().next_deadline(now);
             // A timer that is set too early costs one idle round, which is cheaper than moving it for every write.
@@ -173,11 +206,11 @@ impl Cache {
         }
     }
 
-    async fn send(self: Rc<Self>, id: BatchId, extents: Vec<Extent>, load: BatchLoad) {
+    async fn send(self: Rc<Self>, StartedBatch { id, extents, load, is_grouped }: StartedBatch) {
         let log_end = self.state().dirty.sealed(id).log_end;
         let result = self.check_fenced(match self.disk.write_ahead_log() {
             Some(log) => log.write_back(extents, log_end).await,
-            None => self.disk.write(extents, Durability::OnFlush).await,
+            None => with_grouping(is_grouped, self.disk.write(extents, Durability::OnFlush)).await,
         });
         self.state().finish(id, load, result);
         self.release_log();

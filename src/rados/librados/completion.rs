@@ -35,23 +35,86 @@ pub(super) unsafe fn submit<C: Send + 'static>(
     let cluster = pool.client();
     let (done, completed) = oneshot::channel();
     let operation = Box::into_raw(Box::new(Submission { cells, _pool: pool.clone(), done }));
-    let mut completion = ptr::null_mut();
     // SAFETY: `operation` is a live box that exactly one call of `finish` frees: the callback's if librados took the
-    // completion, or else the one here. librados holds its own reference to a completion that it took.
+    // completion, or else the one here.
     unsafe {
-        let mut code = -nix::libc::ESHUTDOWN;
-        if cluster.check(0).is_ok() {
-            code = rados_aio_create_completion(operation.cast(), Some(on_complete::<C>), None, &mut completion);
-        }
-        if code >= 0 {
-            code = start(&raw mut (*operation).cells, completion);
-            rados_aio_release(completion);
-        }
-        if code < 0 {
+        let start = |completion| start(&raw mut (*operation).cells, completion);
+        if let Err(code) = Completion::start(cluster, Some(on_complete::<C>), operation.cast(), start) {
             finish(operation, code, 0);
         }
     }
     Submitted { cluster, completed }
+}
+
+/// Submits an operation that has no cells and no callback. If that succeeds, it ends only through its [`Polled`].
+///
+/// # Safety
+/// `start` must either fail or pass the completion to librados.
+pub(super) unsafe fn submit_polled(
+    cluster: &'static Librados,
+    start: impl FnOnce(rados_completion_t) -> c_int,
+) -> (Submitted<()>, Option<Polled>) {
+    let (done, completed) = oneshot::channel();
+    // SAFETY: the caller's promise, and there is no callback.
+    let polled = match unsafe { Completion::start(cluster, None, ptr::null_mut(), start) } {
+        Ok(completion) => Some(Polled { completion, done }),
+        Err(code) => {
+            let _ = done.send((code, 0, ()));
+            None
+        }
+    };
+    (Submitted { cluster, completed }, polled)
+}
+
+/// Our reference to a completion. librados holds its own until the operation has ended.
+struct Completion(rados_completion_t);
+
+impl Completion {
+    /// Makes one for `start`, unless we are fenced. After an error, the callback never runs.
+    ///
+    /// # Safety
+    /// `callback` can be called with `argument`, once and on any thread.
+    unsafe fn start(
+        cluster: &Librados,
+        callback: rados_callback_t,
+        argument: *mut c_void,
+        start: impl FnOnce(rados_completion_t) -> c_int,
+    ) -> Result<Self, c_int> {
+        let checked = |code| if code < 0 { Err(code) } else { Ok(()) };
+        cluster.check(0).map_err(|_| -nix::libc::ESHUTDOWN)?;
+        let mut handle = ptr::null_mut();
+        // SAFETY: the caller's promise, and `handle` is a place for the result.
+        checked(unsafe { rados_aio_create_completion(argument, callback, None, &mut handle) })?;
+        let completion = Self(handle);
+        checked(start(handle)).map(|()| completion)
+    }
+}
+
+impl Drop for Completion {
+    fn drop(&mut self) {
+        // SAFETY: the reference is ours, and is released once.
+        unsafe { rados_aio_release(self.0) }
+    }
+}
+
+/// An operation in flight that has no callback.
+pub(super) struct Polled {
+    completion: Completion,
+    done: oneshot::Sender<(c_int, u64, ())>,
+}
+
+impl Polled {
+    /// Passes on its result if it has ended. Gives it back if it has not, unless nobody waits for it any more.
+    pub fn poll(self) -> Option<Self> {
+        // SAFETY: the completion is live, and librados locks it for these calls.
+        unsafe {
+            if rados_aio_is_complete(self.completion.0) == 0 {
+                return (!self.done.is_closed()).then_some(self);
+            }
+            let _ = self.done.send((rados_aio_get_return_value(self.completion.0), 0, ()));
+        }
+        None
+    }
 }
 
 /// An operation in flight.

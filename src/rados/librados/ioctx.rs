@@ -14,8 +14,9 @@ use futures_util::future::LocalBoxFuture;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::client::Librados;
-use super::completion::{Output, submit};
+use super::completion::{Output, Submitted, submit, submit_polled};
 use super::stalls::InFlight;
+use super::write_group::WriteGroup;
 use super::{c_string, lockers, rados_set_pool_full_try, snap_set, watch, write_op};
 use crate::rados::{
     Call, Cluster, IoCtx, Locker, ObjectStat, ReadPolicy, Revisions, SnapContext, View, Watch, WatchEvent, WriteOp,
@@ -39,16 +40,19 @@ struct IoContext {
     handle: rados_ioctx_t,
     cluster: &'static Librados,
     id: i64,
+    write_group: WriteGroup,
 }
 
-// SAFETY: completions and blocking threads hold contexts. One that is not modified may be used from any thread.
+// SAFETY: completions and blocking threads hold contexts. One that is not modified may be used from any thread,
+// and so may the completions in its group.
 unsafe impl Send for IoContext {}
 // SAFETY: as above.
 unsafe impl Sync for IoContext {}
 
 impl Drop for IoContext {
     fn drop(&mut self) {
-        // SAFETY: the handle is live, and every operation holds a reference until it completes.
+        // SAFETY: the handle is live, and every operation holds a reference until it completes: ours, or for a
+        // grouped write librados's own.
         unsafe { rados_ioctx_destroy(self.handle) }
     }
 }
@@ -60,7 +64,7 @@ impl PoolHandle {
         let mut handle = ptr::null_mut();
         // SAFETY: the cluster is connected, and `handle` is a place for the result.
         cluster.check(unsafe { rados_ioctx_create2(cluster.handle, id, &mut handle) })?;
-        let pool = Self(Arc::new(IoContext { handle, cluster, id }));
+        let pool = Self(Arc::new(IoContext { handle, cluster, id, write_group: WriteGroup::default() }));
         // SAFETY: nobody else has the new context yet. librados copies the namespace and the ids, and changes neither.
         unsafe {
             rados_ioctx_set_namespace(handle, namespace.as_ptr());
@@ -87,6 +91,10 @@ impl PoolHandle {
         self.0.handle
     }
 
+    pub(super) fn write_group(&self) -> &WriteGroup {
+        &self.0.write_group
+    }
+
     fn enter(&self, object: &CStr) -> InFlight<'static> {
         self.client().stalls.enter(self.0.id, object)
     }
@@ -102,18 +110,13 @@ impl PoolHandle {
     }
 
     fn submit_write(&self, object: &CStr, ops: &[WriteOp], flags: i32) -> impl Future<Output = Result<()>> + use<> {
-        // SAFETY: each step's data is copied as it is added, the operation is released only after it was submitted,
-        // and no step has a result to write.
-        let submitted = unsafe {
-            submit(self, (), |_, completion| {
-                let op = rados_create_write_op();
-                ops.iter().for_each(|step| write_op::add(op, step));
-                let code =
-                    rados_aio_write_op_operate(op, self.handle(), completion, object.as_ptr(), ptr::null_mut(), flags);
-                rados_release_write_op(op);
-                code
-            })
-        };
+        // SAFETY: the context and the completion are live, and no step has a result to write.
+        let submitted =
+            unsafe { submit(self, (), |_, completion| write_op::start(self.handle(), object, ops, flags, completion)) };
+        self.await_write(object, submitted)
+    }
+
+    fn await_write(&self, object: &CStr, submitted: Submitted<()>) -> impl Future<Output = Result<()>> + use<> {
         let in_flight = self.enter(object);
         async {
             let _in_flight = in_flight;
@@ -206,6 +209,17 @@ impl IoCtx for PoolHandle {
 
     fn write(&self, object: &CStr, ops: &[WriteOp]) -> LocalBoxFuture<'static, Result<()>> {
         Box::pin(self.submit_write(object, ops, 0))
+    }
+
+    fn write_grouped(&self, object: &CStr, ops: &[WriteOp]) -> LocalBoxFuture<'static, Result<()>> {
+        // SAFETY: the context and the completion are live.
+        let (submitted, polled) = unsafe {
+            submit_polled(self.client(), |completion| write_op::start(self.handle(), object, ops, 0, completion))
+        };
+        if let Some(write) = polled {
+            self.write_group().add(self, write);
+        }
+        Box::pin(self.await_write(object, submitted))
     }
 
     async fn write_even_if_full(&self, object: &CStr, ops: &[WriteOp<'_>]) -> Result<()> {

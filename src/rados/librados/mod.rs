@@ -22,6 +22,7 @@ mod sockets;
 mod stalls;
 mod suspend;
 mod watch;
+mod write_group;
 mod write_op;
 
 use std::ffi::{CString, c_char, c_int, c_void};

@@ -1,5 +1,6 @@
-//! Adds our write steps to one of librados's operations.
+//! Turns our write steps into one of librados's operations.
 
+use std::ffi::{CStr, c_int};
 use std::ptr;
 
 use ceph::rados::*;
@@ -7,9 +8,30 @@ use ceph::rados::*;
 use super::{rados_write_op_set_alloc_hint2, rados_write_op_writesame};
 use crate::rados::{Call, WriteOp};
 
+/// Submits the steps as one operation, or gives a negative error code.
+///
+/// # Safety
+/// `context` and `completion` are live.
+pub(super) unsafe fn start(
+    context: rados_ioctx_t,
+    object: &CStr,
+    steps: &[WriteOp],
+    flags: c_int,
+    completion: rados_completion_t,
+) -> c_int {
+    // SAFETY: the caller's promise, and the operation is released only after it was submitted.
+    unsafe {
+        let op = rados_create_write_op();
+        steps.iter().for_each(|step| add(op, step));
+        let code = rados_aio_write_op_operate(op, context, completion, object.as_ptr(), ptr::null_mut(), flags);
+        rados_release_write_op(op);
+        code
+    }
+}
+
 /// # Safety
 /// `op` is live.
-pub(super) unsafe fn add(op: rados_write_op_t, step: &WriteOp) {
+unsafe fn add(op: rados_write_op_t, step: &WriteOp) {
     static ZEROS: [u8; 4096] = [0; _];
     // SAFETY: the caller's promise, and librados copies what these pointers point to before it returns.
     unsafe {

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use super::codec::{Encoder, object_name};
 use super::{HEAD, Header, ImmutableMetadata};
 use crate::disk::{Change, IfAbsent, Objects};
-use crate::disk::{Extent, total_bytes};
+use crate::disk::{Extent, is_grouped, total_bytes};
 use crate::rados::{
     Cluster, Compression, IoCtx, ObjectStat, ReadPolicy, Revisions, SnapContext, ThrottleClass, View, WriteOp,
 };
@@ -24,12 +24,27 @@ use crate::support::error::{Context, Kind, Result, bail};
 /// The unit in which an erasure-coded pool with `allow_ec_optimizations` assembles a write.
 const OSD_PAGE_BYTES: u64 = 4096;
 
+/// The data pool, with one view of its objects.
+struct DataPool {
+    snapshots: SnapContext,
+    context: Rc<dyn IoCtx>,
+    /// Grouped writes wait for all earlier ones of their context, so they have their own.
+    grouped: Rc<dyn IoCtx>,
+}
+
+impl DataPool {
+    fn open(header: &Header, id: i64, view: View, snapshots: &SnapContext) -> Result<Self> {
+        let open = || header.open_pool(id, view);
+        Ok(Self { snapshots: snapshots.clone(), context: open()?, grouped: open()? })
+    }
+}
+
 /// The data of the head or of one snapshot.
 pub struct DataObjects {
     header: Header,
     immutable: ImmutableMetadata,
     /// Replaced whenever the image's snapshots change.
-    view: RefCell<(SnapContext, Rc<dyn IoCtx>)>,
+    view: RefCell<DataPool>,
     /// Preserves no snapshot, so that what it creates is in all of them.
     plain: Rc<dyn IoCtx>,
     is_head: bool,
@@ -48,11 +63,10 @@ impl DataObjects {
         snapshot: u64,
         snapshots: &SnapContext,
     ) -> Result<Rc<Self>> {
-        let open =
-            |view: View| header.open_pool(immutable.data_pool, view).context(|| "cannot open the image's data pool");
-        let pool = open(if snapshot == HEAD { View::Preserving(snapshots) } else { View::Snapshot(snapshot) })?;
-        let (plain, is_head) = (open(View::Plain)?, snapshot == HEAD);
-        let view = (snapshots.clone(), pool).into();
+        let (is_head, failure) = (snapshot == HEAD, || "cannot open the image's data pool");
+        let view = if is_head { View::Preserving(snapshots) } else { View::Snapshot(snapshot) };
+        let view = DataPool::open(header, immutable.data_pool, view, snapshots).context(failure)?.into();
+        let plain = header.open_pool(immutable.data_pool, View::Plain).context(failure)?;
         let (header, (timed_out, unchanged_since, late_reads)) = (header.clone(), Default::default());
         Ok(Rc::new(Self { header, immutable, view, plain, is_head, timed_out, unchanged_since, late_reads }))
     }
@@ -60,8 +74,8 @@ impl DataObjects {
     /// Makes the head's writes from now on preserve `snapshots`, unless newer ones are known already.
     pub fn preserve(&self, snapshots: &SnapContext) -> Result<()> {
         let mut view = self.view.borrow_mut();
-        if snapshots.sequence >= view.0.sequence && *snapshots != view.0 {
-            *view = (snapshots.clone(), self.header.open_pool(self.immutable.data_pool, View::Preserving(snapshots))?);
+        if snapshots.sequence >= view.snapshots.sequence && *snapshots != view.snapshots {
+            *view = DataPool::open(&self.header, self.immutable.data_pool, View::Preserving(snapshots), snapshots)?;
         }
         Ok(())
     }
@@ -95,7 +109,7 @@ impl DataObjects {
     }
 
     fn pool(&self) -> Rc<dyn IoCtx> {
-        self.view.borrow().1.clone()
+        self.view.borrow().context.clone()
     }
 
     fn read_policy(&self) -> ReadPolicy {
@@ -206,7 +220,14 @@ impl DataObjects {
             if let ThrottleClass::Free = class {
                 return pool.write_even_if_full(&name, &ops).await;
             }
-            let (committed, is_copy_up) = (pool.write(&name, &ops), matches!(change, Change::CopyUp(_)));
+            // A write that may be refused is followed by a copy-up, which should not start late.
+            let committed = match (&change, if_absent) {
+                (Change::Write(_), IfAbsent::Create) if is_grouped() => {
+                    self.view.borrow().grouped.write_grouped(&name, &ops)
+                }
+                _ => pool.write(&name, &ops),
+            };
+            let is_copy_up = matches!(change, Change::CopyUp(_));
             // librados has made its own copy.
             drop(ops);
             drop(change);
@@ -302,7 +323,7 @@ impl Objects for DataObjects {
     }
 
     fn has_snapshots(&self) -> bool {
-        !self.view.borrow().0.ids.is_empty()
+        !self.view.borrow().snapshots.ids.is_empty()
     }
 
     fn stall(&self) -> Option<String> {

@@ -10,6 +10,7 @@ use std::ffi::{CStr, CString};
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use nix::errno::Errno;
 use tokio::time::{sleep, timeout};
 
@@ -52,6 +53,7 @@ impl Suite {
         assert_eq!(clients[1].pool_name(pool_id).await?, "rbd");
         let suite = Self { clients, pool_id, unique };
         suite.writes().await?;
+        suite.grouped_writes().await;
         suite.snapshots_and_copy_up().await?;
         let headers = suite.headers().await?;
         suite.object_map(&headers[0]).await?;
@@ -122,6 +124,17 @@ impl Suite {
         let dated = pool.read_dated(object, 2..6, ReadPolicy::Primary).await?;
         assert_eq!(dated, ("seen".into(), pool.modified(object).await?));
         Ok(())
+    }
+
+    async fn grouped_writes(&self) {
+        let (pool, object) = (self.pool(0, View::Plain), &*self.name("grouped"));
+        let group: [&[_]; 4] = [&[AssertExists], &[Write(0, b"first")], &[CreateNew], &[Write(4, b"ty")]];
+        let results = join_all(group.map(|ops| pool.write_grouped(object, ops))).await;
+        assert_eq!(
+            Vec::from_iter(results.into_iter().map(kind)),
+            [Some(Kind::NotFound), None, Some(Kind::Exists), None]
+        );
+        assert_eq!(self.read(View::Plain, object).await.unwrap(), b"firsty");
     }
 
     async fn snapshots_and_copy_up(&self) -> Result<()> {
@@ -272,9 +285,13 @@ impl Suite {
         assert_eq!(kind(pool.write(object, &[Write(0, b"no")]).await), Some(Kind::Fenced));
 
         theirs.suspend()?;
-        let write = self.pool(1, View::Plain).write(object, &[Write(0, b"no")]);
+        let (pool, ops) = (self.pool(1, View::Plain), [Write(0, b"no")]);
+        let (write, mut grouped) = (pool.write(object, &ops), pool.write_grouped(object, &ops));
+        assert!(timeout(Duration::from_millis(100), &mut grouped).await.is_err());
         theirs.fence(&Error::new(Kind::Fenced, "fenced"));
-        assert_eq!(kind(write.await), Some(Kind::Fenced));
+        for write in [write, grouped, pool.write_grouped(object, &ops)] {
+            assert_eq!(kind(write.await), Some(Kind::Fenced));
+        }
         let read = second.open_pool(self.pool_id, "", View::Plain)?.read(object, 0..6, ReadPolicy::Primary).await?;
         assert_eq!(read, &b"resent"[..]);
         Ok(())
@@ -290,11 +307,30 @@ fn the_simulated_cluster_conforms() {
 }
 
 #[cfg(feature = "cluster-tests")]
+async fn a_group_ends_without_a_timer(client: &'static dyn Cluster) -> Result<()> {
+    let pool = client.open_pool(client.pool_id("rbd").await?, "", View::Plain)?;
+    // A paused clock stands still for as long as a blocking task runs.
+    let (_running, stopped) = std::sync::mpsc::channel::<()>();
+    tokio::task::spawn_blocking(move || stopped.recv_timeout(Duration::from_secs(60)));
+    tokio::time::pause();
+    let began = tokio::time::Instant::now();
+    let writes = [c"grouped.0", c"grouped.1"].map(|object| pool.write_grouped(object, &[Write(0, b"x"), Remove]));
+    crate::support::concurrent::finish_all(writes).await?;
+    assert_eq!(began.elapsed(), Duration::ZERO);
+    tokio::time::resume();
+    Ok(())
+}
+
+#[cfg(feature = "cluster-tests")]
 #[test]
 fn librados_conforms() {
     use crate::rados::{Librados, Options};
     let options = Options { connect_timeout: Duration::from_secs(60), ..Options::default() };
-    let suite = async { Suite::run([Librados::connect(&options).await?, Librados::connect(&options).await?]).await };
+    let suite = async {
+        let clients: [&dyn Cluster; 2] = [Librados::connect(&options).await?, Librados::connect(&options).await?];
+        a_group_ends_without_a_timer(clients[0]).await?;
+        Suite::run(clients).await
+    };
     let result = crate::stack::event_loop(suite);
     // A normal exit would destroy librados's global objects under its running threads.
     println!("librados: {result:?}");

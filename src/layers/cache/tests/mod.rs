@@ -15,7 +15,7 @@ use tokio::task::LocalSet;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::*;
-use crate::disk::{Event, EventSender, WriteAheadLog, relative, split};
+use crate::disk::{Event, EventSender, WriteAheadLog, is_grouped, relative, split};
 use crate::support::error::bail;
 
 const SIZE: u64 = 3 * MIB + 700;
@@ -39,6 +39,7 @@ struct FaultyDisk {
     reads: Cell<usize>,
     /// How many extents each write had.
     writes: RefCell<Vec<usize>>,
+    grouped_writes: Cell<usize>,
     /// Once this is set it has a log, whose positions count bytes.
     log_end: Cell<Option<u64>>,
     oldest_dirty: Cell<Option<u64>>,
@@ -98,6 +99,7 @@ impl Disk for FaultyDisk {
 
     async fn write(&self, extents: Vec<Extent>, durability: Durability) -> Result<()> {
         self.writes.borrow_mut().push(extents.len());
+        self.grouped_writes.update(|count| count + usize::from(is_grouped()));
         while self.full.get() && extents[0].data[0] != 0 {
             self.delay().await;
         }
@@ -218,6 +220,7 @@ fn run(seed: u64, mode: Mode, sharing: Sharing, test: impl AsyncFnOnce(&CacheRig
             changing: RefCell::default(),
             reads: Cell::new(0),
             writes: RefCell::default(),
+            grouped_writes: Cell::new(0),
             log_end: Cell::new(None),
             oldest_dirty: Cell::new(None),
         });

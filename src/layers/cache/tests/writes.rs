@@ -1,6 +1,7 @@
 //! When writes are answered, and when they leave.
 
 use super::*;
+use crate::support::concurrent::finish_all;
 
 #[test]
 fn scattered_writes_to_one_object_leave_together_within_a_second() {
@@ -180,5 +181,62 @@ fn a_large_write_around_the_cache_replaces_older_copies() {
         rig.cache.write(vec![Extent { offset: 512, data }], Durability::Now).await.unwrap();
         assert_eq!((rig.stable(512), rig.dirty_bytes()), (2, 512));
         assert_eq!(rig.cache.read(0..12288).await.unwrap(), [[1; 512].as_slice(), &[2; 11776]].concat());
+    });
+}
+
+#[test]
+fn only_batches_that_a_flush_needs_together_are_grouped() {
+    run_alone(async |rig| {
+        let write = |span, durability| {
+            rig.cache.write(vec![Extent { offset: span * SPAN, data: vec![1; 512].into() }], durability)
+        };
+        let write_all = async |spans: u64, durability| {
+            finish_all((0..spans).map(|span| write(span, durability))).await.unwrap();
+        };
+        for (spans, grouped) in [(1, 0), (2, 2), (8, 8), (8, 8)] {
+            write_all(spans, Durability::OnFlush).await;
+            rig.cache.flush().await.unwrap();
+            assert_eq!(rig.disk.grouped_writes.take(), grouped);
+        }
+        // By now they leave before their flush has come.
+        write_all(8, Durability::OnFlush).await;
+        sleep(Duration::from_millis(100)).await;
+        assert_eq!(rig.disk.grouped_writes.take(), 8);
+        rig.cache.flush().await.unwrap();
+        // Each of these has a client that waits for it alone.
+        write_all(8, Durability::Now).await;
+        assert_eq!(rig.disk.grouped_writes.take(), 0);
+        // These end the pattern, and leave for their age.
+        write_all(8, Durability::OnFlush).await;
+        sleep(Duration::from_secs(2)).await;
+        assert_eq!((rig.dirty_bytes(), rig.disk.grouped_writes.take()), (0, 0));
+    });
+}
+
+#[test]
+fn no_group_has_a_batch_that_a_waiting_flush_does_not_need() {
+    run_alone(async |rig| {
+        let commit = async |spans: Range<u64>| {
+            for span in spans {
+                rig.write(span * SPAN, 1, 512).await.unwrap();
+            }
+            rig.cache.flush().await.unwrap();
+        };
+        // The later rounds have the pattern of a client that flushes often.
+        for _ in 0..8 {
+            join_all([commit(0..2), commit(2..5), commit(5..9)]).await;
+            assert_eq!((rig.disk.writes.take().len(), rig.disk.grouped_writes.take()), (9, 2));
+        }
+        rig.disk.full.set(true);
+        let behind_a_stuck_flush = async {
+            sleep(Duration::from_millis(100)).await;
+            let resume = async {
+                sleep(Duration::from_secs(2)).await;
+                rig.disk.full.set(false);
+            };
+            tokio::join!(commit(2..9), resume)
+        };
+        tokio::join!(commit(0..2), behind_a_stuck_flush);
+        assert_eq!((rig.disk.writes.take().len(), rig.disk.grouped_writes.take()), (9, 2));
     });
 }
