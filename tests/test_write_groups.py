@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import time
 from pathlib import Path
 
 import nbd as libnbd
@@ -58,46 +57,48 @@ def stopped_osd(cluster, name):
 
 @contextlib.contextmanager
 def written_image(name, *flags):
-    """A server and its client, once all objects exist."""
+    """A server that has the lock and its client, once all objects exist."""
     rbd("create", name, "--size", "96M")
-    with Server(name, *flags) as server:
+    with Server(name) as server:
         client = server.connect()
         for offset in OFFSETS:
             client.pwrite(block(1), offset)
-        client.flush()
+    with Server(name, *flags) as server:
+        client = server.connect()
+        client.pwrite(block(1), 0, libnbd.CMD_FLAG_FUA)
         yield server, client
 
 
 def test_librados_calls_back_once_for_the_small_writes_of_a_flush(name):
-    rbd("create", name, "--size", "24M", "--object-size", "1M")
+    rbd("create", name, "--size", "96M", "--object-size", "512K", "--image-feature", "layering,exclusive-lock")
     with Server(name, "--debug-rados=20", "--log-to-stderr=true") as server:
-        client, groups = server.connect(), []
+        client = server.connect()
         client.pwrite(block(1), 0, libnbd.CMD_FLAG_FUA)
-        # The first round waits for the object map, which may split its group.
-        for count, length in [(24, 512), (24, 512), (1, 512), (2, 68 * KIB)]:
-            flush = write_group(server, client, 1, range(0, count * MIB, MIB), length)
+        # One write, large ones, as many as may be in flight, and a group.
+        for count, length in [(1, 512), (2, 68 * KIB), (128, 512), (24, 512)]:
+            flush = write_group(server, client, 1, range(0, count * 512 * KIB, 512 * KIB), length)
             wait_for(lambda: is_answered(client, flush))
-            # librados logs from a thread of its own.
-            time.sleep(1)
-            groups.append(len(re.findall(r"flush_aio_writes_async \S+ completion", server.log())) - sum(groups))
-        assert groups[1:] == [1, 0, 0]
+        # librados logs from a thread of its own, in order. It numbers the writes of each context.
+        wait_for(lambda: re.search(r"flush_aio_writes_async (no writes. .|.* waiting on )tid 24\b", server.log()))
+        assert len(re.findall(r"flush_aio_writes_async \S+ completion", server.log())) == 1
 
 
 def test_a_stuck_write_holds_up_the_flush_but_not_the_pages_of_the_others(name, cluster, open_image):
-    with written_image(name) as (server, client), open_image(name, read_only=True) as image:
+    with written_image(name) as (server, client), open_image(name, read_only=True, conf={"rbd_cache": "false"}) as image:
         with stopped_osd(cluster, name) as healthy_offset:
             flush = write_group(server, client, 2)
-            assert not any(is_answered(client, flush) for _ in range(10))
+            wait_for(lambda: client.poll(100) is not None and client.aio_in_flight() <= 1)
+            wait_for(lambda: image.read(healthy_offset, 4 * KIB) == block(2))
             # It cannot be sent before the page's earlier version is known to be stored.
             rewrite = client.aio_pwrite(buffer(2), healthy_offset, flags=libnbd.CMD_FLAG_FUA)
             wait_for(lambda: is_answered(client, rewrite), 10)
-            assert not is_answered(client, flush)
+            assert not any(is_answered(client, flush) for _ in range(10))
         wait_for(lambda: is_answered(client, flush))
         assert_stored(image, 2)
 
 
 def test_a_write_that_fails_fails_the_flush_and_is_sent_again(name, cluster, open_image):
-    with written_image(name, "--rados-osd-op-timeout", "2") as (server, client):
+    with written_image(name, "--rados-osd-op-timeout", "6") as (server, client):
         with stopped_osd(cluster, name):
             flush = write_group(server, client, 2)
             assert error_of(lambda: wait_for(lambda: is_answered(client, flush))) == "EIO"

@@ -94,16 +94,20 @@ impl CacheState {
     /// The next flush to be answered needs all batches numbered below this. A later one in their group would delay it.
     fn next_flush_barrier(&self) -> u64 {
         match self.dirty.has_committed(self.flushed_before) {
+            // The flushes have failed, or have been woken and not yet said what they still need.
+            false if self.lowest_barrier == u64::MAX => 0,
             false => self.flushed_before.min(self.lowest_barrier),
             true if self.flush_pattern.expects_flush() => u64::MAX,
             true => 0,
         }
     }
 
-    /// Starts all batches that can be sent now. None is grouped if it would be alone, or if others wait for its room.
+    /// Starts all batches that can be sent now. None is grouped if it would be alone, if the limit on those in flight
+    /// holds back others, or while writes fail.
     fn start_batches(&mut self, now: Instant) -> Vec<StartedBatch> {
         let mut batches = Vec::from_iter(std::iter::from_fn(|| self.start_batch(now)));
-        if !self.queue.has_room() || batches.iter().filter(|batch| batch.is_grouped).count() < 2 {
+        let is_alone = batches.iter().filter(|batch| batch.is_grouped).count() < 2;
+        if is_alone || !self.queue.has_room() || !self.queue.refused.is_empty() {
             batches.iter_mut().for_each(|batch| batch.is_grouped = false);
         }
         batches

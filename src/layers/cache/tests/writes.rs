@@ -240,3 +240,21 @@ fn no_group_has_a_batch_that_a_waiting_flush_does_not_need() {
         assert_eq!((rig.disk.writes.take().len(), rig.disk.grouped_writes.take()), (9, 2));
     });
 }
+
+#[test]
+fn rewrites_that_wait_behind_a_group_do_not_join_their_flushes() {
+    run_alone(async |rig| {
+        let commit = async |after_micros, spans: Range<u64>| {
+            sleep(Duration::from_micros(after_micros)).await;
+            for span in spans {
+                rig.write(span * SPAN, 1, 512).await.unwrap();
+            }
+            rig.cache.flush().await.unwrap();
+        };
+        // In some rounds, both writes of the group end at the same time.
+        for _ in 0..100 {
+            join_all([commit(0, 0..2), commit(1000, 0..1), commit(1000, 1..2)]).await;
+            assert_eq!((rig.disk.writes.take().len(), rig.disk.grouped_writes.take()), (4, 2));
+        }
+    });
+}
