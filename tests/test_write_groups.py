@@ -30,7 +30,8 @@ def write_group(server, client, number, offsets=OFFSETS, length=4 * KIB):
 
 
 def is_answered(client, cookie):
-    client.poll(100)
+    while client.poll(100):
+        pass
     return client.aio_command_completed(cookie)
 
 
@@ -87,7 +88,7 @@ def test_a_stuck_write_holds_up_the_flush_but_not_the_pages_of_the_others(name, 
     with written_image(name) as (server, client), open_image(name, read_only=True, conf={"rbd_cache": "false"}) as image:
         with stopped_osd(cluster, name) as healthy_offset:
             flush = write_group(server, client, 2)
-            wait_for(lambda: client.poll(100) is not None and client.aio_in_flight() <= 1)
+            assert not is_answered(client, flush)
             wait_for(lambda: image.read(healthy_offset, 4 * KIB) == block(2))
             # It cannot be sent before the page's earlier version is known to be stored.
             rewrite = client.aio_pwrite(buffer(2), healthy_offset, flags=libnbd.CMD_FLAG_FUA)

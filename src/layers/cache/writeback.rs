@@ -29,6 +29,9 @@ pub(super) const COPIED_PAGES_MAX: u64 = 8192;
 /// Written pages stay cached unless they came in extents longer than this on average, like a copied file's.
 const SCATTERED_PAGES_MAX: usize = 16;
 
+/// No batch leaves early for even pacing while this many are in flight. A store that falls behind needs fewer, fuller ones.
+const PACED_BATCHES_MAX: usize = 2;
+
 /// A larger batch is not grouped. Its completion is a small part of its cost, and its pages should be freed early.
 const GROUPED_PAGES_MAX: usize = 16;
 
@@ -88,7 +91,8 @@ impl CacheState {
     }
 
     fn next_turn(&self, now: Instant) -> Option<Instant> {
-        self.pacer.next_turn(now, self.dirty.open_batches()?, self.age_max())
+        let open = self.dirty.open_batches().filter(|_| self.queue.in_flight.batches < PACED_BATCHES_MAX)?;
+        self.pacer.next_turn(now, open, self.age_max())
     }
 
     /// The next flush to be answered needs all batches numbered below this. A later one in their group would delay it.

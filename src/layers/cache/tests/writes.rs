@@ -46,6 +46,16 @@ fn batches_leave_evenly_while_reads_miss_and_no_more_often() {
     }
 }
 
+#[test]
+fn a_store_that_falls_behind_gets_no_more_batches_before_their_age() {
+    run_alone(async |rig| {
+        rig.disk.full.set(true);
+        rig.cache.read(MIB..MIB + 512).await.unwrap();
+        let tenths = departures(rig, 0..40).await;
+        assert_eq!(tenths, [[0; 2].as_slice(), &[10; 38]].concat());
+    });
+}
+
 /// Writes to each of `spans`, and gives the tenths of a second in which batches leave during the next eleven.
 async fn departures(rig: &CacheRig, spans: Range<u64>) -> Vec<u64> {
     let (began, mut tenths) = (Instant::now(), Vec::new());
@@ -73,13 +83,15 @@ fn batches_leave_early_only_in_company_and_soon_after_a_miss() {
 
 #[test]
 fn batches_that_are_stuck_give_their_turns_to_no_other() {
-    run_alone(async |rig| {
-        rig.disk.full.set(true);
-        assert_eq!(departures(rig, 0..20).await, [10; 20]);
-        assert_eq!(departures(rig, 0..20).await, [0; 0]);
-        rig.cache.read(2 * MIB..2 * MIB + 512).await.unwrap();
-        assert_eq!(departures(rig, 20..21).await, [10]);
-    });
+    for stuck in [1, 20] {
+        run_alone(async |rig| {
+            rig.disk.full.set(true);
+            assert_eq!(departures(rig, 0..stuck).await, vec![10; stuck as usize]);
+            assert_eq!(departures(rig, 0..stuck).await, [0; 0]);
+            rig.cache.read(2 * MIB..2 * MIB + 512).await.unwrap();
+            assert_eq!(departures(rig, 20..21).await, [10]);
+        });
+    }
 }
 
 #[test]
