@@ -85,7 +85,8 @@ def test_librados_calls_back_once_for_the_small_writes_of_a_flush(name):
 
 
 def test_a_stuck_write_holds_up_the_flush_but_not_the_pages_of_the_others(name, cluster, open_image):
-    with written_image(name) as (server, client), open_image(name, read_only=True, conf={"rbd_cache": "false"}) as image:
+    uncached = {"rbd_cache": "false"}
+    with written_image(name) as (server, client), open_image(name, uncached, read_only=True) as image:
         with stopped_osd(cluster, name) as healthy_offset:
             flush = write_group(server, client, 2)
             assert not is_answered(client, flush)
